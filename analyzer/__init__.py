@@ -1,0 +1,1 @@
+"""Experiments on a running server: targets, search and reports."""

@@ -1,0 +1,1 @@
+"""Commands that measure the figures in the docs. Run each as `python -m benchmarks.NAME`."""

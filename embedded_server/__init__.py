@@ -1,0 +1,1 @@
+"""A batching inference server that behaves as Triton does."""

@@ -1,0 +1,1 @@
+"""What runs one batch on one instance."""

@@ -1,0 +1,1 @@
+"""Load generation and measurement against any KServe v2 server."""

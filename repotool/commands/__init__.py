@@ -1,0 +1,1 @@
+"""The commands that write and check a repository. Only commands print and choose an exit status."""

@@ -1,0 +1,14 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from repotool.gpus import visible_gpus
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not visible_gpus():
+        pytest.skip("no NVIDIA GPU")
