@@ -1,0 +1,38 @@
+"""The errors that reach a client. Each frontend maps `Status` to its own codes, in one place."""
+
+from enum import Enum, auto
+
+from repotool.errors import RepotoolError
+
+
+class Status(Enum):
+    """Triton's error classes, under the names that `TritonError` gives them in a Python model."""
+
+    UNKNOWN = auto()
+    INTERNAL = auto()
+    NOT_FOUND = auto()
+    INVALID_ARG = auto()
+    UNAVAILABLE = auto()
+    UNSUPPORTED = auto()
+    ALREADY_EXISTS = auto()
+    CANCELLED = auto()
+
+
+class ServerError(RepotoolError):
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    def __reduce__(self) -> tuple[type["ServerError"], tuple[Status, str]]:
+        return ServerError, (self.status, self.cause)
+
+    @classmethod
+    def wrap(cls, error: BaseException) -> "ServerError":
+        """Whatever a model or a runtime raised is the server's fault, as far as a client can tell."""
+        if isinstance(error, ServerError):
+            return error
+        return cls(Status.INTERNAL, str(error) or type(error).__name__)
+
+
+def invalid(message: str) -> ServerError:
+    return ServerError(Status.INVALID_ARG, message)

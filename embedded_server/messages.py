@@ -1,0 +1,58 @@
+"""A request and its responses, as frontends, schedulers and backends pass them on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from embedded_server.errors import ServerError
+from repotool.tensors.wire import Array
+
+Parameters = dict[str, bool | int | float | str]
+
+
+@dataclass(slots=True)
+class Response:
+    """Tensors in the shapes that the client sees: the config's `dims`, behind the batch axis if there is one."""
+
+    outputs: dict[str, Array] = field(default_factory=dict)
+    error: ServerError | None = None
+    final: bool = True  # Only a decoupled model sends others. Its last may be empty: no outputs and no error.
+    parameters: Parameters | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """`inputs` are read-only views of the received bytes, shaped as the client sent them, before any `reshape`.
+
+    `respond` is called on the event loop with every response, the final one last and exactly once.
+    """
+
+    model_name: str
+    inputs: dict[str, Array]
+    respond: Callable[[Response], None]
+    model_version: str = ""  # Empty for the latest. Admission fills in the version that answers.
+    id: str = ""
+    outputs: Sequence[str] = ()  # Empty for all. Admission fills in the names.
+    parameters: Parameters = field(default_factory=dict)
+    priority: int = 0
+    timeout_us: int = 0
+    sequence_id: int | str = 0
+    sequence_start: bool = False
+    sequence_end: bool = False
+
+    # Set by the server.
+    rows: int = 1  # The length of the batch axis; 1 for a model without one.
+    size_bytes: int = 0
+    queued_ns: int = 0
+    cancelled: bool = False
+    on_cancel: Callable[[], None] | None = None  # Set by whoever holds the request. Must not block.
+
+    def cancel(self) -> None:
+        """Ask for an early end. The request still gets its final response."""
+        if not self.cancelled:
+            self.cancelled = True
+            notify = self.on_cancel
+            if notify is not None:
+                notify()
+
+    def fail(self, error: ServerError) -> None:
+        self.respond(Response(error=error))
