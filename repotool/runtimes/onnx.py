@@ -1,0 +1,175 @@
+"""ONNX models, through ONNX Runtime: on the CPU, on CUDA, or on its TensorRT provider."""
+
+import ctypes
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from repotool.extras import install_command
+from repotool.runtimes.base import ModelLoadError, ModelRunError, Runtime, as_bytes, as_text, require_gpu
+from repotool.tensors.datatypes import DataType
+from repotool.tensors.wire import Array
+
+Optimization = Literal["disabled", "basic", "extended", "all"]
+
+_STRING = "tensor(string)"
+_BFLOAT16 = "tensor(bfloat16)"
+_ONNX_BFLOAT16 = 16  # onnx.TensorProto.BFLOAT16, without the cost of importing onnx.
+_LOG_ERRORS, _LOG_FATAL = 3, 4
+
+
+@dataclass(frozen=True)
+class OnnxOptions:
+    gpu: int | None = None
+    intra_op_threads: int = 0  # 0 lets ONNX Runtime choose.
+    inter_op_threads: int = 0
+    parallel: bool = False
+    optimization: Optimization = "all"
+    shares_cores: bool = False  # Other sessions run at the same time, so waiting threads must sleep and not spin.
+    memory_arena: bool = True
+    memory_pattern: bool = True
+    session_entries: Mapping[str, str] = field(default_factory=dict)
+    run_entries: Mapping[str, str] = field(default_factory=dict)
+    cuda: Mapping[str, str] = field(default_factory=dict)  # The CUDA provider's options.
+    tensorrt: Mapping[str, str] | None = None  # The TensorRT provider's options, if it is to be used.
+    operator_libraries: Sequence[str] = ()
+
+
+class OnnxRuntime(Runtime):
+    def __init__(self, model: Path | bytes, options: OnnxOptions | None = None) -> None:
+        """`model` is a file, or a serialized ModelProto."""
+        import onnxruntime
+
+        self._ort = onnxruntime
+        self._options = options or OnnxOptions()
+        self._session = _open_session(onnxruntime, model, self._options)
+        self._run_options = onnxruntime.RunOptions()
+        self._run_options.log_severity_level = _LOG_FATAL  # A failure is raised; don't print it as well.
+        for key, value in self._options.run_entries.items():
+            self._run_options.add_run_config_entry(key, value)
+
+        self.input_names = [tensor.name for tensor in self._session.get_inputs()]
+        self.output_names = [tensor.name for tensor in self._session.get_outputs()]
+        types = {tensor.type for tensor in (*self._session.get_inputs(), *self._session.get_outputs())}
+        self._has_strings = _STRING in types
+        # Neither an I/O binding nor an OrtValue can hold strings, and `run` can't take BF16.
+        self._binds = not self._has_strings and (self._options.gpu is not None or _BFLOAT16 in types)
+
+    def run(self, inputs: Mapping[str, Array], outputs: Sequence[str] | None = None) -> dict[str, Array]:
+        names = list(outputs or self.output_names)
+        try:
+            if self._binds:
+                arrays = self._run_bound(inputs, names)
+            elif self._has_strings:
+                arrays = self._run_with_strings(inputs, names)
+            else:
+                arrays = self._session.run(names, inputs, self._run_options)
+        except ModelRunError:
+            raise
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
+            raise ModelRunError(f"ONNX Runtime failed: {error}") from error
+        return dict(zip(names, arrays, strict=True))
+
+    def close(self) -> None:
+        self._session = None
+
+    def _run_with_strings(self, inputs: Mapping[str, Array], names: list[str]) -> list[Array]:
+        # ONNX Runtime applies str() to each element, which would turn b"a" into "b'a'".
+        feeds = {name: as_text(array) if array.dtype.kind in "OS" else array for name, array in inputs.items()}
+        arrays = self._session.run(names, feeds, self._run_options)
+        return [as_bytes(each) if isinstance(each, np.ndarray) and each.dtype == object else each for each in arrays]
+
+    def _run_bound(self, inputs: Mapping[str, Array], names: list[str]) -> list[Array]:
+        binding = self._session.io_binding()
+        arrays = {name: np.require(array, requirements="C") for name, array in inputs.items()}
+        values = {name: self._host_value(array) for name, array in arrays.items()}  # These borrow `arrays`.
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+        for name in names:
+            binding.bind_output(name, "cpu")
+        binding.synchronize_inputs()
+        self._session.run_with_iobinding(binding, self._run_options)
+        binding.synchronize_outputs()
+        return [_to_array(value) for value in binding.get_outputs()]
+
+    def _host_value(self, array: Array) -> Any:
+        if array.dtype.name == "bfloat16":
+            return self._ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
+        return self._ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def _to_array(value: Any) -> Array:
+    if value.data_type() != _BFLOAT16:
+        array: Array = value.numpy()
+        return array
+    shape = value.shape()
+    data = ctypes.string_at(value.data_ptr(), 2 * math.prod(shape))
+    return np.frombuffer(data, DataType.BF16.dtype).reshape(shape)
+
+
+def _open_session(ort: Any, model: Path | bytes, options: OnnxOptions) -> Any:
+    label = str(model) if isinstance(model, Path) else "the model"
+    providers = _providers(options)
+    if options.gpu is not None:
+        require_gpu(options.gpu, f"Running {label} on CUDA")
+        if hasattr(ort, "preload_dlls"):
+            ort.preload_dlls()  # Finds CUDA and cuDNN where pip put them.
+    try:
+        source = str(model) if isinstance(model, Path) else model
+        session = ort.InferenceSession(source, _session_options(ort, options), providers=providers)
+    except Exception as error:
+        raise ModelLoadError(f"ONNX Runtime could not load {label}: {error}") from error
+    # ONNX Runtime falls back to the CPU with only a log line, and a measurement made so would mislead.
+    session.disable_fallback()
+    wanted = providers[0][0]
+    if wanted not in session.get_providers():
+        raise ModelLoadError(
+            f"ONNX Runtime could not start its {wanted} for {label}.",
+            f"Install its CUDA libraries (`pip install 'onnxruntime-gpu[cuda,cudnn]'`, and `{install_command('gpu')}` "
+            "for TensorRT), or pass `--device cpu`.",
+        )
+    return session
+
+
+def _providers(options: OnnxOptions) -> list[tuple[str, dict[str, str]]]:
+    providers: list[tuple[str, dict[str, str]]] = []
+    if options.gpu is not None:
+        device = {"device_id": str(options.gpu)}
+        if options.tensorrt is not None:
+            providers.append(("TensorrtExecutionProvider", {**options.tensorrt, **device}))
+        providers.append(("CUDAExecutionProvider", {**options.cuda, **device}))
+    return [*providers, ("CPUExecutionProvider", {})]
+
+
+def _session_options(ort: Any, options: OnnxOptions) -> Any:
+    levels = ort.GraphOptimizationLevel
+    settings = ort.SessionOptions()
+    settings.log_severity_level = _LOG_ERRORS
+    settings.intra_op_num_threads = options.intra_op_threads
+    settings.inter_op_num_threads = options.inter_op_threads
+    settings.execution_mode = ort.ExecutionMode.ORT_PARALLEL if options.parallel else ort.ExecutionMode.ORT_SEQUENTIAL
+    settings.enable_cpu_mem_arena = options.memory_arena
+    settings.enable_mem_pattern = options.memory_pattern
+    settings.graph_optimization_level = {
+        "disabled": levels.ORT_DISABLE_ALL,
+        "basic": levels.ORT_ENABLE_BASIC,
+        "extended": levels.ORT_ENABLE_EXTENDED,
+        "all": levels.ORT_ENABLE_ALL,
+    }[options.optimization]
+    # Spinning between the operators of one run is fast. Spinning between runs only takes a core from the caller.
+    spin = "0" if options.shares_cores else "1"
+    entries = {
+        "session.force_spinning_stop": "1",
+        "session.intra_op.allow_spinning": spin,
+        "session.inter_op.allow_spinning": spin,
+        **options.session_entries,
+    }
+    for key, value in entries.items():
+        settings.add_session_config_entry(key, value)
+    for library in options.operator_libraries:
+        settings.register_custom_ops_library(library)
+    return settings
