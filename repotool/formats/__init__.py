@@ -1,0 +1,1 @@
+"""A model file's signature, one module for each format."""
