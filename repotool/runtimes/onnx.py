@@ -54,6 +54,7 @@ class OnnxRuntime(Runtime):
 
         self.input_names = [tensor.name for tensor in self._session.get_inputs()]
         self.output_names = [tensor.name for tensor in self._session.get_outputs()]
+        self._scalars = {tensor.name for tensor in self._session.get_inputs() if not tensor.shape}
         types = {tensor.type for tensor in (*self._session.get_inputs(), *self._session.get_outputs())}
         self._has_strings = _STRING in types
         # Neither an I/O binding nor an OrtValue can hold strings, and `run` can't take BF16.
@@ -61,6 +62,8 @@ class OnnxRuntime(Runtime):
 
     def run(self, inputs: Mapping[str, Array], outputs: Sequence[str] | None = None) -> dict[str, Array]:
         names = list(outputs or self.output_names)
+        if self._scalars:  # The protocol has no scalars, so they arrive with the shape [1].
+            inputs = {name: _scalar(each) if name in self._scalars else each for name, each in inputs.items()}
         try:
             if self._binds:
                 arrays = self._run_bound(inputs, names)
@@ -100,6 +103,11 @@ class OnnxRuntime(Runtime):
         if array.dtype.name == "bfloat16":
             return self._ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
         return self._ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def _scalar(array: Array) -> Array:
+    # An input of unknown rank looks like a scalar too, and must keep a shape such as [1, 1] or [8].
+    return array.reshape(()) if array.shape == (1,) else array
 
 
 def _to_array(value: Any) -> Array:

@@ -1,0 +1,23 @@
+"""Which backend runs a model."""
+
+from typing import Any
+
+from embedded_server.backends import onnx
+from embedded_server.backends.interface import Backend
+from embedded_server.backends.native import NativeBackend
+from repotool.errors import RepotoolError
+
+BACKENDS: dict[str, Backend] = {
+    "onnxruntime": NativeBackend(onnx.open_runtime),
+}
+
+
+def find_backend(config: Any) -> Backend:
+    """`config.backend` has been filled in from the platform or the file's name, where the user left it out."""
+    if config.backend not in BACKENDS:
+        raise RepotoolError(
+            f"Model '{config.name}' needs the backend '{config.backend or config.platform}', "
+            f"and the embedded server has only {', '.join(BACKENDS)}.",
+            "Run it on Triton; `--target triton` or `--target URL` measures it there.",
+        )
+    return BACKENDS[config.backend]

@@ -1,0 +1,43 @@
+"""A config's `reshape`: the client's shapes on one side, the model's on the other."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from embedded_server.errors import ServerError, Status
+from repotool.tensors.spec import VARIABLE, format_shape
+from repotool.tensors.wire import Array
+
+
+class Reshape:
+    """Variable sizes carry over in order: under [-1, 4] -> [2, 2, -1], a tensor of [3, 4] becomes [2, 2, 3]."""
+
+    def __init__(self, name: str, source: Sequence[int], target: Sequence[int], batched: bool) -> None:
+        batch = (VARIABLE,) if batched else ()
+        self._name = name
+        self._source = (*batch, *source)
+        self._target = (*batch, *target)
+
+    def __call__(self, array: Array) -> Array:
+        variable = iter([size for size, dim in zip(array.shape, self._source, strict=False) if dim == VARIABLE])
+        try:
+            return array.reshape([next(variable, VARIABLE) if dim == VARIABLE else dim for dim in self._target])
+        except ValueError:
+            raise ServerError(
+                Status.INTERNAL,
+                f"tensor '{self._name}' has shape {format_shape(array.shape)}, which can't be reshaped to "
+                f"{format_shape(self._target)}; the config expects {format_shape(self._source)}",
+            ) from None
+
+
+def input_reshapes(config: Any) -> dict[str, Reshape]:
+    batched = config.max_batch_size > 0
+    return {each.name: Reshape(each.name, each.dims, each.reshape.shape, batched) for each in _reshaped(config.input)}
+
+
+def output_reshapes(config: Any) -> dict[str, Reshape]:
+    batched = config.max_batch_size > 0
+    return {each.name: Reshape(each.name, each.reshape.shape, each.dims, batched) for each in _reshaped(config.output)}
+
+
+def _reshaped(tensors: Iterable[Any]) -> list[Any]:
+    return [tensor for tensor in tensors if tensor.HasField("reshape")]
