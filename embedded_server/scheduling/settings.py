@@ -1,0 +1,59 @@
+"""What a config says about batching, in seconds and rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class QueuePolicy:
+    """The rules of one priority level. Zero means no limit."""
+
+    timeout: float = 0.0
+    allow_timeout_override: bool = False
+    demote_on_timeout: bool = False  # DELAY, rather than REJECT.
+    max_size: int = 0
+
+    @classmethod
+    def from_config(cls, policy: Any) -> "QueuePolicy":
+        return cls(
+            policy.default_timeout_microseconds / 1e6,
+            policy.allow_timeout_override,
+            policy.timeout_action == policy.DELAY,
+            policy.max_queue_size,
+        )
+
+
+@dataclass(frozen=True)
+class BatchSettings:
+    max_rows: int = 0  # Zero where there is no batcher: each request runs alone.
+    preferred: tuple[int, ...] = ()  # Empty stands for `max_rows`.
+    delay: float = 0.0
+    instances: int = 1
+    priority_levels: int = 0
+    default_priority: int = 0
+    queue: QueuePolicy = QueuePolicy()
+    level_queues: Mapping[int, QueuePolicy] = field(default_factory=dict)
+
+    @classmethod
+    def from_config(cls, config: Any, instances: int) -> "BatchSettings":
+        """`config` is a `ModelConfig`."""
+        if not config.HasField("dynamic_batching"):
+            return cls(instances=instances)
+        batching = config.dynamic_batching
+        return cls(
+            max_rows=max(1, config.max_batch_size),
+            preferred=tuple(batching.preferred_batch_size),
+            delay=batching.max_queue_delay_microseconds / 1e6,
+            instances=instances,
+            priority_levels=batching.priority_levels,
+            default_priority=batching.default_priority_level,
+            queue=QueuePolicy.from_config(batching.default_queue_policy),
+            level_queues={level: QueuePolicy.from_config(own) for level, own in batching.priority_queue_policy.items()},
+        )
+
+    @property
+    def prefetches(self) -> bool:
+        """Whether batches form while every instance is busy. Triton's do, unless a rule needs requests left queued."""
+        limited = self.queue.timeout or self.queue.allow_timeout_override or self.queue.max_size
+        return not (self.priority_levels or limited)
