@@ -1,0 +1,44 @@
+"""A config as Triton's HTTP API gives and takes it: snake_case, enums by name, 64-bit integers unquoted."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from repotool.config.schema import Field, Message, ModelConfig, is_map, is_repeated
+from repotool.errors import RepotoolError
+
+
+def config_to_json(config: Message) -> dict[str, Any]:
+    """As in Triton, plain fields appear even when they hold their default; blocks, only when set."""
+    return {
+        field.name: _field_to_json(field, getattr(config, field.name))
+        for field in config.DESCRIPTOR.fields
+        if not field.has_presence or config.HasField(field.name)
+    }
+
+
+def _field_to_json(field: Field, value: Any) -> Any:
+    if is_map(field):
+        value_field = field.message_type.fields_by_name["value"]
+        return {str(key): _value_to_json(value_field, value[key]) for key in sorted(value)}
+    return [_value_to_json(field, item) for item in value] if is_repeated(field) else _value_to_json(field, value)
+
+
+def _value_to_json(field: Field, value: Any) -> Any:
+    if field.message_type is not None:
+        return config_to_json(value)
+    if field.enum_type is not None and value in field.enum_type.values_by_number:
+        return field.enum_type.values_by_number[value].name
+    return value
+
+
+def config_from_json(content: Mapping[str, Any] | str | bytes) -> ModelConfig:
+    from google.protobuf import json_format  # Slow to import, and `validate` never needs it.
+
+    try:
+        fields = json.loads(content) if isinstance(content, str | bytes) else content
+        if not isinstance(fields, Mapping):
+            raise ValueError("it is not a JSON object")
+        return json_format.ParseDict(dict(fields), ModelConfig())
+    except (ValueError, TypeError, RecursionError, json_format.Error) as error:
+        raise RepotoolError(f"The model configuration is not understood: {str(error).splitlines()[0]}") from error

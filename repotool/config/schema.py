@@ -1,0 +1,95 @@
+"""Triton's own `ModelConfig`, from tritonclient, and helpers for reading its messages."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from repotool.errors import MissingDependencyError
+from repotool.tensors.datatypes import DataType
+from repotool.tensors.spec import VARIABLE, Shape, TensorSpec
+
+# Generated protobuf classes have no types. These names say what is meant.
+Message: TypeAlias = Any
+Field: TypeAlias = Any
+
+# Field names, list indices and map keys: ("input", 0, "dims"), ("parameters", "EXECUTION_ENV_PATH", "value").
+FieldPath: TypeAlias = tuple[str | int, ...]
+
+
+def _import_schema() -> Any:
+    """Import the generated module without its package, whose `__init__` loads grpc and numpy."""
+    name = "tritonclient.grpc.model_config_pb2"
+    if name in sys.modules:
+        return sys.modules[name]
+    package = importlib.util.find_spec("tritonclient")
+    path = Path(package.origin).parent / "grpc" / "model_config_pb2.py" if package and package.origin else None
+    spec = importlib.util.spec_from_file_location(name, path) if path else None
+    if spec is None or spec.loader is None:
+        raise MissingDependencyError("tritonclient is not installed.", "Run `pip install .` in a clone of repotool.")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return sys.modules.setdefault(name, module)  # So that tritonclient.grpc, imported later, shares the classes.
+
+
+model_config_pb2 = _import_schema()
+if TYPE_CHECKING:
+    ModelConfig: TypeAlias = Any
+else:
+    ModelConfig = model_config_pb2.ModelConfig
+
+
+def copy_config(config: Message) -> Message:
+    copy = type(config)()
+    copy.CopyFrom(config)
+    return copy
+
+
+def is_repeated(field: Field) -> bool:
+    # protobuf 6 added `is_repeated`, and 7 removes `label`.
+    return bool(field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED)
+
+
+def is_map(field: Field) -> bool:
+    return field.message_type is not None and bool(field.message_type.GetOptions().map_entry)
+
+
+def is_set(message: Message, field: Field) -> bool:
+    """As in any proto3 message, a plain field that holds its default is not set."""
+    return bool(message.HasField(field.name) if field.has_presence else getattr(message, field.name))
+
+
+def enum_name(message: Message, field_name: str) -> str:
+    """The name of an enum field's value, or its number where the schema has no name for it."""
+    number = getattr(message, field_name)
+    value = message.DESCRIPTOR.fields_by_name[field_name].enum_type.values_by_number.get(number)
+    return str(value.name if value else number)
+
+
+def datatype_of(tensor: Message) -> DataType | None:
+    """None where `data_type` is missing."""
+    try:
+        return DataType.from_config_name(enum_name(tensor, "data_type"))
+    except ValueError:
+        return None
+
+
+def batch_axis(config: ModelConfig) -> Shape:
+    """What Triton puts before every tensor's `dims`."""
+    return (VARIABLE,) if config.max_batch_size > 0 else ()
+
+
+def model_dims(tensor: Message) -> Shape:
+    """A tensor's shape as the model sees it, without the batch axis: its `reshape`, or else its `dims`."""
+    return tuple(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims)
+
+
+def tensor_spec(config: ModelConfig, tensor: Message) -> TensorSpec:
+    """An input or output of a valid config, as a client sees it."""
+    datatype = DataType.from_config_name(enum_name(tensor, "data_type"))
+    return TensorSpec(tensor.name, datatype, (*batch_axis(config), *tensor.dims), getattr(tensor, "optional", False))
+
+
+def parameter(config: ModelConfig, key: str) -> str | None:
+    """Indexing `config.parameters` with an absent key would add it."""
+    return config.parameters[key].string_value if key in config.parameters else None
