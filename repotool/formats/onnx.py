@@ -1,4 +1,4 @@
-"""An ONNX file's signature, read from the wire format: no `onnx` import, and no weight is loaded.
+"""An ONNX file's signature, read from the wire format: no weight is loaded, and `onnx` is seldom imported.
 
 The numbers are the field numbers of onnx.proto, which never change.
 """
@@ -32,7 +32,7 @@ _ELEMENT_TYPES = {
 }  # fmt: skip
 _TENSOR_TYPE = 1
 _OTHER_TYPES = {4: "sequence", 5: "map", 7: "opaque", 8: "sparse tensor", 9: "optional"}
-_EXTERNAL = 1
+EXTERNAL = 1
 _SMALL_NODE = 1024
 _DEEPEST_SUBGRAPH = 32  # protobuf itself stops at 100 levels of messages, and a subgraph takes three.
 _HIGHEST_RANK = 64
@@ -49,7 +49,7 @@ class _Weights:
 def read(file: BinaryIO, path: Path) -> Signature:
     model = Span(file, 0, file_size(file))
     try:
-        return _read_model(model, path)
+        signature = _read_model(model, path)
     except WireError as error:
         if not looks_like_onnx(file):
             raise _not_onnx(path) from error
@@ -57,6 +57,11 @@ def read(file: BinaryIO, path: Path) -> Signature:
             fault = f"is truncated: it has {model.size:,} bytes, and its content runs on to byte {error.end:,}."
             raise DamagedFileError(path, fault, COPY_AGAIN) from error
         raise DamagedFileError(path, f"is a corrupt ONNX file: {error}.", COPY_AGAIN) from error
+    if _outputs_are_vague(signature):
+        from repotool.formats.onnx_graph import with_inferred_outputs
+
+        return with_inferred_outputs(signature, file)
+    return signature
 
 
 def looks_like_onnx(file: BinaryIO) -> bool:
@@ -64,6 +69,31 @@ def looks_like_onnx(file: BinaryIO) -> bool:
     file.seek(0)
     head = file.read(2)
     return len(head) == 2 and head[0] == 0x08 and 0 < head[1] < 64
+
+
+def _outputs_are_vague(signature: Signature) -> bool:
+    """Whether an output has a variable axis that no input accounts for.
+
+    Exporters write names such as `Addlogits_dim_1` for sizes that they didn't work out. ONNX Runtime does work them
+    out, and Triton holds the config to what ONNX Runtime reports.
+    """
+    variable = {
+        tensor.axis_name(axis) or axis
+        for tensor in signature.inputs
+        for axis, size in enumerate(tensor.shape or ())
+        if size == VARIABLE
+    }
+    if any(tensor.shape and tensor.shape[0] == VARIABLE for tensor in signature.inputs):
+        variable.add(0)
+    return any(
+        tensor.shape is None
+        or any(
+            size == VARIABLE and variable.isdisjoint((axis, tensor.axis_name(axis)))
+            for axis, size in enumerate(tensor.shape)
+        )
+        for tensor in signature.outputs
+        if not tensor.unsupported
+    )
 
 
 def _not_onnx(path: Path) -> WrongFormatError:
@@ -116,9 +146,9 @@ def _read_graph(
         elif number == GraphField.SPARSE_INITIALIZER:
             initialized.update(_weigh_tensor(values, weights) for values in value.parts(1))
         elif number == GraphField.INPUT:
-            inputs.append(_read_value_info(value))
+            inputs.append(read_value_info(value))
         elif number == GraphField.OUTPUT:
-            outputs.append(_read_value_info(value))
+            outputs.append(read_value_info(value))
     return inputs, outputs, initialized
 
 
@@ -155,7 +185,7 @@ def _weigh_tensor(tensor: Span, weights: _Weights) -> str:
         raise WireError(f"the tensor at byte {tensor.start:,} has an impossible size")
     weights.count += count
     weights.size += size
-    if values.get(TensorField.DATA_LOCATION) == _EXTERNAL:
+    if values.get(TensorField.DATA_LOCATION) == EXTERNAL:
         try:
             end = int(external.get("offset") or 0) + int(external.get("length") or size)
         except ValueError:
@@ -165,7 +195,7 @@ def _weigh_tensor(tensor: Span, weights: _Weights) -> str:
     return text(values.get(TensorField.NAME))
 
 
-def _read_value_info(value_info: Span) -> ModelTensor:
+def read_value_info(value_info: Span) -> ModelTensor:
     values = value_info.last_values()
     name, type_proto = text(values.get(1)), values.get(2)
     kinds = type_proto.last_values() if isinstance(type_proto, Span) else {}

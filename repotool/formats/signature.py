@@ -53,6 +53,7 @@ class ModelTensor:
     optional: bool = False  # The file has a value for it: an ONNX initializer, a default argument.
     unsupported: str = ""  # What it is, if Triton can't carry it: "sequence", "map", "complex64"...
     aliases: tuple[str, ...] = ()  # Other names under which Triton binds it.
+    traced_shape: Shape | None = None  # The example that the model was traced with. It may accept other shapes.
 
     def axis_name(self, axis: int) -> str:
         return self.axis_names[axis] if self.axis_names else ""
