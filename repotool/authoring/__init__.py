@@ -1,0 +1,1 @@
+"""Writing a repository: from a model file, or from a scaffold, to a folder with a config."""

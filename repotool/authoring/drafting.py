@@ -1,0 +1,129 @@
+"""From a model file to everything that its folder needs. Nothing is written here."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from repotool.authoring.batch_axis import Batching, choose_batching
+from repotool.authoring.configs import DEPLOYMENTS, config_text, require_servable, self_describing_config_text
+from repotool.authoring.hints import Hints, apply_hints, require_complete
+from repotool.errors import RepotoolError
+from repotool.formats.opening import data_file_faults
+from repotool.formats.python import CLASS_NAME, read_python_model
+from repotool.formats.reading import read_signature
+from repotool.formats.sidecar import sidecar_path
+from repotool.formats.signature import ModelFormat, Signature
+from repotool.formats.tensorflow import CONVERSION_ADVICE
+
+_LONGEST_NAME = 200
+
+
+@dataclass(frozen=True)
+class Draft:
+    name: str
+    config_text: str
+    files: Mapping[str, Path | str]  # By their place in the version folder: a file to bring, or text to write.
+    notes: tuple[str, ...] = ()
+
+
+def draft_model(path: Path, name: str | None = None, hints: Hints | None = None) -> Draft:
+    """Raises RepotoolError for a file that can't be read, or that no config would make Triton serve."""
+    signature = read_model(path)
+    require_compiled(signature)
+    return draft_from_signature(signature, name or default_name(path), hints or Hints())
+
+
+def read_model(path: Path) -> Signature:
+    """The signature of a file that is whole, and of a kind that Triton has a backend for."""
+    signature = read_signature(path)
+    for fault in data_file_faults(signature):
+        raise fault
+    if signature.format is ModelFormat.TENSORFLOW:
+        raise RepotoolError(f"{path} is taken for a TensorFlow model.", CONVERSION_ADVICE)
+    if signature.format is ModelFormat.PYTHON:
+        model = read_python_model(path)
+        if model.methods_known and "execute" not in model.methods:
+            raise RepotoolError(
+                f"{path} defines no class {CLASS_NAME} with an `execute` method.",
+                "`repotool init --scaffold python --name NAME` writes one to start from.",
+            )
+    require_servable(signature)
+    return signature
+
+
+def require_compiled(signature: Signature) -> None:
+    if signature.format is ModelFormat.TORCH_EXPORT:
+        raise RepotoolError(
+            f"{signature.path} is a plain torch.export program, and Triton loads only compiled AOTInductor packages.",
+            "Compile it: `repotool init FILE --repo DIR --compile`.",
+        )
+
+
+def draft_from_signature(signature: Signature, name: str, hints: Hints, filename: str = "") -> Draft:
+    check_name(name)
+    files = version_files(signature, filename)
+    if _describes_itself(signature, hints):
+        text = self_describing_config_text(name, filename)
+        return Draft(name, text, files, ("auto_complete_config in model.py is left to supply the tensors.",))
+    signature = apply_hints(signature, hints)
+    if hints.trial_run:
+        from repotool.authoring.torch_tools import with_observed_outputs
+
+        signature = with_observed_outputs(signature)
+    require_complete(signature)
+    require_servable(signature)
+    batching = choose_batching(signature, hints.max_batch_size)
+    return Draft(name, config_text(signature, name, batching, filename), files, _notes(signature, batching))
+
+
+def version_files(signature: Signature, filename: str = "") -> dict[str, Path]:
+    """The model file and those that must lie beside it, by their names in a version folder."""
+    filename = filename or DEPLOYMENTS[signature.format].filename
+    source = signature.path
+    files = {data.location: source.parent / data.location for data in signature.data_files}
+    if signature.format is ModelFormat.OPENVINO:  # The weights are found by the name of the XML file.
+        files = {str(Path(filename).with_suffix(".bin")): weights for weights in files.values()}
+    if signature.format is ModelFormat.TENSORRT and sidecar_path(source).is_file():
+        files[sidecar_path(Path(filename)).name] = sidecar_path(source)
+    if filename in files:
+        raise RepotoolError(
+            f"{source} keeps its weights in a file named {filename}, the name that the model itself must take.",
+            "Save it again with another name for the external data.",
+        )
+    return {**files, filename: source}
+
+
+def default_name(path: Path) -> str:
+    """The file's name, or for a file that already lies in `NAME/1/`, that name."""
+    path = path.absolute()
+    stem = path.parent.parent.name if path.stem == "model" and path.parent.name.isdecimal() else path.stem
+    return re.sub(r"[^\w-]+", "_", stem).strip("_-") or "model"
+
+
+def check_name(name: str) -> None:
+    is_folder_name = name.isprintable() and not re.search(r"^$|^[. ]|[/\\]| $", name)
+    if not is_folder_name or len(name.encode()) > _LONGEST_NAME:
+        raise RepotoolError(
+            f"{name!r} can't be a model's name, which is also its folder's name and a part of its URL.",
+            "Give --name with letters, digits, '_' and '-'.",
+        )
+
+
+def _describes_itself(signature: Signature, hints: Hints) -> bool:
+    if signature.format is not ModelFormat.PYTHON or hints.inputs or hints.outputs or hints.example:
+        return False
+    return hints.max_batch_size is None and read_python_model(signature.path).auto_completes
+
+
+def _notes(signature: Signature, batching: Batching) -> tuple[str, ...]:
+    notes = [batching.advice]
+    if guessed := [repr(tensor.name) for tensor in signature.inputs if tensor.traced_shape is not None]:
+        assumption = "The first axis is taken for the batch; if it isn't, give --max-batch-size 0. "
+        notes.append(
+            f"The dims of {', '.join(guessed)} are those of one example. {assumption * bool(batching.max_batch_size)}"
+            "Where a size varies, give --input with -1 there."
+        )
+    if signature.format is ModelFormat.PYTHON:
+        notes.append("Only this one file is used. Any module of your own that it imports belongs beside model.py.")
+    return tuple(filter(None, notes))
