@@ -1,0 +1,103 @@
+"""When requests come due in an open loop: seeded schedules that don't depend on the server."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from pathlib import Path
+
+import numpy as np
+
+from perf.generator.messages import Times
+from repotool.errors import RepotoolError
+from repotool.tensors.inputs.text import open_text
+
+MAX_REQUESTS = 20_000_000
+# Given a rate, a duration and a seed, the moments at which requests come due.
+Schedule = Callable[[float, float, int], Times]
+
+
+class Pattern(StrEnum):
+    POISSON = "poisson"
+    CONSTANT = "constant"
+    BURSTY = "bursty"
+
+
+def _count(rate: float, duration: float) -> int:
+    count = max(1, round(rate * duration))
+    if count > MAX_REQUESTS:
+        raise RepotoolError(
+            f"That is {count:,} requests, and one run holds at most {MAX_REQUESTS:,}.", "Lower --rate or --duration."
+        )
+    return count
+
+
+def poisson(rate: float, duration: float, seed: int) -> Times:
+    """A Poisson process given its count, so that a short run offers just the rate that was asked for."""
+    moments = np.cumsum(np.random.default_rng(seed).exponential(size=_count(rate, duration) + 1))
+    return np.asarray(moments[:-1] * (duration / moments[-1]))
+
+
+def constant(rate: float, duration: float, seed: int) -> Times:
+    return np.arange(_count(rate, duration), dtype=float) / rate
+
+
+def make_schedule(pattern: Pattern, burst_size: int) -> Schedule:
+    def bursty(rate: float, duration: float, seed: int) -> Times:
+        bursts = poisson(math.ceil(_count(rate, duration) / burst_size) / duration, duration, seed)
+        return np.repeat(bursts, burst_size)[: _count(rate, duration)]
+
+    return {Pattern.POISSON: poisson, Pattern.CONSTANT: constant, Pattern.BURSTY: bursty}[pattern]
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Recorded arrivals, as a schedule: stretched to the rate asked for, and repeated to fill the duration."""
+
+    moments: Times
+
+    @property
+    def rate(self) -> float:
+        return (len(self.moments) - 1) / float(self.moments[-1])
+
+    @property
+    def duration(self) -> float:
+        return len(self.moments) / self.rate
+
+    def __call__(self, rate: float, duration: float, seed: int) -> Times:
+        laps = np.arange(math.ceil(_count(rate, duration) / len(self.moments)) + 1)
+        moments = (laps[:, None] * self.duration + self.moments).ravel() * (self.rate / rate)
+        return np.asarray(moments[moments < duration * (1 - 1e-9)])
+
+
+def read_replay(path: Path) -> Replay:
+    """One arrival on each line, in seconds from any origin or as an ISO 8601 time. A heading may come first."""
+    moments: list[float] = []
+    with open_text(path) as file:
+        stripped = [(number, line.strip().strip('"')) for number, line in enumerate(file, 1)]
+    lines = [(number, line) for number, line in stripped if line and not line.startswith("#")]
+    for position, (number, line) in enumerate(lines):
+        moment = _parse_moment(line)
+        if moment is not None:
+            moments.append(moment)
+        elif position or re.match(r"[-+]?\d", line):
+            raise RepotoolError(
+                f"{path}:{number}: {line[:40]!r} is not a time.",
+                "Write one arrival on each line: seconds such as 12.5, or a time such as 2026-01-31T09:30:00.125.",
+            )
+    if len(set(moments)) < 2:
+        raise RepotoolError(f"{path} holds fewer than two different arrival times.", "Write one on each line.")
+    return Replay(np.sort(moments) - min(moments))
+
+
+def _parse_moment(text: str) -> float | None:
+    try:
+        return float(text) if math.isfinite(float(text)) else None
+    except ValueError:
+        pass
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except ValueError:
+        return None

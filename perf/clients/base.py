@@ -1,0 +1,70 @@
+"""What the HTTP and gRPC clients have in common."""
+
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from repotool.errors import RepotoolError
+from repotool.tensors.wire import Array
+
+Json = dict[str, Any]
+CONTROL_TIMEOUT_S = 60.0
+LOAD_TIMEOUT_S = 900.0
+
+
+class RefusedError(RepotoolError):
+    """The server answered with an error."""
+
+
+class UnreachableError(RepotoolError):
+    def __init__(self, address: str, protocol: str, reason: object) -> None:
+        super().__init__(
+            f"No {protocol} answer from {address}: {reason}.",
+            "Check that the server is running, and that the port is the one for this protocol.",
+        )
+
+
+@dataclass(frozen=True)
+class Request:
+    """`shared` holds the shared-memory parameters of each input or output that travels that way."""
+
+    model: str
+    inputs: Mapping[str, Array]
+    version: str = ""
+    parameters: Mapping[str, int | bool | str] = field(default_factory=dict)
+    binary: bool = True  # False for an HTTP server that lacks the binary extension.
+    outputs: tuple[str, ...] = ()
+    shared: Mapping[str, Mapping[str, int | str]] = field(default_factory=dict)
+
+
+class Client(typing.Protocol):
+    """Blocking calls, made outside the timed part of a run. Answers have the form of the HTTP protocol's JSON."""
+
+    def server_metadata(self) -> Json: ...
+    def is_live(self) -> bool: ...
+    def is_model_ready(self, model: str) -> bool: ...
+    def model_metadata(self, model: str, version: str = "") -> Json: ...
+    def model_config(self, model: str, version: str = "") -> Json: ...
+    def statistics(self) -> Json: ...
+    def load(self, model: str, config: Json | None = None) -> None: ...
+    def unload(self, model: str) -> None: ...
+    def register_region(self, name: str, key: str, size: int) -> None: ...
+    def unregister_region(self, name: str) -> None: ...
+    def infer(self, request: Request) -> None: ...
+    def close(self) -> None: ...
+
+    def encode(self, request: Request) -> bytes:
+        """All that this protocol's `Sender` needs to send the request."""
+
+
+# Called with the request's number, and with the error's text if it failed.
+OnAnswer = Callable[[int, str | None], None]
+
+
+class Sender(typing.Protocol):
+    """Sends encoded requests from an event loop, as many at once as it is given."""
+
+    async def connect(self, expected_in_flight: int) -> None: ...
+    def send(self, number: int, payload: bytes) -> None: ...
+    async def close(self) -> None: ...

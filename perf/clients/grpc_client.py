@@ -1,0 +1,114 @@
+"""KServe v2 over gRPC, on tritonclient's generated messages."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import grpc
+import orjson
+from google.protobuf.json_format import MessageToDict
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from perf.clients.base import CONTROL_TIMEOUT_S, LOAD_TIMEOUT_S, Json, RefusedError, Request, UnreachableError
+from perf.clients.grpc_channel import call_metadata, open_channel
+from perf.endpoint import Endpoint
+from repotool.config import config_to_json
+from repotool.tensors.datatypes import DataType
+from repotool.tensors.wire import encode_tensor
+
+
+class GrpcClient:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._channel = open_channel(grpc, endpoint)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    def server_metadata(self) -> Json:
+        return _as_json(self._ask("ServerMetadata"))
+
+    def is_live(self) -> bool:
+        try:
+            return bool(self._ask("ServerLive").live)
+        except (RefusedError, UnreachableError):
+            return False
+
+    def is_model_ready(self, model: str) -> bool:
+        try:
+            return bool(self._ask("ModelReady", name=model).ready)
+        except (RefusedError, UnreachableError):
+            return False
+
+    def model_metadata(self, model: str, version: str = "") -> Json:
+        return _as_json(self._ask("ModelMetadata", name=model, version=version))
+
+    def model_config(self, model: str, version: str = "") -> Json:
+        return config_to_json(self._ask("ModelConfig", name=model, version=version).config)
+
+    def statistics(self) -> Json:
+        return _as_json(self._ask("ModelStatistics"))
+
+    def load(self, model: str, config: Json | None = None) -> None:
+        parameters = {} if config is None else {"config": {"string_param": orjson.dumps(config).decode()}}
+        message = service_pb2.RepositoryModelLoadRequest(model_name=model, parameters=parameters)
+        self._call("RepositoryModelLoad", message, LOAD_TIMEOUT_S)
+
+    def unload(self, model: str) -> None:
+        self._ask("RepositoryModelUnload", model_name=model)
+
+    def register_region(self, name: str, key: str, size: int) -> None:
+        self._ask("SystemSharedMemoryRegister", name=name, key=key, byte_size=size)
+
+    def unregister_region(self, name: str) -> None:
+        self._ask("SystemSharedMemoryUnregister", name=name)
+
+    def infer(self, request: Request) -> None:
+        self._call("ModelInfer", _inference(request))
+
+    def encode(self, request: Request) -> bytes:
+        return bytes(_inference(request).SerializeToString())
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _ask(self, method: str, **fields: Any) -> Any:
+        return self._call(method, getattr(service_pb2, f"{method}Request")(**fields))
+
+    def _call(self, method: str, message: Any, timeout: float = CONTROL_TIMEOUT_S) -> Any:
+        try:
+            return getattr(self._stub, method)(message, timeout=timeout, metadata=call_metadata(self._endpoint))
+        except grpc.RpcError as error:
+            details = error.details() or error.code().name
+            # UNAVAILABLE is both what a server says when it is busy, and what gRPC says when there is no server.
+            silent = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+            if silent and (method == "ServerLive" or not self.is_live()):
+                raise UnreachableError(self._endpoint.address, "gRPC", details) from error
+            raise RefusedError(details) from error
+
+
+def _as_json(message: Any) -> Json:
+    return MessageToDict(message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True)
+
+
+def _parameters(values: Mapping[str, int | bool | str]) -> Json:
+    fields = {bool: "bool_param", int: "int64_param", str: "string_param"}
+    return {name: {fields[type(value)]: value} for name, value in values.items()}
+
+
+def _inference(request: Request) -> Any:
+    return service_pb2.ModelInferRequest(
+        model_name=request.model,
+        model_version=request.version,
+        parameters=_parameters(request.parameters),
+        inputs=[
+            {
+                "name": name,
+                "datatype": DataType.from_dtype(array.dtype).value,
+                "shape": array.shape,
+                "parameters": _parameters(request.shared.get(name, {})),
+            }
+            for name, array in request.inputs.items()
+        ],
+        outputs=[{"name": name, "parameters": _parameters(request.shared.get(name, {}))} for name in request.outputs],
+        raw_input_contents=[
+            encode_tensor(array) for name, array in request.inputs.items() if name not in request.shared
+        ],
+    )

@@ -1,0 +1,145 @@
+"""KServe v2 over HTTP. tritonclient's own is not used: it runs on gevent, which prints a traceback at Ctrl-C."""
+
+import http.client
+from collections.abc import Mapping
+from contextlib import closing
+from urllib.parse import quote
+
+import orjson
+
+from perf.clients.base import CONTROL_TIMEOUT_S, LOAD_TIMEOUT_S, Json, RefusedError, Request, UnreachableError
+from perf.endpoint import Endpoint
+from repotool.tensors.datatypes import DataType
+from repotool.tensors.wire import encode_tensor
+
+
+def error_text(status: int, body: bytes) -> str:
+    try:
+        return str(orjson.loads(body)["error"])
+    except (ValueError, KeyError, TypeError):
+        return f"HTTP {status} {' '.join(body[:200].decode(errors='replace').split())}".rstrip()
+
+
+class HttpClient:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+
+    def server_metadata(self) -> Json:
+        return self._get("")
+
+    def is_live(self) -> bool:
+        return self._succeeds("/health/live")
+
+    def is_model_ready(self, model: str) -> bool:
+        return self._succeeds(f"{_model_path(model)}/ready")
+
+    def model_metadata(self, model: str, version: str = "") -> Json:
+        return self._get(_model_path(model, version))
+
+    def model_config(self, model: str, version: str = "") -> Json:
+        return self._get(f"{_model_path(model, version)}/config")
+
+    def statistics(self) -> Json:
+        return self._get("/models/stats")
+
+    def load(self, model: str, config: Json | None = None) -> None:
+        body = {} if config is None else {"parameters": {"config": orjson.dumps(config).decode()}}
+        self._call("POST", f"/repository{_model_path(model)}/load", orjson.dumps(body), timeout=LOAD_TIMEOUT_S)
+
+    def unload(self, model: str) -> None:
+        self._call("POST", f"/repository{_model_path(model)}/unload", b"{}")
+
+    def register_region(self, name: str, key: str, size: int) -> None:
+        body = orjson.dumps({"key": key, "offset": 0, "byte_size": size})
+        self._call("POST", f"/systemsharedmemory/region/{name}/register", body)
+
+    def unregister_region(self, name: str) -> None:
+        self._call("POST", f"/systemsharedmemory/region/{name}/unregister", b"")
+
+    def infer(self, request: Request) -> None:
+        self._call("POST", *_inference(request))
+
+    def encode(self, request: Request) -> bytes:
+        path, body, headers = _inference(request)
+        fields = self._headers({**headers, "Content-Length": str(len(body))})
+        head = [f"POST {self._endpoint.path_prefix}/v2{path} HTTP/1.1", *map(": ".join, fields.items()), "", ""]
+        return "\r\n".join(head).encode() + body
+
+    def close(self) -> None:
+        """Nothing is held: each call has its own connection, so none can go stale between runs."""
+
+    def _headers(self, own: Mapping[str, str]) -> dict[str, str]:
+        users = {name.title(): value for name, value in self._endpoint.headers}
+        return {"Host": self._endpoint.address, **users, **own}
+
+    def _succeeds(self, path: str) -> bool:
+        try:
+            self._call("GET", path)
+        except (RefusedError, UnreachableError):
+            return False
+        return True
+
+    def _get(self, path: str) -> Json:
+        try:
+            return dict(orjson.loads(self._call("GET", path)))
+        except (ValueError, TypeError) as error:
+            raise UnreachableError(self._endpoint.address, "KServe v2", "its answer is not a JSON object") from error
+
+    def _call(
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float = CONTROL_TIMEOUT_S,
+    ) -> bytes:
+        endpoint = self._endpoint
+        connection = (
+            http.client.HTTPSConnection(endpoint.host, endpoint.port, timeout=timeout, context=endpoint.tls.context())
+            if endpoint.tls
+            else http.client.HTTPConnection(endpoint.host, endpoint.port, timeout=timeout)
+        )
+        try:
+            with closing(connection):
+                connection.request(method, f"{endpoint.path_prefix}/v2{path}", body, self._headers(headers or {}))
+                response = connection.getresponse()
+                content = response.read()
+        except OSError as error:
+            raise UnreachableError(endpoint.address, "HTTP", error.strerror or error) from error
+        except http.client.HTTPException as error:
+            raise UnreachableError(endpoint.address, "HTTP", "what it sent is not HTTP/1.1") from error
+        if response.status != 200:
+            raise RefusedError(error_text(response.status, content))
+        return content
+
+
+def _model_path(model: str, version: str = "") -> str:
+    return f"/models/{quote(model, safe='')}" + (f"/versions/{quote(version, safe='')}" if version else "")
+
+
+def _inference(request: Request) -> tuple[str, bytes, dict[str, str]]:
+    """The path, body and headers of a request."""
+    inputs, blobs = [], []
+    for name, array in request.inputs.items():
+        tensor: Json = {"name": name, "shape": array.shape, "datatype": DataType.from_dtype(array.dtype).value}
+        if name in request.shared:
+            tensor["parameters"] = request.shared[name]
+        elif request.binary:
+            blobs.append(encode_tensor(array))
+            tensor["parameters"] = {"binary_data_size": len(blobs[-1])}
+        else:
+            values = array.ravel().tolist()
+            tensor["data"] = [value.decode(errors="replace") if isinstance(value, bytes) else value for value in values]
+        inputs.append(tensor)
+    parameters = {**request.parameters, **({"binary_data_output": True} if request.binary else {})}
+    document: Json = {"inputs": inputs, "parameters": parameters}
+    if request.outputs:
+        document["outputs"] = [
+            {"name": name, "parameters": request.shared.get(name, {"binary_data": request.binary})}
+            for name in request.outputs
+        ]
+    head = orjson.dumps(document)
+    headers = {"Content-Type": "application/json"}
+    if blobs:
+        headers = {"Content-Type": "application/octet-stream", "Inference-Header-Content-Length": str(len(head))}
+    return f"{_model_path(request.model, request.version)}/infer", b"".join([head, *blobs]), headers

@@ -1,0 +1,109 @@
+"""The timed path over HTTP: keep-alive connections, one request on each, and a new one whenever all are busy."""
+
+import asyncio
+from typing import cast
+
+import httptools
+
+from perf.clients.base import OnAnswer
+from perf.clients.http_client import error_text
+from perf.endpoint import Endpoint
+
+
+class HttpSender:
+    def __init__(self, endpoint: Endpoint, on_answer: OnAnswer) -> None:
+        self._endpoint = endpoint
+        self._tls = endpoint.tls.context() if endpoint.tls else None
+        self._opening: set[asyncio.Task[None]] = set()
+        self.on_answer = on_answer
+        self.idle: list[_Connection] = []
+        self.open: set[_Connection] = set()
+
+    async def connect(self, expected_in_flight: int) -> None:
+        opened = await asyncio.gather(*(self._open() for _ in range(expected_in_flight)), return_exceptions=True)
+        # A failure here comes again at the first request, which is where it is counted.
+        self.idle += [connection for connection in opened if connection in self.open]
+
+    def send(self, number: int, payload: bytes) -> None:
+        if self.idle:
+            self.idle.pop().send(number, payload)
+            return
+        task = asyncio.create_task(self._open_and_send(number, payload))
+        self._opening.add(task)
+        task.add_done_callback(self._opening.discard)
+
+    async def close(self) -> None:
+        for task in self._opening:
+            task.cancel()
+        for connection in list(self.open):
+            connection.drop()
+
+    async def _open(self) -> "_Connection":
+        _, connection = await asyncio.get_running_loop().create_connection(
+            lambda: _Connection(self), self._endpoint.host, self._endpoint.port, ssl=self._tls
+        )
+        return connection
+
+    async def _open_and_send(self, number: int, payload: bytes) -> None:
+        try:
+            connection = await self._open()
+        except OSError as error:
+            self.on_answer(number, f"could not connect: {error}")
+        else:
+            connection.send(number, payload)
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, sender: HttpSender) -> None:
+        self._sender = sender
+        self._parser = httptools.HttpResponseParser(self)
+        self._number: int | None = None
+        self._error_body = b""
+
+    def send(self, number: int, payload: bytes) -> None:
+        self._number = number
+        if self._transport.is_closing():
+            self.connection_lost(None)
+        else:
+            self._transport.write(payload)
+
+    def drop(self) -> None:
+        self._number = None
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._sender.open.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._sender.open.discard(self)
+        if self in self._sender.idle:
+            self._sender.idle.remove(self)
+        self._answer("the server closed the connection")
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._answer("the answer is not HTTP/1.1")
+            self._transport.abort()
+
+    def on_body(self, body: bytes) -> None:
+        if self._parser.get_status_code() != 200:
+            self._error_body += body
+
+    def on_message_complete(self) -> None:
+        status = self._parser.get_status_code()
+        if status < 200:
+            return
+        body, self._error_body = self._error_body, b""
+        if self._parser.should_keep_alive():
+            self._sender.idle.append(self)
+        else:
+            self._transport.close()
+        self._answer(None if status == 200 else error_text(status, body))
+
+    def _answer(self, error: str | None) -> None:
+        number, self._number = self._number, None
+        if number is not None:
+            self._sender.on_answer(number, error)

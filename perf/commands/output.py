@@ -1,0 +1,102 @@
+"""A `perf` result as text, JSON and CSV."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from perf.measurement import Measurement
+from perf.percentiles import samples_needed
+
+FORMAT_VERSION = 1
+_SHOWN = ("p50", "p95", "p99")
+
+
+def figure(value: float | None, unit: str = "") -> str:
+    """About three significant digits, and a dash for what was not measured."""
+    if value is None:
+        return "-"
+    digits = 0 if value >= 100 else 1 if value >= 10 else 2
+    return f"{value:,.{digits}f} {unit}".rstrip()
+
+
+def as_json(about: dict[str, Any], headline: Measurement, runs: Sequence[Measurement]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **about, **asdict(headline), "runs": [asdict(run) for run in runs]}
+
+
+def as_row(model: str, run: Measurement) -> dict[str, object]:
+    server, gpu = run.server.get(model), run.gpu
+    low, high = run.interval_ms["p95"] or (None, None)
+    return {
+        "model": model,
+        **{key: getattr(run, key) for key in ("offered_rps", "concurrency", "throughput_rps", "errors", "samples")},
+        **{f"{name}_ms": value for name, value in run.latency_ms.items()},
+        "p95_low_ms": low,
+        "p95_high_ms": high,
+        **{
+            key: server and getattr(server, key)
+            for key in ("mean_batch_size", "queue_ms", "input_ms", "compute_ms", "output_ms")
+        },
+        **{f"gpu_{key}": gpu and getattr(gpu, key) for key in ("memory_mib", "utilization", "power_watts")},
+        "generator_lag_p95_ms": run.generator.lag_p95_ms,
+        "inconclusive": " ".join(run.inconclusive),
+    }
+
+
+def as_text(model: str, headline: Measurement, runs: Sequence[Measurement]) -> RenderableType:
+    details = Table.grid(padding=(0, 2))
+    details.add_column(style="bold")
+    details.add_column(overflow="fold")
+    for label, text in _details(model, headline):
+        details.add_row(label, Text(text))
+    notes = [Text(f"{count:,} failed: {error}", style="red") for error, count in headline.error_messages.items()]
+    notes += [Text(doubt, style="yellow") for doubt in headline.inconclusive]
+    return Group(*([_runs_table(model, runs)] if len(runs) > 1 else []), details, *notes)
+
+
+def _load(run: Measurement) -> str:
+    return f"{run.concurrency} at once" if run.offered_rps is None else f"{figure(run.offered_rps)}/s"
+
+
+def _runs_table(model: str, runs: Sequence[Measurement]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("offered", "answers/s", *(f"{name} ms" for name in _SHOWN), "errors", "batch", ""):
+        table.add_column(heading, justify="right")
+    for run in runs:
+        server = run.server.get(model)
+        table.add_row(
+            _load(run),
+            figure(run.throughput_rps),
+            *(figure(run.latency_ms[name]) for name in _SHOWN),
+            str(run.errors),
+            figure(server.mean_batch_size if server else None),
+            "overloaded" if run.overloaded else "",
+        )
+    return table
+
+
+def _details(model: str, run: Measurement) -> Iterator[tuple[str, str]]:
+    loop = "closed loop, which overstates what independent arrivals allow" if run.offered_rps is None else "open loop"
+    yield "Offered", f"{_load(run)} for {run.duration_s:.3g} s ({loop})"
+    yield "Throughput", f"{figure(run.throughput_rps)} requests/s, {run.errors:,} errors"
+    for name in _SHOWN:
+        bounds = run.interval_ms[name]
+        range_text = f"95% interval {figure(bounds[0])} to {figure(bounds[1])}" if bounds else ""
+        yield name, f"{figure(run.latency_ms[name], 'ms')} ({range_text or f'needs {samples_needed(name):,} samples'})"
+    for name, side in sorted(run.server.items(), key=lambda item: item[0] != model):
+        stages = {"queue": side.queue_ms, "input": side.input_ms, "compute": side.compute_ms, "output": side.output_ms}
+        times = ", ".join(f"{stage} {figure(value)}" for stage, value in stages.items())
+        yield "Server", f"{name}: batches of {figure(side.mean_batch_size)}; {times} ms"
+    if gpu := run.gpu:
+        use = "-" if gpu.utilization is None else f"{gpu.utilization:.0%}"
+        yield (
+            "GPU",
+            f"{figure(gpu.memory_mib, 'MiB')} ({gpu.memory_source}), {use} busy, {figure(gpu.power_watts, 'W')}",
+        )
+    generator = run.generator
+    lag = figure(generator.lag_p95_ms, "ms")
+    yield "Generator", f"{generator.processes} process(es), {generator.cpu_share:.0%} of a core, {lag} late at p95"

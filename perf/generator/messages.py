@@ -1,0 +1,63 @@
+"""What passes between the measuring process and its workers. Times are seconds from the start of a run."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Times = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Script:
+    """Encoded requests for one model, sent in order and over again.
+
+    With `sequence_ends`, the positions of the requests that end a sequence, only one is in flight at a time.
+    """
+
+    payloads: Sequence[bytes]
+    sequence_ends: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An open loop has `arrivals`. A closed loop keeps `concurrency` requests in flight for `duration`."""
+
+    duration: float
+    shares: Sequence[float]  # Of the traffic, for each model.
+    seed: int
+    timeout: float
+    arrivals: Times | None = None
+    concurrency: int = 0
+    abandon_after: float = float("inf")  # Stop sending once a request has waited this long, or has failed.
+
+
+@dataclass(frozen=True)
+class Records:
+    """One entry for each request that came due."""
+
+    due: Times
+    lag: Times  # How late the generator was in taking the request up.
+    finished: Times
+    failed: NDArray[np.bool_]
+    model: NDArray[np.int64]
+    errors: Counter[str]
+    abandoned: bool
+    cpu_share: float  # Of one core, in the busiest worker.
+
+    @staticmethod
+    def merge(parts: Sequence["Records"]) -> "Records":
+        due = np.concatenate([part.due for part in parts])
+        order = np.argsort(due, kind="stable")
+        columns = {
+            name: np.concatenate([getattr(part, name) for part in parts])[order]
+            for name in ("due", "lag", "finished", "failed", "model")
+        }
+        return Records(
+            **columns,
+            errors=sum((part.errors for part in parts), Counter()),
+            abandoned=any(part.abandoned for part in parts),
+            cpu_share=max(part.cpu_share for part in parts),
+        )

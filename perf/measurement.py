@@ -1,0 +1,67 @@
+"""What one run under load showed. Whatever was not measured is None."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Latencies:
+    """Of the requests that succeeded after the warm-up, in milliseconds, by percentile."""
+
+    samples: int
+    latency_ms: dict[str, float | None]
+    interval_ms: dict[str, tuple[float, float] | None]  # 95% confidence.
+    likely_below_ms: dict[str, float | None]  # The true percentile is below this with 90% confidence.
+
+
+@dataclass(frozen=True)
+class BatchCost:
+    executions: int
+    mean_ms: float
+
+
+@dataclass(frozen=True)
+class ServerSide:
+    """One model's own statistics over a run, its warm-up included. Times are means for a request."""
+
+    requests: int
+    mean_batch_size: float | None
+    queue_ms: float
+    input_ms: float
+    compute_ms: float
+    output_ms: float
+    total_ms: float
+    batches: dict[int, BatchCost]
+
+
+@dataclass(frozen=True)
+class GpuUse:
+    memory_mib: float | None  # The peak.
+    memory_source: str | None
+    utilization: float | None  # The mean, from 0 to 1.
+    power_watts: float | None
+
+
+@dataclass(frozen=True)
+class GeneratorLoad:
+    processes: int
+    cpu_share: float  # Of one core, in the busiest process.
+    lag_p95_ms: float
+    is_bottleneck: bool
+
+
+@dataclass(frozen=True)
+class Measurement(Latencies):
+    offered_rps: float | None  # None in a closed loop.
+    concurrency: int | None  # None in an open loop.
+    throughput_rps: float
+    duration_s: float  # Without the warm-up.
+    elapsed_s: float  # From the first request to the last answer.
+    errors: int
+    error_messages: dict[str, int]
+    overloaded: bool  # The queue grew, or the run was abandoned.
+    generator: GeneratorLoad
+    by_model: dict[str, Latencies]
+    server: dict[str, ServerSide] = field(default_factory=dict)
+    gpu: GpuUse | None = None
+    machine_cpu_share: float | None = None  # Of all the cores of the measuring machine.
+    inconclusive: list[str] = field(default_factory=list)  # Why some of these figures should not be relied on.

@@ -1,0 +1,89 @@
+"""From the times of each request to the figures of a run."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from perf.generator.messages import Plan, Records, Times
+from perf.measurement import GeneratorLoad, Latencies, Measurement
+from perf.percentiles import QUANTILES, interval, is_growing, percentile, samples_needed
+
+_SATURATED_CPU = 0.9
+_NOTABLE_LAG_MS = 2.0
+_NOTABLE_LAG_SHARE = 0.3
+_ERROR_KINDS_KEPT = 5
+
+
+def summarize(records: Records, plan: Plan, warmup: float, models: Sequence[str], processes: int) -> Measurement:
+    closed = plan.arrivals is None
+    end = float(records.due[-1]) if records.abandoned else plan.duration
+    if end < 2 * warmup and records.abandoned:
+        warmup = 0.0  # Nothing else would be left to show why the run was abandoned.
+    timed = (records.due >= warmup) & ~records.failed
+    due, milliseconds = records.due[timed], (records.finished - records.due)[timed] * 1e3
+    overall = _latencies(milliseconds)
+    growing = is_growing(due, milliseconds / 1e3)
+    generator = _generator_load(records, overall, processes)
+    return Measurement(
+        **vars(overall),
+        offered_rps=None if plan.arrivals is None else len(plan.arrivals) / plan.duration,
+        concurrency=plan.concurrency if closed else None,
+        throughput_rps=_throughput(records, warmup, end),
+        duration_s=end - warmup,
+        elapsed_s=float(records.finished.max()),
+        errors=int(records.failed.sum()),
+        error_messages=dict(records.errors.most_common(_ERROR_KINDS_KEPT)),
+        overloaded=records.abandoned or (growing and not closed),
+        generator=generator,
+        by_model={name: _latencies(milliseconds[records.model[timed] == index]) for index, name in enumerate(models)},
+        inconclusive=_doubts(overall.samples, growing, generator),
+    )
+
+
+def _latencies(milliseconds: Times) -> Latencies:
+    if not len(milliseconds):
+        return Latencies(
+            0, dict.fromkeys([*QUANTILES, "mean", "max"]), dict.fromkeys(QUANTILES), dict.fromkeys(QUANTILES)
+        )
+    values: dict[str, float | None] = {name: percentile(milliseconds, name) for name in QUANTILES}
+    narrow = {name: interval(milliseconds, name, confidence=0.80) for name in QUANTILES}
+    return Latencies(
+        samples=len(milliseconds),
+        latency_ms=values | {"mean": float(milliseconds.mean()), "max": float(milliseconds.max())},
+        interval_ms={name: interval(milliseconds, name) for name in QUANTILES},
+        likely_below_ms={name: bounds and bounds[1] for name, bounds in narrow.items()},
+    )
+
+
+def _throughput(records: Records, warmup: float, end: float) -> float:
+    """Answers per second, over the timed window moved later by the shortest latency, which none can beat."""
+    succeeded = ~records.failed
+    if not succeeded.any():
+        return 0.0
+    finished = records.finished[succeeded]
+    if end <= warmup:
+        return len(finished) / float(finished.max())
+    shift = float((finished - records.due[succeeded]).min())
+    return int(np.count_nonzero((finished >= warmup + shift) & (finished <= end + shift))) / (end - warmup)
+
+
+def _generator_load(records: Records, latencies: Latencies, processes: int) -> GeneratorLoad:
+    lag_ms = percentile(records.lag, "p95") * 1e3
+    late = lag_ms > max(_NOTABLE_LAG_MS, _NOTABLE_LAG_SHARE * (latencies.latency_ms["p95"] or 0.0))
+    return GeneratorLoad(processes, records.cpu_share, lag_ms, late or records.cpu_share > _SATURATED_CPU)
+
+
+def _doubts(samples: int, growing: bool, generator: GeneratorLoad) -> list[str]:
+    doubts = []
+    if short := [
+        f"{name} needs {samples_needed(name):,}" for name in ("p50", "p95", "p99") if samples < samples_needed(name)
+    ]:
+        doubts.append(f"Too few samples: the run has {samples:,}, and {', '.join(short)}.")
+    if growing:
+        doubts.append("Latency grew through the run, so a longer one would give higher percentiles.")
+    if generator.is_bottleneck:
+        doubts.append(
+            f"The load generator is a bottleneck: it used {generator.cpu_share:.0%} of a core, and was "
+            f"{generator.lag_p95_ms:.1f} ms late at p95. The server may be faster than this shows."
+        )
+    return doubts

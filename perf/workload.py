@@ -1,0 +1,145 @@
+"""The requests to send to a model: its inputs, from a file or made up, grouped into requests and sequences."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from perf.clients.base import Client, Json, RefusedError
+from repotool.errors import RepotoolError
+from repotool.tensors.datatypes import DataType
+from repotool.tensors.inputs import read_samples, read_sequences
+from repotool.tensors.spec import VARIABLE, TensorSpec
+from repotool.tensors.synthetic import ShapeRange, resolve_shapes, synthetic_samples
+from repotool.tensors.wire import Array
+
+Tensors = Mapping[str, Array]
+# Every request is encoded before the clock starts, so only so many are kept, and sent over again.
+MAX_SAMPLES = 10_000
+MAX_BYTES = 256 << 20
+_SYNTHETIC_REQUESTS = 256
+
+
+@dataclass(frozen=True)
+class ModelInterface:
+    name: str
+    version: str
+    inputs: Sequence[TensorSpec]
+    outputs: Sequence[TensorSpec]
+    batched: bool
+    max_batch_size: int | None  # None where the server doesn't say.
+    stateful: bool
+
+
+@dataclass(frozen=True)
+class InputChoice:
+    path: Path | None = None
+    shapes: Mapping[str, ShapeRange] = field(default_factory=dict)
+    rows: int = 1
+    sequence_length: int = 20
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`sequences` holds one list of all the requests where the model keeps no state."""
+
+    model: ModelInterface
+    sequences: Sequence[Sequence[Tensors]]
+    description: str
+    share: float = 1.0
+
+
+def describe_model(client: Client, name: str, version: str = "") -> ModelInterface:
+    try:
+        metadata = client.model_metadata(name, version)
+    except RefusedError as error:
+        raise RepotoolError(
+            f"The server does not serve {name!r}: {error}", "Check the model's name and version, and that it is loaded."
+        ) from error
+    try:
+        config = client.model_config(name, version)
+    except RefusedError:
+        config = {}  # Triton's extension, which other KServe servers lack.
+    if config.get("model_transaction_policy", {}).get("decoupled"):
+        raise RepotoolError(f"{name!r} is decoupled, and only models that answer each request once can be measured.")
+    optional = {tensor["name"] for tensor in config.get("input", []) if tensor.get("optional")}
+    inputs = [_spec(tensor, tensor["name"] in optional) for tensor in metadata.get("inputs", [])]
+    limit = config.get("max_batch_size", 0) if config else None
+    batched = all(spec.shape[:1] == (VARIABLE,) for spec in inputs) if limit is None else limit > 0
+    outputs = [_spec(tensor, False) for tensor in metadata.get("outputs", [])]
+    return ModelInterface(name, version, inputs, outputs, batched, limit, "sequence_batching" in config)
+
+
+def _spec(tensor: Json, optional: bool) -> TensorSpec:
+    return TensorSpec(tensor["name"], DataType(tensor["datatype"]), tuple(map(int, tensor["shape"])), optional)
+
+
+def build_workload(model: ModelInterface, choice: InputChoice, index_limits: Mapping[str, int]) -> Workload:
+    _check_rows(model, choice.rows)
+    if choice.path is None:
+        shapes = resolve_shapes(model.inputs, model.batched, choice.shapes)
+        samples = synthetic_samples(model.inputs, shapes, index_limits, choice.seed)
+        # A sample fills all the rows of its request, since samples of varying length would seldom stack.
+        requests = (_stack([sample] * choice.rows, model) for sample in itertools.islice(samples, _SYNTHETIC_REQUESTS))
+        pool = [request for (request,) in _within_limits([request] for request in requests)]
+        steps = choice.sequence_length if model.stateful else len(pool)
+        listed = ", ".join(f"{name} [{shape}]" for name, shape in shapes.items())
+        return Workload(model, [list(itertools.islice(itertools.cycle(pool), steps))], f"synthetic: {listed}")
+    fixed = {name: shapes.largest for name, shapes in choice.shapes.items()}
+    if model.stateful:
+        read = read_sequences(choice.path, model.inputs, batched=model.batched, shapes=fixed)
+        sequences = _within_limits([_stack([sample], model) for sample in steps] for steps in read)
+    else:
+        samples = read_samples(choice.path, model.inputs, batched=model.batched, shapes=fixed)
+        kept = [sample for (sample,) in _within_limits([sample] for sample in samples)]
+        sequences = [list(_requests(kept, choice.rows, model))]
+    return Workload(model, sequences, f"{sum(map(len, sequences)):,} requests from {choice.path.name}")
+
+
+def _check_rows(model: ModelInterface, rows: int) -> None:
+    limit = 1 if model.stateful or not model.batched else model.max_batch_size or rows
+    if rows > limit:
+        raise RepotoolError(
+            f"--batch-size {rows} is more than {model.name!r} takes in a request.", f"Use at most {limit}."
+        )
+
+
+def _within_limits(groups: Iterable[list[Tensors]]) -> list[list[Tensors]]:
+    kept, samples, size = [], 0, 0
+    for group in groups:
+        kept.append(group)
+        samples += len(group)
+        size += sum(_size(array) for tensors in group for array in tensors.values())
+        if samples >= MAX_SAMPLES or size >= MAX_BYTES:
+            break
+    return kept
+
+
+def _size(array: Array) -> int:
+    return sum(map(len, array.flat)) if array.dtype == object else array.nbytes
+
+
+def shape_key(tensors: Tensors) -> tuple[object, ...]:
+    """Equal for tensors that can share a batch."""
+    return tuple((name, array.shape) for name, array in tensors.items())
+
+
+def _requests(samples: Sequence[Tensors], rows: int, model: ModelInterface) -> Iterator[Tensors]:
+    waiting: dict[object, list[Tensors]] = defaultdict(list)
+    for sample in samples:
+        key = shape_key(sample)
+        waiting[key].append(sample)
+        if len(waiting[key]) == rows:
+            yield _stack(waiting.pop(key), model)
+    for rest in waiting.values():
+        yield _stack(list(itertools.islice(itertools.cycle(rest), rows)), model)
+
+
+def _stack(samples: Sequence[Tensors], model: ModelInterface) -> Tensors:
+    if not model.batched:
+        return samples[0]
+    return {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
