@@ -5,10 +5,12 @@ from typing import Any
 from embedded_server.backends import onnx
 from embedded_server.backends.interface import Backend
 from embedded_server.backends.native import NativeBackend
+from embedded_server.backends.python.backend import PythonBackend
 from repotool.errors import RepotoolError
 
 BACKENDS: dict[str, Backend] = {
     "onnxruntime": NativeBackend(onnx.open_runtime),
+    "python": PythonBackend(),
 }
 
 

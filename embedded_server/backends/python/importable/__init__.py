@@ -1,0 +1,1 @@
+"""This folder is put on the `sys.path` of a Python model."""
