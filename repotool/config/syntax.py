@@ -131,7 +131,7 @@ class _Parser:
         if self._accept(*_CLOSERS):
             if depth >= MAX_NESTING:
                 message = f"Blocks nest more than {MAX_NESTING} deep; no field of a config is that deep."
-                raise UnreadableError(Problem("config-too-large", span_of(self._last), message))
+                raise UnreadableError(Problem("limit-exceeded", span_of(self._last), message))
             return Block(self.entries(self._last, depth + 1), Span(start, self._last.end))
         negative = self._accept("-")
         if self._next.kind in ("symbol", "end"):

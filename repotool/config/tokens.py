@@ -143,3 +143,8 @@ def _stray_character(token: Token, problems: list[Problem]) -> list[Token]:
     mend = f"Replace it with a plain '{meant}'." if meant else "Remove it."
     problems.append(Problem("invalid-character", span, message, mend, (Edit(*span, meant),)))
     return [token._replace(kind="symbol", text=meant)] if meant.strip() else []
+
+
+def find_strings(text: str) -> list[Span]:
+    """Where the quoted strings are, even in a text that doesn't parse."""
+    return [Span(*match.span("string")) for match in _TOKEN.finditer(text) if match["string"]]

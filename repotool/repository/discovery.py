@@ -1,0 +1,53 @@
+"""From a path that the user gave to the folders of its models."""
+
+import os
+from pathlib import Path
+
+from repotool.errors import RepotoolError
+from repotool.validate.folders import Listing, list_folder
+from repotool.validate.model import CONFIG_FILE
+
+EXPECTED_TREE = "Triton expects:\n  REPOSITORY/\n    MODEL/\n      config.pbtxt\n      1/\n        model.onnx"
+
+
+def locate(path: Path) -> tuple[Path, str | None]:
+    """The repository that `path` is or lies in, and the model's name if `path` is one model's folder or config."""
+    if path.name == CONFIG_FILE and path.is_file():
+        path = path.parent
+    elif not path.is_dir():
+        if path.is_file():
+            raise RepotoolError(
+                f"{path} is a file, not a repository.", f"Lay one out: `repotool init {path} --repo models`."
+            )
+        fault = "is a link that leads nowhere, or in a circle" if path.is_symlink() else "does not exist"
+        raise RepotoolError(f"{path} {fault}.", "Give a model repository, or one model's folder.")
+    listing = list_folder(path)
+    if listing.failure:
+        raise RepotoolError(f"{path} can't be read: {listing.failure}.")
+    if not _is_model_folder(path, listing):
+        return path, None
+    if path.name in ("", ".."):
+        # Not `resolve`: a linked model is known by its link's name.
+        return path / "..", Path(os.path.normpath(path.absolute())).name
+    return path.parent, path.name
+
+
+def model_folders(path: Path) -> list[Path]:
+    """Every folder that Triton would take for a model, or the one that `path` is."""
+    root, name = locate(path)
+    return [root / name] if name else [root / name for name in list_folder(root).folders]
+
+
+def _is_model_folder(path: Path, listing: Listing) -> bool:
+    has_config, has_versions = CONFIG_FILE in listing.files, _has_versions(listing)
+    if has_config == has_versions:
+        return has_config
+    for name in listing.folders:  # With one sign alone, it is a repository if it holds a model.
+        inner = list_folder(path / name)
+        if not name.startswith(".") and (_has_versions(inner) or (CONFIG_FILE in inner.files and not name.isdecimal())):
+            return False
+    return True
+
+
+def _has_versions(listing: Listing) -> bool:
+    return any(name.isdecimal() for name in listing.folders)

@@ -1,0 +1,152 @@
+"""Load one model in the order that Triton does, going on past each fault to find the rest."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from repotool.config import ModelConfig, copy_config, normalized, read_config_text
+from repotool.config.document import Document, parse_document
+from repotool.config.syntax import Block
+from repotool.config.text import ConfigTooLargeError, Span
+from repotool.repository.completion import with_backend
+from repotool.repository.versions import compare_with_file, open_version
+from repotool.validate.diagnostics import Diagnostic
+from repotool.validate.folders import Listing, exists, list_folder, served_numbers, version_numbers
+from repotool.validate.model import CONFIG_FILE, LoadOptions, Model, Version
+from repotool.validate.rule import Findings
+from repotool.validate.rules import (
+    backend,
+    batching,
+    ensemble_graph,
+    ensemble_members,
+    files,
+    instances,
+    layout,
+    other_formats,
+    pytorch,
+    sequences,
+    syntax,
+    tensors,
+    warmup,
+)
+
+_ANY_MODEL = (tensors.check_tensors, batching.check_batching, sequences.check_sequences, layout.check_named_files)
+_BACKEND_MODEL = (
+    instances.check_instances,
+    warmup.check_warmup,
+    backend.check_parameters,
+    files.check_environment,
+    pytorch.check_pytorch_config,
+    other_formats.check_fil_config,
+)
+# Nearly every rule depends on these. "" stands for a placeholder in the place of whole fields.
+_FOUNDATIONS = {("max_batch_size",), ("backend",), ("platform",), ("default_model_filename",), ("",)}
+# Without one of these, names would seem to be missing elsewhere.
+_NAMING_FIELDS = {"", "name", "key", "value", "model_name", "input_name", "output_name", "input", "output", "step"}
+_NAMING_FIELDS |= {"input_map", "output_map", "state", "control_input", "batch_input", "sequence_batching"}
+
+
+def load_model(folder: Path, options: LoadOptions | None = None, override: ModelConfig | None = None) -> Model:
+    """`override` takes the place of the config file. For an ensemble, `check_ensemble` does the rest."""
+    model = Model(folder.name, folder, options or LoadOptions())
+    model.config.name = model.name
+    model.diagnostics = _tidied(model, _examine(model, override))
+    return model
+
+
+def check_ensemble(model: Model, members: Mapping[str, Model], choices: Sequence[str] = ()) -> list[Diagnostic]:
+    """The faults in an ensemble's wiring. A member's own faults stay with the member."""
+    if not _is_followable(model) or _has_lost_names(model):
+        return []
+    return _tidied(model, ensemble_members.check_members(model, members, choices))
+
+
+def _examine(model: Model, override: ModelConfig | None) -> Findings:
+    listing = list_folder(model.folder)
+    yield from layout.check_listing(model, listing)
+    if listing.failure or CONFIG_FILE in listing.broken:
+        return
+    if override is None:
+        yield from _read_config(model)
+    else:
+        model.document = Document("", copy_config(override), Block([], Span(0, 0)))
+    if override is None and layout.is_stray(model, listing):
+        yield from layout.stray_folder(model, listing)
+        return
+    model.config = normalized(with_backend(model.written, model.folder, listing))
+    numbers = served_numbers(model.config, version_numbers(listing))
+    model.versions = [Version(number, model.folder / str(number), model.config) for number in numbers]
+    if not any(path[0] == "version_policy" for path in model.document.lost):
+        yield from layout.check_versions(model, listing)
+    if not _is_followable(model):
+        return
+    yield from layout.check_name(model)
+    if model.config_path is None and override is None and model.versions:
+        faults = list(layout.check_config_file(model, listing))
+        yield from faults
+        if any(fault.code == layout.MISSING_CONFIG.code for fault in faults):
+            return
+    yield from _check_model(model, listing)
+
+
+def _read_config(model: Model) -> Findings:
+    name = model.options.config_name
+    paths = [model.folder / "configs" / f"{name}.pbtxt"] * bool(name) + [model.folder / CONFIG_FILE]
+    model.config_path = next(filter(exists, paths), None)
+    if (path := model.config_path) is None:
+        model.document = parse_document("")
+    elif not path.is_file():
+        yield layout.UNREADABLE_PATH.at(model, path, f"{path.name} is not a file.", "Replace it with the config.")
+    else:
+        try:
+            model.document = parse_document(model.options.texts.get(path) or read_config_text(path))
+        except ConfigTooLargeError:
+            yield syntax.LIMIT_EXCEEDED.at(
+                model, path, "The config is larger than 1 MiB, the most that repotool reads."
+            )
+        except OSError as error:
+            yield layout.UNREADABLE_PATH.at(model, path, f"The config can't be read: {error.strerror}.")
+        yield from syntax.check_text(model)
+
+
+def _check_model(model: Model, listing: Listing) -> Findings:
+    if model.is_ensemble:
+        yield from ensemble_graph.check_ensemble_fields(model)
+    else:
+        yield from backend.check_backend(model, listing)
+        model.open_ended = not model.versions and model.options.auto_complete
+        for version in model.versions:
+            yield from open_version(model, version, listing)
+        model.config = model.versions[-1].config if model.versions else model.config
+    older = [replace(model, config=version.config) for version in model.versions if version.config != model.config]
+    for view in (model, *older):
+        for check in _ANY_MODEL if model.is_ensemble else (*_ANY_MODEL, *_BACKEND_MODEL):
+            yield from check(view)
+    if not _has_lost_names(model) and model.config.max_batch_size >= 0:
+        for version in model.versions:
+            yield from compare_with_file(model, version)
+
+
+def _is_followable(model: Model) -> bool:
+    return model.document.tree is not None and not model.document.lost & _FOUNDATIONS
+
+
+def _has_lost_names(model: Model) -> bool:
+    return any(path[-1] in _NAMING_FIELDS and path[0] != "parameters" for path in model.document.lost)
+
+
+def _tidied(model: Model, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+    """In the order of the text, without repeats, and without what merely follows from a value that didn't parse."""
+    kept = [diagnostic for diagnostic in dict.fromkeys(diagnostics) if not _is_echo(model.document, diagnostic)]
+    return sorted(kept, key=lambda each: (str(each.file), each.line or 0, each.column or 0))
+
+
+def _is_echo(document: Document, diagnostic: Diagnostic) -> bool:
+    field = diagnostic.config_field
+    for lost in document.lost if field else ():
+        block = lost[:-1]
+        is_inside = field[: len(lost)] == lost or lost[: len(field)] == field
+        is_beside = bool(block) and field[: len(block)] == block
+        if is_inside or (is_beside and (field not in document.spans or lost[-1] in ("dims", "data_type"))):
+            return True
+    return False

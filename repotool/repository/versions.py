@@ -1,0 +1,101 @@
+"""One served version: find its file, read it, and complete the config from it."""
+
+from dataclasses import replace
+
+from repotool.config import normalized
+from repotool.formats.errors import DamagedFileError, ModelFileError
+from repotool.formats.opening import data_file_faults
+from repotool.formats.python import read_python_model
+from repotool.formats.reading import read_signature
+from repotool.formats.signature import ModelFormat, Signature
+from repotool.repository.completion import completed, depends_on_file
+from repotool.repository.script_completion import ConflictError, completed_by_script
+from repotool.validate.backends import CHECKED_BACKENDS, model_file
+from repotool.validate.diagnostics import Place
+from repotool.validate.folders import Listing, exists
+from repotool.validate.model import Model, Version
+from repotool.validate.rule import Findings
+from repotool.validate.rules import files, layout, onnx, other_formats, pytorch, tensorrt
+from repotool.validate.rules.signatures import Comparison
+
+_COMPARISONS = {
+    "onnxruntime": onnx.check_onnx,
+    "tensorrt": tensorrt.check_tensorrt,
+    "pytorch": pytorch.check_pytorch,
+    "openvino": other_formats.check_openvino,
+    "fil": other_formats.check_fil,
+}
+
+
+def open_version(model: Model, version: Version, listing: Listing) -> Findings:
+    """Fills in `version`, and marks `model` as open-ended if the config can't be completed here."""
+    name, file_format = model_file(model.config)
+    if name:
+        # The choice among `cc_model_filenames` depends on the GPU, so any one of them will do.
+        candidates = [name, *sorted(model.config.cc_model_filenames.values())]
+        version.file = next((path for each in candidates if exists(path := version.folder / each.lstrip("/"))), None)
+        if version.file is None:
+            yield from layout.missing_model_file(model, version, name, listing)
+    try:
+        if version.file and file_format is ModelFormat.PYTHON:
+            yield from _open_script(model, version)
+            return
+        if version.file and file_format:
+            yield from _open_file(model, version, file_format)
+        elif version.file and model.backend in ("fil", "openvino"):
+            yield files.UNREAD_SIGNATURE.at(
+                model, version.file, f"repotool doesn't read {version.file.name}'s format.", ""
+            )
+    except ModelFileError as error:
+        yield files.file_fault(model, error)
+    if version.file and model.backend == "tensorrt":
+        yield from tensorrt.check_plan(model, version)
+    if version.signature is None and model.options.auto_complete:
+        is_opaque = (
+            model.backend not in CHECKED_BACKENDS or model.backend == "python" or model.config.runtime == "model.py"
+        )
+        model.open_ended |= is_opaque or depends_on_file(model.config)
+
+
+def _open_file(model: Model, version: Version, file_format: ModelFormat) -> Findings:
+    assert version.file is not None
+    version.signature = read_signature(version.file, file_format)
+    for fault in data_file_faults(version.signature):
+        yield files.file_fault(model, fault)
+    if model.options.auto_complete:
+        version.config = normalized(completed(version.config, version.signature, model.options.default_max_batch_size))
+
+
+def _open_script(model: Model, version: Version) -> Findings:
+    assert version.file is not None
+    try:
+        script = read_python_model(version.file)
+    except DamagedFileError as error:
+        raise DamagedFileError(error.path, error.fault, files.INVALID_SCRIPT.mend) from error
+    version.signature = Signature(version.file, ModelFormat.PYTHON, inputs_known=False, outputs_known=False)
+    yield from files.check_script(model, version, script)
+    if not (script.auto_completes and model.options.auto_complete):
+        return
+    try:
+        config = completed_by_script(version.config, version.file) if script.methods_known else None
+    except ConflictError as conflict:
+        model.open_ended = True
+        place = Place(version.file, conflict.line, 1)
+        yield files.AUTO_COMPLETE_CONFLICT.at(model, place, f"auto_complete_config {conflict.reason}.")
+        return
+    if config is not None:
+        version.config = normalized(config)
+        return
+    model.open_ended = True
+    tensors = [tensor for _, tensor in model.tensors()]
+    if not (model.config.input and model.config.output and all(tensor.dims and tensor.data_type for tensor in tensors)):
+        message = "auto_complete_config may supply what the config leaves out; it was not run."
+        yield files.AUTO_COMPLETE_UNCHECKED.at(model, version.file, message)
+
+
+def compare_with_file(model: Model, version: Version) -> Findings:
+    if version.file and version.signature and model.backend in _COMPARISONS:
+        view = replace(model, config=version.config)
+        yield from _COMPARISONS[model.backend](
+            Comparison(view, version.signature, f"{version.number}/{version.file.name}")
+        )

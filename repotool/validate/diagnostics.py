@@ -1,0 +1,86 @@
+"""What a rule found, where, and how to mend it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+from repotool.config import FieldPath, ModelConfig
+from repotool.config.text import Edit
+
+
+class Severity(StrEnum):
+    ERROR = "error"  # Triton would refuse to load it.
+    WARNING = "warning"  # It loads, and then misbehaves.
+    HINT = "hint"  # It could be faster.
+    NOTE = "note"  # Something could not be checked.
+
+
+@dataclass(frozen=True)
+class Place:
+    """A file or folder and, in a text, a stretch of one line. Lines and columns count from 1."""
+
+    file: Path
+    line: int | None = None
+    column: int | None = None
+    width: int = 1
+    source_line: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}" if self.line else str(self.file)
+
+
+@dataclass(frozen=True)
+class Related:
+    place: Place
+    message: str
+
+
+@dataclass(frozen=True)
+class EditText:
+    """Mends a config that doesn't parse."""
+
+    edits: tuple[Edit, ...]
+
+
+@dataclass(frozen=True)
+class ChangeConfig:
+    """Mends a config that parses. `change` alters the config as written, and leaves lists in their order."""
+
+    change: Callable[[ModelConfig], object]
+
+
+@dataclass(frozen=True)
+class CreateFile:
+    path: Path
+
+
+Fix = EditText | ChangeConfig | CreateFile
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    code: str
+    severity: Severity
+    model: str
+    place: Place
+    message: str
+    mend: str = ""
+    related: tuple[Related, ...] = ()
+    fix: Fix | None = field(default=None, compare=False)
+    config_field: FieldPath = field(default=(), compare=False)
+
+    @property
+    def file(self) -> Path:
+        return self.place.file
+
+    @property
+    def line(self) -> int | None:
+        return self.place.line
+
+    @property
+    def column(self) -> int | None:
+        return self.place.column
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.message} {' '.join(self.mend.split())}".rstrip() + f" [{self.code}]"

@@ -1,0 +1,1 @@
+"""The rules, by topic. Each stands beside the check that applies it."""

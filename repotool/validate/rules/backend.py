@@ -1,0 +1,205 @@
+"""Which backend runs a model, and the settings that belong to one backend."""
+
+import re
+
+from repotool.config.schema import parameter
+from repotool.spelling import did_you_mean, near_miss
+from repotool.validate.backends import CHECKED_BACKENDS, KINDS, OTHER_BACKENDS, PLATFORM_BACKENDS
+from repotool.validate.folders import Listing, exists, list_folder, version_number
+from repotool.validate.model import ENSEMBLE, Model
+from repotool.validate.releases import TENSORFLOW_DROPPED
+from repotool.validate.rule import ERROR, NOTE, WARNING, Findings, Rule, setting
+
+NO_BACKEND = Rule(
+    "no-backend",
+    ERROR,
+    "The config names no backend, and Triton can't infer one. It looks for a standard file name, and only in the "
+    "model's first subfolder in string order.",
+    'Write the backend, such as `backend: "onnxruntime"`.',
+)
+UNKNOWN_BACKEND = Rule(
+    "unknown-backend",
+    ERROR,
+    "The backend or runtime is none that Triton ships, and its library is not in the model's folder.",
+    "Correct the name. If your image adds this backend, list it under `backends` in repotool.toml.",
+)
+PLATFORM_MISMATCH = Rule(
+    "platform-mismatch",
+    ERROR,
+    "`platform` is unknown, or belongs to another backend than `backend`.",
+    "One of the two is enough: keep `backend`, but for an ensemble, TensorFlow and `torch_aoti`.",
+    fixable=True,
+)
+UNCHECKED_BACKEND = Rule(
+    "unchecked-backend",
+    NOTE,
+    "repotool doesn't read this backend's model files, so only the layout and the config were checked.",
+    "Load the model in Triton to check the rest.",
+)
+TENSORFLOW_BACKEND = Rule(
+    "tensorflow-backend",
+    WARNING,
+    f"Triton dropped the TensorFlow backend in release {TENSORFLOW_DROPPED}. The model's file is not checked.",
+    "Convert it with `python -m tf2onnx.convert --saved-model DIR --output model.onnx`, then run `repotool init` on that.",
+)
+NOT_IN_RELEASE = Rule(
+    "not-in-release",
+    ERROR,
+    "The release given by `--triton-release` lacks something that the model needs: a backend, a config field, or an "
+    "ONNX Runtime new enough for the file's IR version or opset.",
+    "Use another release, or export the model for this one.",
+)
+INVALID_PARAMETER = Rule(
+    "invalid-parameter",
+    ERROR,
+    "A backend's parameter or accelerator is missing, or has a value that the backend refuses.",
+    "Give it a value that the message lists.",
+)
+IGNORED_PARAMETER = Rule(
+    "ignored-parameter",
+    WARNING,
+    "A parameter's key is close to one that the backend reads. Backends ignore unknown keys, so it has no effect.",
+    "Correct the key.",
+)
+_SYNONYMS = {"onnx": "onnxruntime", "ort": "onnxruntime", "torch": "pytorch", "torchscript": "pytorch"}
+_SYNONYMS |= {"trt": "tensorrt", "xgboost": "fil", "lightgbm": "fil", "py": "python", **PLATFORM_BACKENDS}
+_WHOLE = (r"\s*[+-]?\d+.*", "a whole number")
+_SWITCH = (r"(?i:true|false|on|off|1|0)", "true or false")
+# For each key that a backend reads: the values it accepts, and their description.
+_PARAMETERS = {
+    "onnxruntime": {
+        "intra_op_thread_count": _WHOLE,
+        "inter_op_thread_count": _WHOLE,
+        "execution_mode": (r"\s*[01](\D.*)?", "0 (sequential) or 1 (parallel)"),
+        "enable_mem_arena": _SWITCH,
+        "enable_mem_pattern": _SWITCH,
+    },
+    "pytorch": {
+        **dict.fromkeys(["DISABLE_OPTIMIZED_EXECUTION", "INFERENCE_MODE", "DISABLE_CUDNN"], _SWITCH),
+        **dict.fromkeys(["ENABLE_WEIGHT_SHARING", "ENABLE_CACHE_CLEANING"], _SWITCH),
+        **dict.fromkeys(["INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT"], _WHOLE),
+    },
+    "python": {"FORCE_CPU_ONLY_INPUT_TENSORS": ("yes|no", "yes or no"), "EXECUTION_ENV_PATH": (".*", "a path")},
+}
+_ONNX_ACCELERATORS = {"gpu_execution_accelerator": ("tensorrt", "cuda"), "cpu_execution_accelerator": ("openvino",)}
+
+
+def check_backend(model: Model, listing: Listing) -> Findings:
+    """For a model that is no ensemble."""
+    config = model.config
+    if not config.backend:
+        yield from _no_backend(model, listing)
+    elif config.backend in CHECKED_BACKENDS:
+        yield from _check_platform(model)
+        yield from _check_runtime(model)
+    elif config.backend in (*OTHER_BACKENDS, *model.options.custom_backends) or _has_library(model):
+        message = f"The {config.backend} backend's files and parameters were not checked."
+        yield UNCHECKED_BACKEND.at(model, ("backend",), message)
+    elif not model.written.backend:
+        yield from _no_backend(model, listing)
+    else:
+        meant = _SYNONYMS.get(config.backend.lower()) or near_miss(
+            config.backend, CHECKED_BACKENDS | OTHER_BACKENDS, 0.75
+        )
+        mend = f'Write backend: "{meant}".' if meant else None
+        mend = 'Write platform: "ensemble" instead.' if config.backend == ENSEMBLE else mend
+        yield UNKNOWN_BACKEND.at(model, ("backend",), f"Triton has no backend '{config.backend}'.", mend)
+
+
+def _has_library(model: Model, name: str = "") -> bool:
+    folders = [model.folder, *(version.folder for version in model.versions)]
+    return any(exists(folder / (name or f"libtriton_{model.config.backend}.so")) for folder in folders)
+
+
+def _no_backend(model: Model, listing: Listing) -> Findings:
+    platform = model.config.platform
+    if platform:
+        backend = platform.lower() if platform.lower() in CHECKED_BACKENDS | OTHER_BACKENDS else _SYNONYMS.get(platform)
+        mend = (
+            f'Write backend: "{backend}" instead.'
+            if backend
+            else did_you_mean(platform, [*PLATFORM_BACKENDS, ENSEMBLE])
+        )
+        yield PLATFORM_MISMATCH.at(model, ("platform",), f"Triton has no platform '{platform}'.", mend)
+    elif model.versions:  # Otherwise the missing version is the cause.
+        content = list_folder(model.versions[-1].folder)
+        names = [model.written.default_model_filename, *content.files, *content.folders]
+        found = [(name, kind) for kind in KINDS for name in names if name.lower().endswith(kind.filename[5:])]
+        message, mend = f"Triton can't tell which backend runs '{model.name}'.", NO_BACKEND.mend
+        if found:
+            name, kind = found[0]
+            mend = f'Write backend: "{kind.backend}" in config.pbtxt.'
+            if name != kind.filename and name != model.written.default_model_filename:
+                message += f" It looks for {kind.filename}, and finds {name}."
+                mend = f'Rename {name} to {kind.filename}, or write backend: "{kind.backend}" and default_model_filename: "{name}".'
+        elif not names[1:]:
+            message += f" Version {model.versions[-1].number} is empty."
+            mend = f"Put the model's file in {model.versions[-1].folder}, named model.onnx, model.py or the like."
+        if version_number(listing.folders[0]) != model.versions[-1].number:
+            message += f" It looks only in the first subfolder, '{listing.folders[0]}'."
+        yield NO_BACKEND.at(model, (), message, mend)
+
+
+def _check_platform(model: Model) -> Findings:
+    config, release = model.config, model.options.triton_release
+    platforms = [kind.platform for kind in KINDS if kind.backend == config.backend and kind.platform]
+    if platforms and PLATFORM_BACKENDS.get(config.platform) != config.backend:
+        message = f"The platform '{config.platform}' doesn't go with the backend '{config.backend}'."
+        message = message if config.platform else "The tensorflow backend needs a platform."
+        # A platform of another backend leaves it open which of the two is wrong.
+        is_clear = len(platforms) == 1 and config.platform not in PLATFORM_BACKENDS
+        fix = setting(("platform",), platforms[0]) if is_clear else None
+        mend = "Write " + " or ".join(f'platform: "{platform}"' for platform in platforms) + "."
+        yield PLATFORM_MISMATCH.at(model, ("platform",), message, mend, fix=fix)
+    if config.backend == "tensorflow" and "tensorflow" not in model.options.custom_backends:
+        where = ("platform",) if model.written.platform else ("backend",)
+        if release is None:
+            yield TENSORFLOW_BACKEND.at(model, where, f"Triton has no TensorFlow backend from {TENSORFLOW_DROPPED} on.")
+        elif release >= TENSORFLOW_DROPPED:
+            message = f"Triton {release} has no TensorFlow backend: it was dropped in {TENSORFLOW_DROPPED}."
+            yield NOT_IN_RELEASE.at(model, where, message, TENSORFLOW_BACKEND.mend)
+        else:
+            message = (
+                f"The model's file was not checked. Triton has no TensorFlow backend from {TENSORFLOW_DROPPED} on."
+            )
+            yield UNCHECKED_BACKEND.at(model, where, message, TENSORFLOW_BACKEND.mend)
+
+
+def _check_runtime(model: Model) -> Findings:
+    backend, runtime = model.config.backend, model.config.runtime
+    if runtime == "model.py" and backend == "pytorch":
+        yield UNCHECKED_BACKEND.at(model, ("runtime",), "The files for PyTorch's Python runtime were not checked.")
+    elif runtime not in ("", f"libtriton_{backend}.so") and (runtime == "model.py" or not _has_library(model, runtime)):
+        if backend not in model.options.custom_backends:
+            message = f"The {backend} backend has no runtime '{runtime}'."
+            yield UNKNOWN_BACKEND.at(model, ("runtime",), message, "Remove the field.")
+
+
+def check_parameters(model: Model) -> Findings:
+    config = model.config
+    known = _PARAMETERS.get(config.backend, {})
+    for key in sorted(config.parameters):
+        value = parameter(config, key) or ""
+        if key in known and not re.fullmatch(known[key][0], value, re.DOTALL):
+            yield INVALID_PARAMETER.at(
+                model, ("parameters", key, "value"), f"{key} is '{value}'.", f"Write {known[key][1]}."
+            )
+        elif key not in known and (meant := near_miss(key, known, least=0.9)):
+            message = f"The {config.backend} backend ignores the parameter '{key}'."
+            yield IGNORED_PARAMETER.at(model, ("parameters", key, "key"), message, f"Did you mean '{meant}'?")
+    if "TRITON_BATCH_STRATEGY_PATH" in config.parameters and config.HasField("sequence_batching"):
+        message = "A custom batching strategy can't be used with the sequence batcher."
+        yield INVALID_PARAMETER.at(model, ("parameters", "TRITON_BATCH_STRATEGY_PATH", "key"), message, "Remove it.")
+    if config.backend == "onnxruntime":
+        yield from _check_accelerators(model)
+
+
+def _check_accelerators(model: Model) -> Findings:
+    groups = model.config.instance_group
+    on_cpu = bool(groups) and all(group.kind == group.KIND_CPU for group in groups)
+    for side, names in _ONNX_ACCELERATORS.items():
+        for index, accelerator in enumerate(getattr(model.config.optimization.execution_accelerators, side)):
+            if accelerator.name not in names and not (on_cpu and side.startswith("gpu")):
+                where = ("optimization", "execution_accelerators", side, index, "name")
+                message = f"ONNX Runtime has no {side} '{accelerator.name}'."
+                yield INVALID_PARAMETER.at(model, where, message, did_you_mean(accelerator.name, names))

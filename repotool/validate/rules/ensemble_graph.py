@@ -1,0 +1,201 @@
+"""An ensemble on its own: its fields, and the flow of tensors between its steps."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from repotool.config import FieldPath
+from repotool.spelling import did_you_mean, nearest
+from repotool.validate.diagnostics import Related
+from repotool.validate.model import ENSEMBLE, Model
+from repotool.validate.rule import ERROR, WARNING, Findings, Rule, quoted, setting
+
+INVALID_ENSEMBLE = Rule(
+    "invalid-ensemble",
+    ERROR,
+    'An ensemble needs `platform: "ensemble"` and steps, each with `model_name`, `input_map` and `output_map`. It '
+    "may have no `backend`, `instance_group`, `optimization` or `model_warmup`.",
+    "Add what is missing. Settings for running a model belong in the member's config.",
+    fixable=True,
+)
+UNCONNECTED_TENSOR = Rule(
+    "unconnected-tensor",
+    ERROR,
+    "A tensor of the ensemble is read but never written, or written but never read. An unused input counts.",
+    "Use one name as the `value` at both ends. Leave an output that nothing needs out of `output_map`.",
+)
+TWO_PRODUCERS = Rule(
+    "two-producers",
+    ERROR,
+    "Two entries of `output_map` write the same tensor of the ensemble.",
+    "Give each result a name of its own.",
+)
+OVERWRITTEN_INPUT = Rule(
+    "overwritten-input",
+    WARNING,
+    "A step writes a tensor that has the name of one of the ensemble's inputs, so readers may get either.",
+    "Give the step's result a name of its own.",
+)
+ENSEMBLE_CYCLE = Rule(
+    "ensemble-cycle",
+    ERROR,
+    "Steps wait for each other's results, or ensembles contain each other.",
+    "Break the circle. A loop needs a Python model that calls the others (BLS).",
+)
+STEPS: FieldPath = ("ensemble_scheduling", "step")
+
+
+@dataclass(frozen=True)
+class Link:
+    """One entry of a step's map."""
+
+    path: FieldPath
+    port: str  # The member's name for the tensor.
+    tensor: str  # The ensemble's name for it.
+
+
+@dataclass(frozen=True)
+class Step:
+    path: FieldPath
+    model_name: str
+    reads: Sequence[Link]
+    writes: Sequence[Link]
+
+
+def read_steps(model: Model) -> list[Step]:
+    def links(path: FieldPath, entries: dict[str, str]) -> list[Link]:
+        return [Link((*path, port), port, tensor) for port, tensor in sorted(entries.items())]
+
+    return [
+        Step(
+            (*STEPS, at),
+            step.model_name,
+            links((*STEPS, at, "input_map"), step.input_map),
+            links((*STEPS, at, "output_map"), step.output_map),
+        )
+        for at, step in enumerate(model.config.ensemble_scheduling.step)
+    ]
+
+
+def check_ensemble_fields(model: Model) -> Findings:
+    config = model.written
+    if not config.HasField("ensemble_scheduling"):
+        yield INVALID_ENSEMBLE.at(
+            model, ("platform",), "The ensemble has no ensemble_scheduling.", "Add it, with its steps."
+        )
+        return
+    if config.platform != ENSEMBLE:
+        where = ("platform" if config.platform else "ensemble_scheduling",)
+        fix = None if config.platform or config.backend not in ("", ENSEMBLE) else setting(("platform",), ENSEMBLE)
+        yield INVALID_ENSEMBLE.at(
+            model,
+            where,
+            "ensemble_scheduling needs the ensemble platform.",
+            'Write platform: "ensemble", and no backend.',
+            fix=fix,
+        )
+    elif model.config.backend:
+        field = "backend" if config.backend else "default_model_filename"
+        yield INVALID_ENSEMBLE.at(
+            model, (field,), f"An ensemble may have no {field}.", "Remove it.", fix=setting((field,), None)
+        )
+    for field in ("instance_group", "optimization", "model_warmup"):
+        if config.HasField(field) if field == "optimization" else getattr(config, field):
+            yield INVALID_ENSEMBLE.at(
+                model, (field,), f"An ensemble may have no {field}.", "Move it to the members' configs."
+            )
+    if not config.ensemble_scheduling.step:
+        yield INVALID_ENSEMBLE.at(model, STEPS, "The ensemble has no steps.", "Add a step for each model that it runs.")
+    for index, step in enumerate(config.ensemble_scheduling.step):
+        if lacking := [field for field in ("model_name", "input_map", "output_map") if not getattr(step, field)]:
+            yield INVALID_ENSEMBLE.at(
+                model,
+                (*STEPS, index, lacking[0]),
+                f"This step has no {' or '.join(lacking)}.",
+                "Every step needs all three of model_name, input_map and output_map.",
+            )
+
+
+def check_flow(model: Model, steps: Sequence[Step]) -> Findings:
+    if not steps or not all(step.reads and step.writes for step in steps):
+        return  # Reported with the fields, and the cause of whatever is unconnected.
+    sources: dict[str, FieldPath] = {tensor.name: ("input", at, "name") for at, tensor in enumerate(model.config.input)}
+    written: dict[str, FieldPath] = {}
+    clashes = 0
+    for link in (link for step in steps for link in step.writes):
+        where = (*link.path, "value")
+        if link.tensor in written:
+            clashes += 1
+            related = (Related(model.place(written[link.tensor]), "written here too"),)
+            yield TWO_PRODUCERS.at(model, where, f"'{link.tensor}' is written twice.", related=related)
+        elif link.tensor in sources:
+            yield OVERWRITTEN_INPUT.at(model, where, f"'{link.tensor}' is also an input of the ensemble.")
+        written.setdefault(link.tensor, where)
+    loose_ends = list(_check_loose_ends(model, steps, sources, written))
+    yield from (
+        loose_ends if len(loose_ends) > clashes else ()
+    )  # A result under the wrong name leaves its own unwritten.
+    if not loose_ends:
+        yield from _check_cycles(model, steps)
+
+
+def _check_loose_ends(
+    model: Model, steps: Sequence[Step], inputs: dict[str, FieldPath], written: dict[str, FieldPath]
+) -> Findings:
+    read: dict[str, FieldPath] = {}
+    for link in (link for step in steps for link in step.reads):
+        read.setdefault(link.tensor, (*link.path, "value"))
+    outputs: dict[str, FieldPath] = {
+        tensor.name: ("output", at, "name") for at, tensor in enumerate(model.config.output)
+    }
+    unread = {name: path for name, path in inputs.items() if name not in read and name not in written}
+    unread |= {name: path for name, path in written.items() if name not in read and name not in outputs}
+    for name, path in (outputs | read).items():
+        if name in inputs or name in written:
+            continue
+        message = f"No step writes '{name}'" + (
+            ", an output of the ensemble." if path[0] == "output" else ", nor is it an input."
+        )
+        # With a loose end on each side, one misspelling is the likely cause of both.
+        partner = next(iter(nearest(name, unread)), None) if len(unread) < 100 else None
+        related = () if partner is None else (Related(model.place(unread.pop(partner)), f"nothing reads '{partner}'"),)
+        mend = f"Did you mean '{partner}'?" if partner else did_you_mean(name, list(inputs | written)[:100])
+        yield UNCONNECTED_TENSOR.at(model, path, message, mend or None, related=related)
+    for name, path in unread.items():
+        if path[0] == "input":
+            yield UNCONNECTED_TENSOR.at(
+                model, path, f"No step reads the input '{name}'.", "Map it to a member's input, or remove it."
+            )
+        else:
+            mend = "Remove the entry, or list the tensor among the ensemble's outputs."
+            yield UNCONNECTED_TENSOR.at(model, path, f"No step reads '{name}', nor is it an output.", mend)
+
+
+def in_running_order(model: Model, steps: Sequence[Step]) -> list[Step]:
+    """The steps whose inputs ever become ready, each after those that feed it."""
+    waiting = [{link.tensor for link in step.reads} for step in steps]
+    readers = defaultdict(list)
+    for index, tensors in enumerate(waiting):
+        for tensor in tensors:
+            readers[tensor].append(index)
+    ready, order = [tensor.name for tensor in model.config.input], []
+    while ready:
+        tensor = ready.pop()
+        for index in readers.pop(tensor, ()):
+            waiting[index].remove(tensor)
+            if not waiting[index]:
+                order.append(steps[index])
+                ready += [link.tensor for link in steps[index].writes]
+    return order
+
+
+def _check_cycles(model: Model, steps: Sequence[Step]) -> Findings:
+    running = {step.path for step in in_running_order(model, steps)}
+    inputs = {tensor.name for tensor in model.config.input}
+    stuck = [
+        step for step in steps if step.path not in running and any(link.tensor not in inputs for link in step.writes)
+    ]
+    if stuck:
+        related = tuple(Related(model.place((*step.path, "model_name")), "never runs either") for step in stuck[1:4])
+        message = f"The steps of {quoted(step.model_name for step in stuck[:4])} never run: some wait for each other's results."
+        yield ENSEMBLE_CYCLE.at(model, (*stuck[0].path, "model_name"), message, related=related)

@@ -1,0 +1,245 @@
+"""An ensemble against the completed configs of its members."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from repotool.config import FieldPath, ModelConfig
+from repotool.config.schema import Message, batch_axis, enum_name, model_dims
+from repotool.spelling import did_you_mean
+from repotool.tensors.spec import Shape, format_shape
+from repotool.validate.diagnostics import ChangeConfig, Diagnostic, Related
+from repotool.validate.model import Model
+from repotool.validate.rule import ERROR, WARNING, Findings, Rule, follow, quoted, setting
+from repotool.validate.rules.batching import CACHE_CONFLICT
+from repotool.validate.rules.ensemble_graph import Link, Step, check_flow, in_running_order, read_steps
+from repotool.validate.rules.files import AUTO_COMPLETE_UNCHECKED
+from repotool.validate.rules.signatures import fits, overlaps
+from repotool.validate.rules.tensors import is_well_formed
+
+UNKNOWN_MEMBER = Rule(
+    "unknown-member",
+    ERROR,
+    "A step names a model that is not in the repository.",
+    "Use the name of the member's folder.",
+)
+MEMBER_VERSION = Rule(
+    "member-version",
+    ERROR,
+    "A step asks for a version that its model doesn't serve. An omitted `model_version` means 0, not the latest.",
+    "Write `model_version: -1` for the latest.",
+    fixable=True,
+)
+MEMBER_BATCH_SIZE = Rule(
+    "member-batch-size",
+    ERROR,
+    "The ensemble allows a larger batch than a member does. A member with `max_batch_size: 0` is exempt.",
+    "Lower the ensemble's `max_batch_size`, or raise the member's.",
+)
+SWAPPED_MAP = Rule(
+    "swapped-map",
+    ERROR,
+    "An entry of `input_map` or `output_map` is the wrong way round. In both, `key` is the member's name for the "
+    "tensor, and `value` the ensemble's.",
+    "Swap the key and the value.",
+    fixable=True,
+)
+MEMBER_TENSOR = Rule(
+    "member-tensor",
+    ERROR,
+    "A step maps a tensor that its model doesn't have, or leaves out an input that the model requires.",
+    "Use the names in the member's config as the keys, and map every input that is not optional.",
+)
+STEP_MISMATCH = Rule(
+    "step-mismatch",
+    ERROR,
+    "The two ends of a tensor differ in type or shape. Shapes match, with -1 for any size, either without or with "
+    "their batch axes.",
+    "Make the two configs agree, or put a converting model between them.",
+)
+DECOUPLED_MIX = Rule(
+    "decoupled-mix",
+    ERROR,
+    "A step, or the ensemble's outputs, mix tensors from before and after a decoupled model, or from two of them.",
+    "Pass the other tensors through the decoupled model too.",
+)
+OPTIONAL_FEEDS_REQUIRED = Rule(
+    "optional-feeds-required",
+    WARNING,
+    "An optional input of the ensemble feeds a required input of a member, so requests without it fail.",
+    "Make both optional, or neither.",
+)
+
+
+@dataclass(frozen=True)
+class _End:
+    """A tensor as one config describes it."""
+
+    model: Model
+    path: FieldPath
+    tensor: Message
+    dims: Shape
+
+    @property
+    def shape(self) -> Shape:
+        return (*batch_axis(self.model.config), *self.dims)
+
+    def __str__(self) -> str:
+        return f"{self.path[0]} '{self.tensor.name}' of '{self.model.name}'"
+
+
+def check_members(model: Model, members: Mapping[str, Model], choices: Sequence[str] = ()) -> Findings:
+    """`choices` are the names to suggest for a member that is missing."""
+    steps, ends = [], {}
+    for path, tensor in model.tensors():
+        if is_well_formed(tensor):
+            ends.setdefault(tensor.name, _End(model, path, tensor, model_dims(tensor)))
+    for step in read_steps(model):
+        member = members.get(step.model_name)
+        if member is None and step.model_name:
+            mend = did_you_mean(step.model_name, (name for name in choices or members if name != model.name))
+            message = f"There is no model '{step.model_name}' in {model.folder.parent}."
+            yield UNKNOWN_MEMBER.at(model, (*step.path, "model_name"), message, mend or None)
+        elif member is not None and _is_understood(member):
+            yield from _check_version_and_batch(model, step, member)
+            step, swaps = _unswapped(model, step, member)
+            yield from swaps
+            yield from _check_ports(model, step, member, ends)
+        steps.append(step)
+    yield from check_flow(model, steps)
+    yield from _check_decoupling(model, steps, members)
+
+
+def _is_understood(member: Model) -> bool:
+    """Otherwise the member has a fault of its own, which is the one to report."""
+    document = member.document
+    is_whole = document.tree is not None and not document.lost and bool(member.backend and member.versions)
+    return is_whole and not (member.errors and not (member.config.input and member.config.output))
+
+
+def _check_version_and_batch(model: Model, step: Step, member: Model) -> Findings:
+    wanted, served = follow(model.config, step.path).model_version, [version.number for version in member.versions]
+    where = (*step.path, "model_version")
+    if wanted != -1 and wanted not in served:
+        is_omitted = wanted == 0 and where not in model.document.spans
+        asked = (
+            "Without model_version, this step asks for version 0"
+            if is_omitted
+            else f"This step asks for version {wanted}"
+        )
+        message = f"{asked} of '{member.name}', which serves {', '.join(map(str, served))}."
+        yield MEMBER_VERSION.at(model, where, message, fix=setting(where, -1) if is_omitted else None)
+    limit = member.config.max_batch_size
+    if 0 < limit < model.config.max_batch_size and not member.open_ended:
+        message = (
+            f"The ensemble takes batches of {model.config.max_batch_size}, and '{member.name}' of at most {limit}."
+        )
+        related = (Related(member.place(("max_batch_size",)), f"the limit of '{member.name}'"),)
+        yield MEMBER_BATCH_SIZE.at(model, ("max_batch_size",), message, related=related)
+
+
+def _unswapped(model: Model, step: Step, member: Model) -> tuple[Step, list[Diagnostic]]:
+    """The step as it was meant, so that a swap is one fault and not three."""
+    found, sides = [], []
+    for side, links in (("input", step.reads), ("output", step.writes)):
+        ports = {tensor.name: index for index, tensor in enumerate(getattr(member.config, side))}
+        taken = {link.port for link in links}
+        sides.append(list(links))
+        for index, link in enumerate(links):
+            if link.port not in ports and link.tensor in ports and link.tensor not in taken and not member.open_ended:
+                taken.add(link.tensor)
+                sides[-1][index] = Link(link.path, link.tensor, link.port)
+                message = f"The key and the value are swapped: '{link.tensor}' is the {side} of '{member.name}'."
+                mend = f'Write key: "{link.tensor}" value: "{link.port}".'
+                related = (Related(member.place((side, ports[link.tensor], "name")), f"the {side} of '{member.name}'"),)
+                found.append(
+                    SWAPPED_MAP.at(model, (*link.path, "key"), message, mend, fix=_swap(link), related=related)
+                )
+    return replace(step, reads=sides[0], writes=sides[1]), found
+
+
+def _swap(link: Link) -> ChangeConfig:
+    def change(config: ModelConfig) -> None:
+        entries = follow(config, link.path[:-1])
+        entries[link.tensor] = entries.pop(link.port)
+
+    return ChangeConfig(change)
+
+
+def _check_ports(model: Model, step: Step, member: Model, ends: dict[str, _End]) -> Findings:
+    for side, links in (("input", step.reads), ("output", step.writes)):
+        tensors = list(enumerate(getattr(member.config, side)))
+        mapped = {link.port for link in links}
+        unmapped = [tensor for _, tensor in tensors if tensor.name not in mapped]
+        unknown = [link for link in links if all(tensor.name != link.port for _, tensor in tensors)]
+        related = (Related(member.place((side,)), f"the {side}s of '{member.name}'"),)
+        for link in unknown if all(tensor.name for tensor in unmapped) else ():
+            if member.open_ended:
+                message = f"Whether '{member.name}' has the {side} '{link.port}' shows only when it loads."
+                yield AUTO_COMPLETE_UNCHECKED.at(model, (*link.path, "key"), message)
+            else:
+                mend = did_you_mean(link.port, [tensor.name for tensor in unmapped]) or "Remove the entry."
+                message = f"'{member.name}' has no {side} '{link.port}'."
+                yield MEMBER_TENSOR.at(model, (*link.path, "key"), message, mend, related=related)
+        required = [tensor.name for tensor in unmapped if side == "input" and not tensor.optional and tensor.name]
+        if links and len(required) > (0 if member.open_ended else len(unknown)):
+            message = f"Nothing feeds {quoted(required)}, which '{member.name}' requires."
+            yield MEMBER_TENSOR.at(
+                model, (*step.path, "input_map"), message, "Add an input_map for each.", related=related
+            )
+        for link in links:
+            matches = [(index, tensor) for index, tensor in tensors if tensor.name == link.port]
+            if len(matches) > 1:
+                message = f"'{member.name}' has two {side}s named '{link.port}'."
+                yield MEMBER_TENSOR.at(model, (*link.path, "key"), message, "Remove one of them.", related=related)
+            elif matches and is_well_formed(tensor := matches[0][1]):
+                end = _End(member, (side, matches[0][0]), tensor, tuple(tensor.dims))
+                yield from _compare_ends(model, link, ends.setdefault(link.tensor, end), end)
+
+
+def _compare_ends(model: Model, link: Link, first: _End, second: _End) -> Findings:
+    differences = {}
+    if first.tensor.data_type != second.tensor.data_type:
+        differences["data_type"] = [enum_name(end.tensor, "data_type") for end in (first, second)]
+    # Where loading may turn batching on, the batch axis may yet appear.
+    shapes = [[end.shape, *([(-1, *end.dims)] if end.model.open_ended else [])] for end in (first, second)]
+    if not fits(first.dims, second.dims, overlaps) and not any(
+        fits(a, b, overlaps) for a in shapes[0] for b in shapes[1]
+    ):
+        differences["dims"] = [format_shape(end.shape) for end in (first, second)]
+    for field, (one, other) in differences.items():
+        related = tuple(Related(end.model.place((*end.path, field)), f"the {end}") for end in (first, second))
+        message = f"'{link.tensor}' is {one} as the {first}, and {other} as the {second}."
+        yield STEP_MISMATCH.at(model, (*link.path, "value"), message, related=related)
+    is_fed_by_client = first.model is model and first.path[0] == second.path[0] == "input"
+    if is_fed_by_client and first.tensor.optional and not second.tensor.optional:
+        yield OPTIONAL_FEEDS_REQUIRED.at(
+            model, (*link.path, "value"), f"'{link.tensor}' is optional, but the {second} is not."
+        )
+
+
+def is_decoupled(model: Model, members: Mapping[str, Model]) -> bool:
+    """Triton sets this for an ensemble, whatever its config says."""
+    return any(
+        members[name].config.model_transaction_policy.decoupled for name in model.member_names if name in members
+    )
+
+
+def _check_decoupling(model: Model, steps: Sequence[Step], members: Mapping[str, Model]) -> Findings:
+    if not is_decoupled(model, members):
+        return
+    if model.config.response_cache.enable and not model.written.model_transaction_policy.decoupled:
+        message = "A decoupled member makes the ensemble decoupled, so its responses can't be cached."
+        yield CACHE_CONFLICT.at(model, ("response_cache", "enable"), message)
+    # For each tensor, the last decoupled step before it.
+    origins: dict[str, FieldPath] = {tensor.name: () for tensor in model.config.input}
+    for step in in_running_order(model, steps):
+        mixed = {origins[link.tensor] for link in step.reads}
+        if len(mixed) > 1:
+            message = f"The inputs of '{step.model_name}' don't all come from the same decoupled model."
+            yield DECOUPLED_MIX.at(model, (*step.path, "model_name"), message)
+            return
+        member = members.get(step.model_name)
+        origin = step.path if member and member.config.model_transaction_policy.decoupled else mixed.pop()
+        origins |= {link.tensor: origin for link in step.writes if link.tensor not in origins}
+    if len({origins[tensor.name] for tensor in model.config.output if tensor.name in origins}) > 1:
+        yield DECOUPLED_MIX.at(model, ("output",), "The outputs don't all come from the same decoupled model.")

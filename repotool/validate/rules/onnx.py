@@ -1,0 +1,197 @@
+"""A config against an ONNX file, as Triton's ONNX Runtime backend compares them."""
+
+import operator
+
+from repotool.config import ModelConfig
+from repotool.config.schema import datatype_of, enum_name, model_dims
+from repotool.formats.signature import Signature
+from repotool.tensors.spec import VARIABLE, format_shape
+from repotool.validate.releases import find_release
+from repotool.validate.rule import HINT, Findings, Rule, quoted
+from repotool.validate.rules.backend import NOT_IN_RELEASE
+from repotool.validate.rules.files import UNREAD_SIGNATURE
+from repotool.validate.rules.sequences import CORRID, FLAG_TYPES
+from repotool.validate.rules.signatures import (
+    CANNOT_BATCH,
+    RUNTIME_MISMATCH,
+    SHAPE_MISMATCH,
+    TYPE_MISMATCH,
+    UNSUPPORTED_TENSOR,
+    Comparison,
+    Pair,
+    accepts,
+    find_tensor,
+    fits,
+)
+from repotool.validate.rules.tensors import DUPLICATE_TENSOR
+
+BATCHING_OFF = Rule(
+    "batching-off",
+    HINT,
+    "Every tensor in the model's file starts with an axis that varies, but `max_batch_size` is 0.",
+    "If that axis is the batch: set `max_batch_size`, drop the first size from `dims`, and add `dynamic_batching { }`.",
+)
+OPTIMIZATION_OFF = Rule(
+    "optimization-off",
+    HINT,
+    "For ONNX Runtime, `optimization { graph { level: 2 } }` turns graph optimization off; it is not a higher level.",
+    "Remove `level` to get every optimization.",
+)
+
+
+def is_completed(config: ModelConfig) -> bool:
+    """Whether the backend auto-completes a config that is written so."""
+    return not ((config.input or config.batch_input) and config.output)
+
+
+def can_batch(signature: Signature) -> bool:
+    tensors = (*signature.required_inputs, *signature.outputs)
+    return all(tensor.shape is None or tensor.shape[:1] == (VARIABLE,) for tensor in tensors)
+
+
+def check_onnx(comparison: Comparison) -> Findings:
+    model, signature = comparison.model, comparison.signature
+    yield from _check_release(comparison)
+    if strange := [tensor for tensor in (*signature.inputs, *signature.outputs) if tensor.unsupported]:
+        mend = "Export it with plain tensors; with skl2onnx, pass options={'zipmap': False}."
+        message = (
+            f"'{strange[0].name}' in {comparison.file} is of type {strange[0].unsupported}, which Triton can't carry."
+        )
+        # The backend lists every tensor before it looks at the config, and gives up on one that is no tensor.
+        is_listed = any(tensor.name == strange[0].name for _, tensor in model.tensors())
+        if is_listed or strange[0].unsupported in ("sequence", "map", "optional", "sparse tensor", "opaque"):
+            yield UNSUPPORTED_TENSOR.at(model, signature.path, message, mend)
+            return
+    yield from comparison.check_names("input", comparison.fed_names(), need_all=True)
+    yield from comparison.check_names("output", comparison.fetched_names(), need_all=False)
+    states = comparison.fetched_names(with_state=True)[len(model.config.output) :]
+    yield from comparison.check_names("output", states, need_all=False, rule=RUNTIME_MISMATCH)
+    pairs = comparison.pairs()
+    for pair in pairs:
+        yield from comparison.check_type(pair)
+        yield from _check_optional(comparison, pair) if pair.is_input else ()
+    yield from _check_shapes(comparison, pairs)
+    yield from _check_controls(comparison)
+    yield from _advise(comparison)
+
+
+def _check_release(comparison: Comparison) -> Findings:
+    model, signature = comparison.model, comparison.signature
+    if not model.options.triton_release:
+        return
+    release = find_release(model.options.triton_release)
+    if release.onnx_limits is None:
+        message = f"The IR version and opset were not checked: repotool doesn't know Triton {release.name}'s limits."
+        yield UNREAD_SIGNATURE.at(model, signature.path, message, "")
+        return
+    found = {"IR version": signature.ir_version or 0, "opset": signature.opsets.get("ai.onnx", 0)}
+    over = [
+        (what, found[what], limit)
+        for what, limit in zip(found, release.onnx_limits, strict=True)
+        if found[what] > limit
+    ]
+    if over:
+        has = " and ".join(f"{what} {value}" for what, value, _ in over)
+        reads = " and ".join(f"{what} {limit}" for what, _, limit in over)
+        runtime = f"Triton {release.name} has ONNX Runtime {release.onnx_runtime}"
+        mend = f"Export it with {reads} or lower, or use a newer Triton."
+        yield NOT_IN_RELEASE.at(
+            model, signature.path, f"{comparison.file} has {has}. {runtime}, which reads up to {reads}.", mend
+        )
+
+
+def _check_optional(comparison: Comparison, pair: Pair) -> Findings:
+    """An input may be optional only if the file has an initializer for it, and then it must be."""
+    model, tensor, where = comparison.model, pair.configured, (*pair.path, "optional")
+    if any(other.name == tensor.name for other in model.config.input[: int(pair.path[1])]):
+        message = f"'{tensor.name}' is listed twice, so the config has more inputs than {comparison.file}."
+        yield UNSUPPORTED_TENSOR.at(model, (*pair.path, "name"), message, DUPLICATE_TENSOR.mend)
+    elif tensor.optional and not pair.actual.optional:
+        message = f"'{tensor.name}' can't be optional: {comparison.file} has no default value for it."
+        yield UNSUPPORTED_TENSOR.at(model, where, message, "Remove optional.")
+    elif pair.actual.optional and not tensor.optional:
+        message = f"'{tensor.name}' is an initializer in {comparison.file}, not a required input."
+        yield UNSUPPORTED_TENSOR.at(model, (*pair.path, "name"), message, "Remove it, or add optional: true.")
+    elif tensor.optional and (model.config.max_batch_size or tensor.allow_ragged_batch):
+        message = f"'{tensor.name}' can't be optional in an ONNX model that takes batches."
+        yield UNSUPPORTED_TENSOR.at(model, where, message, "Remove the input, or write max_batch_size: 0.")
+
+
+def _check_shapes(comparison: Comparison, pairs: list[Pair]) -> Findings:
+    model, config = comparison.model, comparison.model.config
+    scattered = {name for entry in config.batch_output for name in entry.target_name}
+    plain = []
+    for pair in pairs:
+        name, shape, where = pair.configured.name, pair.actual.shape, (*pair.path, "dims")
+        if shape is None:
+            message = f"{comparison.file} doesn't state the shape of '{name}', so its dims were not checked."
+            yield UNREAD_SIGNATURE.at(model, where, message, "Run onnx.shape_inference on the model, and save it.")
+        elif pair.is_input and pair.configured.allow_ragged_batch:
+            if shape != (VARIABLE,):
+                message = f"A ragged input reaches the model flat, but '{name}' is {format_shape(shape)} in {comparison.file}."
+                mend = "Export the model with the shape [-1] for it, or remove allow_ragged_batch."
+                yield SHAPE_MISMATCH.at(model, (*pair.path, "allow_ragged_batch"), message, mend)
+        elif not shape:
+            if any(size != 1 for size in model_dims(pair.configured)):
+                yield SHAPE_MISMATCH.at(
+                    model, where, f"'{name}' is a scalar in {comparison.file}.", "Write dims: [ 1 ]."
+                )
+        elif pair.is_input or name not in scattered:
+            plain.append(pair)
+    if verdict := list(_check_batch_axis(comparison, plain)):
+        yield from verdict
+        return
+    for pair in plain:
+        yield from comparison.check_shape(pair, accepts if pair.is_input else operator.eq)
+
+
+def _check_batch_axis(comparison: Comparison, pairs: list[Pair]) -> Findings:
+    """Faults of `max_batch_size` alone, which would otherwise show once for every tensor."""
+    model, signature = comparison.model, comparison.signature
+    if model.config.max_batch_size > 0:
+        completes = model.options.auto_complete and is_completed(model.written)
+        tensors = [*signature.required_inputs, *signature.outputs] if completes else [pair.actual for pair in pairs]
+        if fixed := [tensor for tensor in tensors if tensor.shape is not None and tensor.shape[:1] != (VARIABLE,)]:
+            example = f"'{fixed[0].name}' has the shape {format_shape(fixed[0].shape or ())}"
+            others = f", and the first axis of {quoted(tensor.name for tensor in fixed[1:4])} is fixed too" * bool(
+                fixed[1:]
+            )
+            yield CANNOT_BATCH.at(model, ("max_batch_size",), f"{comparison.file} takes no batches: {example}{others}.")
+    elif len(pairs) > 1 and can_batch(signature):
+        if all(fits((pair.actual.shape or ())[1:], model_dims(pair.configured), accepts) for pair in pairs):
+            message = f"The dims leave out the first axis that {comparison.file} has, but max_batch_size is 0."
+            mend = "Write max_batch_size: 8, or any size above 0, or put -1 first in every dims."
+            yield SHAPE_MISMATCH.at(model, ("max_batch_size",), message, mend)
+
+
+def _check_controls(comparison: Comparison) -> Findings:
+    model = comparison.model
+    batched = model.config.max_batch_size > 0
+    for index, tensor in enumerate(model.config.sequence_batching.control_input):
+        actual, where = (
+            find_tensor(tensor.name, comparison.signature.inputs),
+            ("sequence_batching", "control_input", index),
+        )
+        if actual is None or not tensor.control:
+            continue
+        control = tensor.control[0]
+        flag_type = next((datatype for name, datatype in FLAG_TYPES.items() if getattr(control, name)), None)
+        datatype = datatype_of(control) if enum_name(control, "kind") == CORRID else flag_type
+        if actual.shape is not None and actual.shape[batched:] != (1,):
+            message = f"The control '{tensor.name}' has the shape {format_shape(actual.shape)} in {comparison.file}."
+            yield SHAPE_MISMATCH.at(model, where, message, f"Export it as {'[-1, 1]' if batched else '[1]'}.")
+        if datatype and actual.datatype and datatype != actual.datatype:
+            message = (
+                f"The control '{tensor.name}' is {actual.datatype} in {comparison.file}, and {datatype} in the config."
+            )
+            yield TYPE_MISMATCH.at(model, where, message, "Use the *_false_true list or the data_type that matches.")
+
+
+def _advise(comparison: Comparison) -> Findings:
+    model, config = comparison.model, comparison.model.config
+    tensors = [tensor for _, tensor in model.tensors()]
+    is_plain = tensors and not config.WhichOneof("scheduling_choice") and config.max_batch_size == 0
+    if is_plain and can_batch(comparison.signature) and all(tensor.dims[:1] == [VARIABLE] for tensor in tensors):
+        yield BATCHING_OFF.at(model, ("max_batch_size",), "The model may be able to take batches, but they are off.")
+    if config.optimization.graph.level == 2:
+        yield OPTIMIZATION_OFF.at(model, ("optimization", "graph", "level"), "Level 2 turns graph optimization off.")

@@ -1,0 +1,224 @@
+"""Comparing a config with a model's file. Each backend's module says which comparisons Triton makes for it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from repotool.config import FieldPath, ModelConfig
+from repotool.config.schema import Message, datatype_of, enum_name, model_dims
+from repotool.formats.signature import ModelTensor, Signature
+from repotool.spelling import did_you_mean
+from repotool.tensors.spec import VARIABLE, Shape, format_shape
+from repotool.validate.diagnostics import ChangeConfig, Diagnostic
+from repotool.validate.model import Model
+from repotool.validate.rule import ERROR, WARNING, Findings, Rule, follow, quoted
+from repotool.validate.rules.tensors import is_well_formed
+
+UNKNOWN_TENSOR = Rule(
+    "unknown-tensor",
+    ERROR,
+    "The config names an input or output that the model's file doesn't have.",
+    "Use the file's own names, which `repotool inspect` shows.",
+)
+MISSING_TENSOR = Rule(
+    "missing-tensor",
+    ERROR,
+    "The model's file has a tensor that the config leaves out. Triton fills in an empty list, never a partial one.",
+    "List every input, and for TensorRT every output too.",
+)
+TYPE_MISMATCH = Rule(
+    "type-mismatch",
+    ERROR,
+    "A tensor's `data_type` is not that of the model's file.",
+    "Write the file's type, and have clients send that.",
+)
+SHAPE_MISMATCH = Rule(
+    "shape-mismatch",
+    ERROR,
+    "A tensor's `dims` don't fit the model's file. With ONNX, a size that the file fixes can't be -1, and an "
+    "output's size that varies must be.",
+    "Write the file's shape, without its first axis if `max_batch_size` is above 0.",
+)
+BATCH_AXIS_IN_DIMS = Rule(
+    "batch-axis-in-dims",
+    ERROR,
+    "With `max_batch_size` above 0, Triton puts the batch axis before `dims`, and these `dims` have it too.",
+    "Drop the first size. If none is left, write `dims: [ 1 ]` with `reshape { shape: [ ] }`.",
+    fixable=True,
+)
+CANNOT_BATCH = Rule(
+    "cannot-batch",
+    ERROR,
+    "`max_batch_size` is above 0, but a tensor's first axis is fixed in the model's file.",
+    "Write `max_batch_size: 0` with whole shapes in `dims`, or export the model again with a dynamic first axis.",
+)
+UNSUPPORTED_TENSOR = Rule(
+    "unsupported-tensor",
+    ERROR,
+    "The backend can't carry this tensor: an ONNX sequence or map, a TorchScript argument that is no tensor, a type "
+    "that it lacks, or an optional input where it allows none.",
+    "Export the model with plain tensors of ordinary types.",
+)
+RUNTIME_MISMATCH = Rule(
+    "runtime-mismatch",
+    WARNING,
+    "The config contradicts the model's file in a way that the backend doesn't check when it loads. Requests then fail, "
+    "or are answered wrongly.",
+    "Make the config agree with what `repotool inspect` shows for the file.",
+)
+
+# Whether a size in the file allows a size in the config.
+SizeTest = Callable[[int, int], bool]
+Named = Sequence[tuple[FieldPath, str]]
+
+
+def accepts(in_file: int, in_config: int) -> bool:
+    return in_file in (VARIABLE, in_config)
+
+
+def overlaps(in_file: int, in_config: int) -> bool:
+    return VARIABLE in (in_file, in_config) or in_file == in_config
+
+
+def fits(shape: Shape, dims: Shape, test: SizeTest) -> bool:
+    return len(shape) == len(dims) and all(map(test, shape, dims))
+
+
+def find_tensor(name: str, tensors: Iterable[ModelTensor]) -> ModelTensor | None:
+    return next((tensor for tensor in tensors if name == tensor.name or name in tensor.aliases), None)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One tensor, as the config and the file have it."""
+
+    path: FieldPath
+    configured: Message
+    actual: ModelTensor
+
+    @property
+    def is_input(self) -> bool:
+        return self.path[0] == "input"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One served version: `model.config` is as completed for it."""
+
+    model: Model
+    signature: Signature
+    file: str  # As messages name it, such as "1/model.onnx".
+
+    def pairs(self) -> list[Pair]:
+        sides = {"input": self.signature.inputs, "output": self.signature.outputs}
+        found = ((path, tensor, find_tensor(tensor.name, sides[str(path[0])])) for path, tensor in self.model.tensors())
+        return [Pair(path, tensor, actual) for path, tensor, actual in found if actual and is_well_formed(tensor)]
+
+    def fed_names(self) -> Named:
+        """Everything that Triton hands to the model."""
+        config, sequences = self.model.config, self.model.config.sequence_batching
+        return [
+            *_named(("input",), config.input, "name"),
+            *_named(("sequence_batching", "control_input"), sequences.control_input, "name"),
+            *_named(("sequence_batching", "state"), sequences.state, "input_name"),
+            *(
+                (("batch_input", index, "target_name", number), name)
+                for index, entry in enumerate(config.batch_input)
+                for number, name in enumerate(entry.target_name)
+            ),
+        ]
+
+    def fetched_names(self, with_state: bool = False) -> Named:
+        config = self.model.config
+        states = _named(("sequence_batching", "state"), config.sequence_batching.state, "output_name")
+        return [*_named(("output",), config.output, "name"), *(states if with_state else ())]
+
+    def check_names(self, side: str, names: Named, *, need_all: bool, rule: Rule = UNKNOWN_TENSOR) -> Findings:
+        """A misspelled name is one fault, not an unknown tensor and a missing one."""
+        tensors = self.signature.inputs if side == "input" else self.signature.outputs
+        given = [find_tensor(name, tensors) for _, name in names]
+        unused = [tensor for tensor in tensors if tensor not in given]
+        unknown = [entry for entry, tensor in zip(names, given, strict=True) if tensor is None]
+        for path, name in unknown:
+            if name:
+                choices = [tensor.name for tensor in unused]
+                mend = (
+                    did_you_mean(name, choices)
+                    or f"Remove it: the file has {quoted(t.name for t in tensors) or 'none'}."
+                )
+                yield rule.at(self.model, path, f"{self.file} has no {side} '{name}'.", mend)
+        missing = [tensor for tensor in unused if not tensor.optional]
+        if need_all and len(missing) > len(unknown):
+            message = f"{self.file} has {side}s that the config lacks: {quoted(tensor.name for tensor in missing)}."
+            yield MISSING_TENSOR.at(self.model, (side,), message, f"Add {'; '.join(map(self._describe, missing))}.")
+
+    def check_type(self, pair: Pair, rule: Rule = TYPE_MISMATCH) -> Findings:
+        wanted = pair.actual.datatype
+        if wanted and datatype_of(pair.configured) != wanted:
+            given = enum_name(pair.configured, "data_type")
+            message = f"'{pair.configured.name}' is {wanted.config_name} in {self.file}, and {given} in the config."
+            yield rule.at(self.model, (*pair.path, "data_type"), message, f"Write data_type: {wanted.config_name}.")
+
+    def check_shape(self, pair: Pair, test: SizeTest, rule: Rule = SHAPE_MISMATCH) -> Findings:
+        """Compares all but the batch axis."""
+        shape, dims = pair.actual.shape, model_dims(pair.configured)
+        batched = self.model.config.max_batch_size > 0
+        if shape is None or fits(shape[batched:], dims, test):
+            return
+        name, wanted = pair.configured.name, shape[batched:]
+        if batched and fits(wanted, dims[1:], test) and not pair.configured.HasField("reshape") and shape:
+            yield self._batch_axis_in_dims(pair, BATCH_AXIS_IN_DIMS if rule.severity is ERROR else rule)
+            return
+        where = (*pair.path, "reshape", "shape") if pair.configured.HasField("reshape") else (*pair.path, "dims")
+        mend = f"Write {_dims_text(wanted, batched) if where[-1] == 'dims' else f'shape: {_spaced(wanted)}'}."
+        if len(wanted) == len(dims):
+            axis = next(axis for axis, sizes in enumerate(zip(wanted, dims, strict=True)) if not test(*sizes))
+            message = (
+                f"Axis {axis + batched} of '{name}' is {wanted[axis]} in {self.file}, and {dims[axis]} in the config."
+            )
+            yield rule.at(self.model, (*where, axis), message, mend)
+            return
+        given = format_shape((VARIABLE,) * batched + dims) + ", with the batch axis" * batched
+        message = f"'{name}' has the shape {format_shape(shape)} in {self.file}, and the config makes it {given}."
+        if not batched and fits(shape[1:], dims, test):
+            mend = f"Set max_batch_size above 0, which adds the batch axis, or write dims: {_spaced(shape)}."
+        yield rule.at(self.model, where, message, mend)
+
+    def _batch_axis_in_dims(self, pair: Pair, rule: Rule) -> Diagnostic:
+        dims, limit = tuple(pair.configured.dims), self.model.config.max_batch_size
+
+        def drop_axis(config: ModelConfig) -> None:
+            tensor = follow(config, pair.path)
+            tensor.dims[:] = dims[1:] or [1]
+            if not dims[1:]:
+                tensor.reshape.SetInParent()
+
+        source = (
+            f"max_batch_size is {limit}"
+            if self.model.written.max_batch_size
+            else f"Triton sets max_batch_size to {limit}"
+        )
+        message = (
+            f"The dims of '{pair.configured.name}' include the batch axis. {source}, so they mean "
+            f"{format_shape((VARIABLE, *dims))}, and {self.file} has {format_shape(pair.actual.shape or ())}."
+        )
+        mend = f"Write {_dims_text(dims[1:], batched=True)}."
+        return rule.at(self.model, (*pair.path, "dims"), message, mend, fix=ChangeConfig(drop_axis))
+
+    def _describe(self, tensor: ModelTensor) -> str:
+        batched = self.model.config.max_batch_size > 0
+        fields = [f'name: "{tensor.name}"']
+        fields += [f"data_type: {tensor.datatype.config_name}"] if tensor.datatype else []
+        fields += [_dims_text(tensor.shape[batched:], batched)] if tensor.shape is not None else []
+        return f"{{ {' '.join(fields)} }}"
+
+
+def _named(path: FieldPath, entries: Iterable[Message], field: str) -> Named:
+    return [((*path, index, field), getattr(entry, field)) for index, entry in enumerate(entries)]
+
+
+def _spaced(shape: Shape) -> str:
+    return f"[ {', '.join(map(str, shape))} ]" if shape else "[ ]"
+
+
+def _dims_text(dims: Shape, batched: bool) -> str:
+    return f"dims: {_spaced(dims or (1,))}" + (" reshape { shape: [ ] }" if batched and not dims else "")

@@ -1,0 +1,90 @@
+"""A config's text."""
+
+from repotool.config.text import Span
+from repotool.config.tokens import PLACEHOLDER, find_strings
+from repotool.validate.diagnostics import EditText, Related
+from repotool.validate.model import Model
+from repotool.validate.rule import ERROR, WARNING, Findings, Rule
+
+SYNTAX_ERROR = Rule(
+    "syntax-error",
+    ERROR,
+    "The config is not in protobuf's text format: a bracket or quote is left open, or a colon or comma is out of place.",
+    "Write `name: value` for a plain field, `name { ... }` for a block, and `name: [ a, b ]` for a list.",
+    fixable=True,
+)
+WRONG_ENCODING = Rule(
+    "wrong-encoding",
+    ERROR,
+    "The config starts with a byte-order mark or is UTF-16, as Notepad and PowerShell may write it. CRLF is fine.",
+    "Save it as UTF-8 without a byte-order mark.",
+    fixable=True,
+)
+INVALID_CHARACTER = Rule(
+    "invalid-character",
+    ERROR,
+    "The config holds curly quotes, a non-breaking or invisible space, or a `//` comment, often pasted from a web page.",
+    "Use straight quotes and plain spaces, and start comments with `#`.",
+    fixable=True,
+)
+UNKNOWN_FIELD = Rule(
+    "unknown-field",
+    ERROR,
+    "A field's name is misspelled, or the field stands in the wrong block.",
+    "Use one of the names that the message lists, or move the field.",
+    fixable=True,
+)
+INVALID_VALUE = Rule(
+    "invalid-value",
+    ERROR,
+    "A value is of the wrong kind or out of range, such as `TYPE_FLOAT32` for `TYPE_FP32`, or a number in quotes.",
+    "Put text in quotes, and write numbers, `true`, `false` and names such as `KIND_GPU` bare.",
+    fixable=True,
+)
+DUPLICATE_FIELD = Rule(
+    "duplicate-field",
+    ERROR,
+    "A field that takes one value is given twice, or two fields exclude each other, as the three schedulers do.",
+    "Keep one. In a map such as `input_map`, give each key and value a block of its own.",
+)
+UNFILLED_PLACEHOLDER = Rule(
+    "unfilled-placeholder",
+    ERROR,
+    "A template's `${...}` stands where a value belongs.",
+    "Fill in the template; TensorRT-LLM's are filled by its `fill_template.py`.",
+)
+QUOTED_PLACEHOLDER = Rule(
+    "quoted-placeholder",
+    WARNING,
+    "A template's `${...}` stands inside quotes. Triton expands nothing, so the model gets that very text.",
+    "Fill it in, or remove the setting to get the backend's default.",
+)
+DUPLICATE_KEY = Rule(
+    "duplicate-key",
+    WARNING,
+    "A map has two entries with one key. Triton keeps the last, and says nothing.",
+    "Remove one of them, or correct its key.",
+)
+LIMIT_EXCEEDED = Rule(
+    "limit-exceeded",
+    ERROR,
+    "A file passes a limit of repotool's, such as 1 MiB or 32 nested blocks for a config, so it can't be vouched for.",
+    "Check that it is the right file. docs/validate.md states the limits.",
+)
+_PARSER_RULES = (SYNTAX_ERROR, WRONG_ENCODING, INVALID_CHARACTER, UNKNOWN_FIELD, INVALID_VALUE, DUPLICATE_FIELD)
+_BY_CODE = {rule.code: rule for rule in (*_PARSER_RULES, UNFILLED_PLACEHOLDER, LIMIT_EXCEEDED)}
+
+
+def check_text(model: Model) -> Findings:
+    document = model.document
+    for problem in document.problems:
+        fix = EditText(problem.edits) if problem.edits else None
+        yield _BY_CODE[problem.code].at(model, problem.span, problem.message, problem.mend or None, fix=fix)
+    for path, earlier in document.shadowed:
+        related = (Related(model.place(earlier), "this entry is ignored"),)
+        yield DUPLICATE_KEY.at(model, (*path, "key"), f"{path[-2]} has the key '{path[-1]}' twice.", related=related)
+    if PLACEHOLDER.search(model.text):
+        for string in find_strings(model.text):
+            for match in PLACEHOLDER.finditer(model.text, *string):
+                if match[0].startswith("$"):  # Braces alone are at home in a prompt template.
+                    yield QUOTED_PLACEHOLDER.at(model, Span(*match.span()), f"{match[0]} was never filled in.")

@@ -1,0 +1,144 @@
+"""A config against a TensorRT plan's tensors and profiles, and the plan against its sidecar."""
+
+from repotool.config import ModelConfig
+from repotool.config.schema import model_dims
+from repotool.formats.sidecar import PlanRuntime, SidecarError, read_sidecar
+from repotool.formats.signature import Profile, Signature
+from repotool.formats.tensorrt_plan import plan_runtime
+from repotool.tensors.spec import VARIABLE
+from repotool.validate.model import Model, Version
+from repotool.validate.releases import find_release
+from repotool.validate.rule import ERROR, NOTE, WARNING, Findings, Rule
+from repotool.validate.rules.instances import profile_index
+from repotool.validate.rules.signatures import Comparison, Pair, overlaps
+
+OUTSIDE_PROFILE = Rule(
+    "outside-profile",
+    ERROR,
+    "`max_batch_size` or a fixed size in `dims` is outside the plan's optimization profile, or an instance group names a "
+    "profile that the plan lacks.",
+    "Keep the config within the profile, or build the plan again with wider `--min-shapes` and `--max-shapes`.",
+)
+BELOW_PROFILE = Rule(
+    "below-profile",
+    WARNING,
+    "The plan's smallest batch is above 1. Triton loads it, and smaller batches fail.",
+    "Build the plan again with a batch of 1 in `--min-shapes`.",
+)
+STALE_PLAN = Rule(
+    "stale-plan",
+    WARNING,
+    "The model that a plan was built from has changed since.",
+    "Run `repotool build-engine` again.",
+)
+PLAN_VERSION = Rule(
+    "plan-version",
+    WARNING,
+    "The plan was built by another TensorRT than the release given by `--triton-release` has. Plans load only in the "
+    "version that built them.",
+    "Build it with that release's TensorRT.",
+)
+PLAN_VERSION_UNCHECKED = Rule(
+    "plan-version-unchecked",
+    NOTE,
+    "repotool doesn't know which TensorRT this release of Triton has.",
+    "Compare the plan's version with NVIDIA's release notes.",
+)
+RTX_PLAN = Rule(
+    "rtx-plan",
+    WARNING,
+    "The plan is for TensorRT-RTX, a runtime of its own. `repotool serve` loads it; Triton is not known to.",
+    "For Triton, build it with `--runtime tensorrt`.",
+)
+
+
+def selected_profiles(config: ModelConfig, signature: Signature) -> list[Profile]:
+    named = {profile_index(name) for group in config.instance_group for name in group.profile} or {0}
+    return [profile for index, profile in enumerate(signature.profiles) if index in named]
+
+
+def largest_batch(config: ModelConfig, signature: Signature) -> int:
+    """The most rows that a selected profile takes in every input."""
+    flat = {tensor.name for tensor in config.input if tensor.allow_ragged_batch or tensor.is_shape_tensor}
+    limits = [
+        min(
+            (sizes.maximum[0] if sizes.maximum else 0 for name, sizes in profile.items() if name not in flat), default=0
+        )
+        for profile in selected_profiles(config, signature)
+    ]
+    return max(limits, default=0)
+
+
+def check_tensorrt(comparison: Comparison) -> Findings:
+    yield from comparison.check_names("input", comparison.fed_names(), need_all=True)
+    yield from comparison.check_names("output", comparison.fetched_names(with_state=True), need_all=True)
+    yield from _check_batch_range(comparison)
+    scattered = {name for entry in comparison.model.config.batch_output for name in entry.target_name}
+    for pair in comparison.pairs():
+        yield from comparison.check_type(pair)
+        tensor = pair.configured
+        if not (tensor.is_shape_tensor or tensor.name in scattered or (pair.is_input and tensor.allow_ragged_batch)):
+            faults = list(comparison.check_shape(pair, overlaps)) if pair.actual.shape else []
+            yield from faults or _check_sizes(comparison, pair)
+
+
+def _check_batch_range(comparison: Comparison) -> Findings:
+    model, config, signature = comparison.model, comparison.model.config, comparison.signature
+    for index, group in enumerate(config.instance_group):
+        for number, name in enumerate(group.profile):
+            if (profile_index(name) or 0) >= len(signature.profiles):
+                message = f"{comparison.file} has no profile {name}: it has {len(signature.profiles)}, counted from 0."
+                yield OUTSIDE_PROFILE.at(
+                    model, ("instance_group", index, "profile", number), message, "Name one of those."
+                )
+    profiles = selected_profiles(config, signature)
+    if not profiles or config.max_batch_size <= 0 or any(tensor.allow_ragged_batch for tensor in config.input):
+        return
+    largest = largest_batch(config, signature)
+    smallest = min(max((sizes.minimum[0] for sizes in each.values() if sizes.minimum), default=1) for each in profiles)
+    if config.max_batch_size > largest:
+        message = (
+            f"max_batch_size is {config.max_batch_size}, and {comparison.file} takes batches of at most {largest}."
+        )
+        mend = f"Write max_batch_size: {largest}, or build the plan again with larger --max-shapes."
+        yield OUTSIDE_PROFILE.at(model, ("max_batch_size",), message, mend)
+    if smallest > 1:
+        yield BELOW_PROFILE.at(model, ("max_batch_size",), f"{comparison.file} takes no batch smaller than {smallest}.")
+
+
+def _check_sizes(comparison: Comparison, pair: Pair) -> Findings:
+    batched, name = comparison.model.config.max_batch_size > 0, pair.configured.name
+    for profile in selected_profiles(comparison.model.config, comparison.signature):
+        if not pair.is_input or name not in profile:
+            continue
+        bounds = zip(
+            model_dims(pair.configured), profile[name].minimum[batched:], profile[name].maximum[batched:], strict=False
+        )
+        for axis, (size, least, most) in enumerate(bounds):
+            if size != VARIABLE and not least <= size <= most:
+                message = f"Axis {axis + batched} of '{name}' is {size}, and {comparison.file} takes {least} to {most}."
+                yield OUTSIDE_PROFILE.at(comparison.model, (*pair.path, "dims", axis), message)
+
+
+def check_plan(model: Model, version: Version) -> Findings:
+    """What can be told of a plan whether or not its tensors can be read."""
+    plan = version.file
+    assert plan is not None
+    try:
+        with plan.open("rb") as file:
+            runtime = plan_runtime(file.read(4))
+        sidecar = read_sidecar(plan) if version.signature else None
+    except (OSError, SidecarError):  # Reading the signature has reported it, or TensorRT stood in for the sidecar.
+        return
+    name = f"{version.number}/{plan.name}"
+    if changed := sidecar and sidecar.changed_sources(plan):
+        yield STALE_PLAN.at(model, plan, f"{changed[0]} has changed since {name} was built from it.")
+    if runtime is PlanRuntime.RTX or (sidecar and sidecar.runtime is PlanRuntime.RTX):
+        yield RTX_PLAN.at(model, plan, f"{name} is a TensorRT-RTX plan.")
+    elif sidecar and model.options.triton_release:
+        release = find_release(model.options.triton_release)
+        built = f"{name} was built by TensorRT {sidecar.tensorrt_version}"
+        if release.tensorrt is None:
+            yield PLAN_VERSION_UNCHECKED.at(model, plan, f"{built}; which one Triton {release.name} has is not known.")
+        elif sidecar.tensorrt_version.split(".")[:2] != release.tensorrt.split("."):
+            yield PLAN_VERSION.at(model, plan, f"{built}, and Triton {release.name} has {release.tensorrt}.")
