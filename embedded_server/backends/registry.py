@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from embedded_server.backends import onnx
+from embedded_server.backends import fil, onnx, openvino, pytorch, tensorrt
 from embedded_server.backends.interface import Backend
 from embedded_server.backends.native import NativeBackend
 from embedded_server.backends.python.backend import PythonBackend
@@ -10,6 +10,10 @@ from repotool.errors import RepotoolError
 
 BACKENDS: dict[str, Backend] = {
     "onnxruntime": NativeBackend(onnx.open_runtime),
+    "pytorch": NativeBackend(pytorch.open_runtime),
+    "tensorrt": NativeBackend(tensorrt.open_runtime),
+    "openvino": NativeBackend(openvino.open_runtime),
+    "fil": NativeBackend(fil.open_runtime),
     "python": PythonBackend(),
 }
 

@@ -10,7 +10,7 @@ from repotool.tensors.wire import Array
 
 def to_tensor(torch: Any, array: Array) -> Any:
     """A read-only array is copied: PyTorch has no read-only tensors, and a model may write to its input."""
-    array = np.require(array, requirements="CAW")
+    array = np.require(array, requirements=["C", "A", "W"])
     if array.dtype.kind == "V":  # BF16, which PyTorch doesn't know in numpy's form.
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -19,7 +19,7 @@ _IS_RECENT = "import sys; sys.exit(sys.version_info < (3, 11))"
 
 
 def find_interpreter(source: ModelSource) -> str:
-    """An environment that is absent or too old is passed over, since most are built for one container and never shared."""
+    """An environment that is absent or too old is passed over: most exist only beside one deployment."""
     setting = Settings(source.config).values.get("EXECUTION_ENV_PATH")
     if not setting:
         return sys.executable

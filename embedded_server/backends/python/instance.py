@@ -65,10 +65,10 @@ class PythonInstance:
             except ConnectionError:
                 self._serving = None
                 death = self._death(process)
-                return BatchResult([self._open.pop(token, None) and Response(error=death) for token in tokens])
+                return BatchResult([Response(error=death) if self._open.pop(token, None) else None for token in tokens])
             received = perf_counter_ns()
             responses = [
-                each and self._open.pop(token, None) and self._response(each, outputs)
+                self._response(each, outputs) if each and self._open.pop(token, None) else None
                 for token, each, outputs in zip(tokens, reply.body, reply.tensors, strict=True)
             ]
         return BatchResult(responses, sent - started, perf_counter_ns() - received)

@@ -1,4 +1,4 @@
-"""A model's errors. Where Triton's bindings refuse an argument, so do these, so that a model that runs here runs there."""
+"""A model's errors. Where Triton's bindings refuse an argument, so do these: what runs here must run there."""
 
 from enum import IntEnum
 

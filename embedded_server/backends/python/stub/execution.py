@@ -87,7 +87,7 @@ class Executor:
             if request._release_flags == RELEASE_RESCHEDULE:
                 responses.append(self._reschedule(request))
             else:
-                responses.append(response and to_response(response, request._outputs))
+                responses.append(to_response(response, request._outputs) if response else None)
         return responses
 
     def _checked(self, returned: Any, count: int) -> Sequence[InferenceResponse | None]:

@@ -1,4 +1,4 @@
-"""`pb_utils.ModelConfig`, which `auto_complete_config` fills in. It may add to the user's config, never contradict it."""
+"""`pb_utils.ModelConfig`, which `auto_complete_config` fills in. It may add to a config, never contradict it."""
 
 import json
 from typing import Any

@@ -63,7 +63,7 @@ class Tensor:
             raise TritonModelException("DLPack does not have support for string tensors.")
         if self._array.dtype.name == "bfloat16":
             return to_tensor(_torch("BF16"), self._array).__dlpack__()
-        exported: Any = np.require(self._array, requirements="CW")
+        exported: Any = np.require(self._array, requirements=["C", "W"])
         return exported.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -1,0 +1,36 @@
+"""Triton's FIL settings, as options of the runtime."""
+
+import logging
+
+from embedded_server.backends.interface import ModelSource, Placement
+from embedded_server.backends.settings import Settings, model_file
+from repotool.errors import RepotoolError
+from repotool.runtimes.forest import OUTPUT, ForestOptions, ForestRuntime
+
+_log = logging.getLogger(__name__)
+
+_FILE_NAMES = {
+    "xgboost": "xgboost.model",
+    "xgboost_json": "xgboost.json",
+    "xgboost_ubj": "xgboost.ubj",
+    "lightgbm": "model.txt",
+    "treelite_checkpoint": "checkpoint.tl",
+}
+
+
+def open_runtime(source: ModelSource, placement: Placement) -> ForestRuntime:
+    config, settings = source.config, Settings(source.config)
+    if others := [tensor.name for tensor in config.output if tensor.name != OUTPUT]:
+        raise RepotoolError(f"Model '{config.name}' has the output '{others[0]}'; only {OUTPUT} can be served here.")
+    if placement.kind == "GPU":
+        _log.warning("model '%s' runs on the CPU: its timings say nothing of FIL on a GPU", config.name)
+    model_type = settings.choice("model_type", "xgboost", {name: name for name in _FILE_NAMES})
+    options = ForestOptions(
+        model_type,
+        is_classifier=settings.flag("is_classifier", settings.flag("output_class", False)),
+        probabilities=settings.flag("predict_proba", False),
+        threshold=settings.number("threshold", 0.5),
+        both_classes=all(tensor.dims[-1] != 1 for tensor in config.output),
+        allow_unknown_fields=settings.flag("xgboost_allow_unknown_field", False),
+    )
+    return ForestRuntime(model_file(source, _FILE_NAMES[model_type]), options)

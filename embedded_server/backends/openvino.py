@@ -1,0 +1,32 @@
+"""Triton's OpenVINO settings, as options of the runtime."""
+
+from typing import Any
+
+from embedded_server.backends.interface import ModelSource, Placement
+from embedded_server.backends.settings import Settings, model_file
+from repotool.runtimes.openvino import OpenVinoOptions, OpenVinoRuntime
+from repotool.tensors.spec import VARIABLE, Shape
+
+_PROPERTIES = ("PERFORMANCE_HINT", "INFERENCE_NUM_THREADS", "COMPILATION_NUM_THREADS", "NUM_STREAMS")
+
+
+def open_runtime(source: ModelSource, placement: Placement) -> OpenVinoRuntime:
+    """Always on the CPU: Triton's OpenVINO backend doesn't use NVIDIA GPUs either."""
+    config, settings = source.config, Settings(source.config)
+    properties = {key: settings.values[key].upper() for key in _PROPERTIES if key in settings.values}
+    if settings.flag("HINT_BF16", False):
+        properties["INFERENCE_PRECISION_HINT"] = "bf16"
+    options = OpenVinoOptions(
+        properties,
+        input_shapes=_input_shapes(config) if settings.flag("RESHAPE_IO_LAYERS", False) else {},
+        pad_batches=config.max_batch_size > 0 and settings.flag("ENABLE_BATCH_PADDING", False),
+        extension=settings.values.get("CPU_EXTENSION_PATH", ""),
+    )
+    return OpenVinoRuntime(model_file(source, "model.xml"), options)
+
+
+def _input_shapes(config: Any) -> dict[str, Shape]:
+    batch = (VARIABLE,) if config.max_batch_size else ()
+    return {
+        each.name: (*batch, *(each.reshape.shape if each.HasField("reshape") else each.dims)) for each in config.input
+    }
