@@ -13,6 +13,14 @@ def similarity(word: str, other: str) -> float:
     return SequenceMatcher(None, word[:_LONGEST_COMPARED].lower(), other[:_LONGEST_COMPARED].lower()).ratio()
 
 
+def is_slip(word: str, other: str) -> bool:
+    """The two differ only in case, in underscores, or in a letter or two."""
+    word, other = (each[:_LONGEST_COMPARED].lower().replace("_", "") for each in (word, other))
+    longest = max(len(word), len(other))
+    shared = sum(block.size for block in SequenceMatcher(None, word, other).get_matching_blocks())
+    return longest - shared <= (2 if longest > 10 else 1 if longest > 3 else 0)
+
+
 def nearest(word: str, choices: Iterable[str]) -> list[str]:
     """Every choice, nearest first."""
     return sorted(choices, key=lambda choice: (-similarity(word, choice), choice))

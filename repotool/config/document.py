@@ -11,9 +11,7 @@ from repotool.config.syntax import Block, Entry, Scalar, parse_tree
 from repotool.config.text import Edit, Problem, Span, line_and_column
 from repotool.config.tokens import MAX_PROBLEMS, UnreadableError
 from repotool.errors import RepotoolError
-from repotool.spelling import did_you_mean, nearest, similarity
-
-_SURELY_MEANT = 0.8
+from repotool.spelling import did_you_mean, is_slip, near_miss, nearest
 
 
 @dataclass
@@ -97,15 +95,15 @@ class _Binder:
             return None
         fields = message.DESCRIPTOR.fields_by_name
         ranked = nearest(entry.name, fields)
-        scores = [similarity(entry.name, name) for name in ranked[:2]] + [0.0, 0.0]
+        slips = [name for name in ranked[:2] if is_slip(entry.name, name)]
         home = _home_of(entry.name)
-        sure = scores[0] >= _SURELY_MEANT and scores[0] - scores[1] > 0.05 and (not home or scores[0] > 0.9)
+        sure = slips == ranked[:1] != [] and (not home or entry.name.rstrip("s") == slips[0].rstrip("s"))
         mend = f"It belongs {home}." if home and not sure else did_you_mean(entry.name, fields)
         where = next((f"'{part}'" for part in reversed(path) if isinstance(part, str)), "a config")
         message_text = f"'{entry.name[:60]}' is not a field of {where}."
         self._report("unknown-field", entry.name_span, message_text, mend, ranked[0] if sure else None)
         if not sure:
-            self._document.lost.add((*path, ranked[0] if scores[0] >= 0.6 else entry.name))
+            self._document.lost.add((*path, near_miss(entry.name, fields) or entry.name))
         return fields[ranked[0]] if sure else None
 
     def _is_taken(self, entry: Entry, message: Message, field: Field) -> bool:

@@ -99,7 +99,8 @@ def _read_config(model: Model) -> Findings:
         yield layout.UNREADABLE_PATH.at(model, path, f"{path.name} is not a file.", "Replace it with the config.")
     else:
         try:
-            model.document = parse_document(model.options.texts.get(path) or read_config_text(path))
+            texts = model.options.texts
+            model.document = parse_document(texts[path] if path in texts else read_config_text(path))
         except ConfigTooLargeError:
             yield syntax.LIMIT_EXCEEDED.at(
                 model, path, "The config is larger than 1 MiB, the most that repotool reads."

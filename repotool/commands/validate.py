@@ -1,0 +1,95 @@
+"""`repotool validate`."""
+
+import difflib
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from repotool.errors import ExitStatus, RepotoolError
+from repotool.repository import LoadOptions
+from repotool.repository.review import Repairs, Review, Scope, plan_repairs, review, with_settings
+from repotool.validate import reports
+from repotool.validate.catalog import find_rule
+
+
+class ReportFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    SARIF = "sarif"
+    GITHUB = "github"
+
+
+def validate(
+    repo: Annotated[Path, typer.Argument(metavar="REPO", help="A model repository, or one model's folder.")],
+    model: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Check only this model. Repeatable.")] = None,
+    report_format: Annotated[ReportFormat, typer.Option("--format", help="How to report.")] = ReportFormat.TEXT,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    fix: Annotated[bool, typer.Option("--fix", help="Apply the safe mends, keeping comments and layout.")] = False,
+    diff: Annotated[bool, typer.Option("--diff", help="Show what --fix would change, and change nothing.")] = False,
+    ignore: Annotated[list[str] | None, typer.Option(metavar="CODE", help="Turn a rule off. Repeatable.")] = None,
+    triton_release: Annotated[
+        str | None, typer.Option(metavar="YY.MM", help="Also check what depends on this release, such as 25.01.")
+    ] = None,
+    model_config_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="As Triton's flag: use configs/NAME.pbtxt where there is one.")
+    ] = None,
+    disable_auto_complete_config: Annotated[
+        bool, typer.Option("--disable-auto-complete-config", help="As Triton's flag: every config must be complete.")
+    ] = False,
+) -> None:
+    """Report every fault in a repository, as Triton would: without a GPU, and without running any of its code.
+
+    An error means that Triton would refuse to load the model; a warning, that it loads and then misbehaves; a hint,
+    that it could be faster; a note, that something could not be checked. `repotool explain CODE` says more.
+    """
+    if diff and report_format is not ReportFormat.TEXT:
+        raise RepotoolError(f"--diff prints a patch, so it can't go with --format {report_format}.", "Leave one out.")
+    options = LoadOptions(model_config_name, triton_release, auto_complete=not disable_auto_complete_config)
+    ignored = frozenset(find_rule(code, "--ignore").code for codes in ignore or () for code in codes.split(","))
+    scope = with_settings(Scope(repo, options, tuple(model) if model else None, ignored, strict))
+    result = review(scope)
+    if diff:
+        _show_diff(plan_repairs(scope, result))
+    else:
+        result = _repair(scope, result) if fix else result
+        typer.echo(_report(result, report_format), nl=False)
+    raise typer.Exit(ExitStatus.OK if result.passed else ExitStatus.FAILED)
+
+
+def _repair(scope: Scope, result: Review) -> Review:
+    repairs = plan_repairs(scope, result)
+    repairs.apply()
+    for verb, paths in (("Mended", repairs.after), ("Created", repairs.new_files)):
+        for path in sorted(paths):
+            typer.echo(reports.printable(f"{verb} {path}"), err=True)
+    return review(scope) if repairs.after or repairs.new_files else result
+
+
+def _show_diff(repairs: Repairs) -> None:
+    for path, text in sorted(repairs.after.items()):
+        before, after = (
+            [f"{line}\n" for line in each.removesuffix("\n").split("\n")] for each in (repairs.before[path], text)
+        )
+        for line in difflib.unified_diff(before, after, str(path), str(path)):
+            typer.echo(reports.printable(line.rstrip("\r\n")))
+    for path in sorted(repairs.new_files):
+        typer.echo(reports.printable(f"New empty file: {path}"))
+    typer.echo(f"--fix would change {reports.counted(len(repairs.after) + len(repairs.new_files), 'file')}.", err=True)
+
+
+def _report(result: Review, report_format: ReportFormat) -> str:
+    if report_format is ReportFormat.JSON:
+        return reports.as_json(result.diagnostics, result.models, result.passed)
+    if report_format is ReportFormat.SARIF:
+        return reports.as_sarif(result.diagnostics)
+    is_text = report_format is ReportFormat.TEXT
+    body = reports.as_text(result.diagnostics, _paint) if is_text else reports.as_github(result.diagnostics)
+    return f"{body}{reports.summary(result.diagnostics, len(result.models))}\n"
+
+
+def _paint(text: str, color: str) -> str:
+    """Not through rich, whose import would take as long as the whole check. `echo` drops colors off a terminal."""
+    return text if os.environ.get("NO_COLOR") else typer.style(text, fg=color, bold=True)
