@@ -1,7 +1,6 @@
 """The config that suits a signature, with the comments that a colleague would leave in it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from repotool.authoring.batch_axis import Batching
 from repotool.config import FieldPath, ModelConfig, model_config_pb2, render_config
@@ -9,31 +8,16 @@ from repotool.errors import RepotoolError
 from repotool.formats.signature import ModelFormat, ModelTensor, Signature
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import format_shape
+from repotool.validate.backends import FIL_TYPES, KINDS, Kind
 
 Comments = dict[FieldPath, str]
 
 
-@dataclass(frozen=True)
-class Deployment:
-    """How Triton is told about a format."""
-
-    filename: str
-    backend: str = ""
-    platform: str = ""
-
-
-DEPLOYMENTS = {
-    ModelFormat.ONNX: Deployment("model.onnx", backend="onnxruntime"),
-    ModelFormat.TENSORRT: Deployment("model.plan", platform="tensorrt_plan"),
-    ModelFormat.TORCHSCRIPT: Deployment("model.pt", backend="pytorch"),
-    ModelFormat.TORCH_AOTI: Deployment("model.pt2", backend="pytorch", platform="torch_aoti"),
-    ModelFormat.TORCH_EXPORT: Deployment("model.pt2", backend="pytorch", platform="torch_aoti"),
-    ModelFormat.OPENVINO: Deployment("model.xml", backend="openvino"),
-    ModelFormat.XGBOOST_JSON: Deployment("xgboost.json", backend="fil"),
-    ModelFormat.XGBOOST_UBJ: Deployment("xgboost.ubj", backend="fil"),
-    ModelFormat.LIGHTGBM: Deployment("model.txt", backend="fil"),
-    ModelFormat.PYTHON: Deployment("model.py", backend="python"),
+KIND_BY_FORMAT = {
+    **{kind.format: kind for kind in KINDS},
+    **{known: Kind("fil", "", filename, known) for filename, known in FIL_TYPES.values() if known},
 }
+KIND_BY_FORMAT[ModelFormat.TORCH_EXPORT] = KIND_BY_FORMAT[ModelFormat.TORCH_AOTI]  # Once it is compiled.
 _NOT_IN_TORCHSCRIPT = (DataType.BF16, DataType.UINT16, DataType.UINT32, DataType.UINT64)
 
 
@@ -42,18 +26,21 @@ def config_text(signature: Signature, name: str, batching: Batching, filename: s
     return render_config(*build_config(signature, name, batching, filename))
 
 
-def self_describing_config_text(name: str, filename: str = "") -> str:
+def self_describing_config_text(name: str, max_batch_size: int, filename: str = "") -> str:
     """For a Python model that has `auto_complete_config`."""
     config = ModelConfig(name=name, backend="python", default_model_filename="" if filename == "model.py" else filename)
+    config.max_batch_size = max_batch_size
     return render_config(config, {("max_batch_size",): "auto_complete_config may raise this, and adds the tensors."})
 
 
 def build_config(
     signature: Signature, name: str, batching: Batching, filename: str = ""
 ) -> tuple[ModelConfig, Comments]:
-    deployment = DEPLOYMENTS[signature.format]
-    config = ModelConfig(name=name, backend=deployment.backend, platform=deployment.platform)
-    if filename not in ("", deployment.filename):
+    kind = KIND_BY_FORMAT[signature.format]
+    config = ModelConfig(name=name, backend=kind.backend)
+    if kind.format in (ModelFormat.TENSORRT, ModelFormat.TORCH_AOTI):
+        config.platform = kind.platform
+    if filename not in ("", kind.filename):
         config.default_model_filename = filename
     config.max_batch_size = batching.max_batch_size
     comments: Comments = {}
@@ -67,7 +54,7 @@ def build_config(
     add_tensors(config, comments, "input", signature.required_inputs)
     add_tensors(config, comments, "output", signature.outputs)
     _place_instances(config, comments, signature)
-    if deployment.backend == "fil":
+    if kind.backend == "fil":
         _describe_forest(config, comments, signature)
     return config, comments
 

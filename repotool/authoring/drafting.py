@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from repotool.authoring.batch_axis import Batching, choose_batching
-from repotool.authoring.configs import DEPLOYMENTS, config_text, require_servable, self_describing_config_text
+from repotool.authoring.configs import KIND_BY_FORMAT, config_text, require_servable, self_describing_config_text
 from repotool.authoring.hints import Hints, apply_hints, require_complete
 from repotool.errors import RepotoolError
 from repotool.formats.opening import data_file_faults
@@ -64,7 +64,7 @@ def draft_from_signature(signature: Signature, name: str, hints: Hints, filename
     check_name(name)
     files = version_files(signature, filename)
     if _describes_itself(signature, hints):
-        text = self_describing_config_text(name, filename)
+        text = self_describing_config_text(name, hints.max_batch_size or 0, filename)
         return Draft(name, text, files, ("auto_complete_config in model.py is left to supply the tensors.",))
     signature = apply_hints(signature, hints)
     if hints.trial_run:
@@ -79,7 +79,7 @@ def draft_from_signature(signature: Signature, name: str, hints: Hints, filename
 
 def version_files(signature: Signature, filename: str = "") -> dict[str, Path]:
     """The model file and those that must lie beside it, by their names in a version folder."""
-    filename = filename or DEPLOYMENTS[signature.format].filename
+    filename = filename or KIND_BY_FORMAT[signature.format].filename
     source = signature.path
     files = {data.location: source.parent / data.location for data in signature.data_files}
     if signature.format is ModelFormat.OPENVINO:  # The weights are found by the name of the XML file.
@@ -113,7 +113,7 @@ def check_name(name: str) -> None:
 def _describes_itself(signature: Signature, hints: Hints) -> bool:
     if signature.format is not ModelFormat.PYTHON or hints.inputs or hints.outputs or hints.example:
         return False
-    return hints.max_batch_size is None and read_python_model(signature.path).auto_completes
+    return read_python_model(signature.path).auto_completes
 
 
 def _notes(signature: Signature, batching: Batching) -> tuple[str, ...]:

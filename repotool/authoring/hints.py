@@ -136,9 +136,9 @@ def _described(
         (side == "input" or tensor.traced_shape is not None) and shape_fits(shape, tensor.shape or ())
     )
     if not fits or tensor.datatype not in (None, spec.datatype):
-        held = f"{tensor.datatype or 'of shape'} {format_shape(tensor.shape or ())}"
+        held = f"{tensor.datatype or 'the shape'} {format_shape(tensor.shape or ())}"
         raise RepotoolError(
-            f"--{side} makes {tensor.name!r} {spec.datatype} {format_shape(shape)}, but in {signature.path} it is {held}.",
+            f"--{side} makes {tensor.name!r} {spec.datatype} {format_shape(shape)}; {signature.path} has {held}.",
             "DIMS leave out the batch axis, unless the model has none or --max-batch-size is 0.",
         )
     axis_names = tensor.axis_names if tensor.shape is not None else ()

@@ -10,15 +10,16 @@ from pathlib import Path
 from repotool.authoring.drafting import Draft
 from repotool.errors import RepotoolError
 from repotool.files import replacing
+from repotool.validate.model import CONFIG_FILE
 
-CONFIG_NAME = "config.pbtxt"
+CONFIG_NAME = CONFIG_FILE
 Contents = Mapping[Path, Path | str]  # For each file to make: the file to copy, or the text to write.
 
 
 def contents_of(draft: Draft, repository: Path, version: int = 1) -> dict[Path, Path | str]:
     folder = repository / draft.name
     files = {folder / str(version) / place: source for place, source in draft.files.items()}
-    return {folder / CONFIG_NAME: draft.config_text, **files}
+    return {folder / CONFIG_FILE: draft.config_text, **files}
 
 
 def link_model(draft: Draft, repository: Path) -> Path:
@@ -35,7 +36,7 @@ def link_model(draft: Draft, repository: Path) -> Path:
 
 def install(contents: Contents, *, force: bool = False) -> list[Path]:
     """Make the files that are not already as wanted, and return those. Conflicts are found before any is written."""
-    pending = {target: source for target, source in contents.items() if not _holds(target, source)}
+    pending = {target: source for target, source in contents.items() if not holds(target, source)}
     _refuse_conflicts(list(pending), force)
     with ExitStack() as stack:
         stages: dict[Path, Path] = {}
@@ -55,7 +56,7 @@ def install(contents: Contents, *, force: bool = False) -> list[Path]:
     return list(pending)
 
 
-def _holds(target: Path, source: Path | str) -> bool:
+def holds(target: Path, source: Path | str) -> bool:
     if not target.is_file():
         return False
     if isinstance(source, Path):

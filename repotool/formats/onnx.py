@@ -51,20 +51,20 @@ def read(file: BinaryIO, path: Path) -> Signature:
     try:
         signature = _read_model(model, path)
     except WireError as error:
-        if not looks_like_onnx(file):
+        if not _looks_like_onnx(file):
             raise _not_onnx(path) from error
         if isinstance(error, OverrunError) and error.end > model.end:
             fault = f"is truncated: it has {model.size:,} bytes, and its content runs on to byte {error.end:,}."
             raise DamagedFileError(path, fault, COPY_AGAIN) from error
         raise DamagedFileError(path, f"is a corrupt ONNX file: {error}.", COPY_AGAIN) from error
     if _outputs_are_vague(signature):
-        from repotool.formats.onnx_graph import with_inferred_outputs
+        from repotool.formats.onnx_shapes import with_inferred_outputs
 
         return with_inferred_outputs(signature, file)
     return signature
 
 
-def looks_like_onnx(file: BinaryIO) -> bool:
+def _looks_like_onnx(file: BinaryIO) -> bool:
     """ONNX has no magic number, but every writer begins with the IR version, a small number in field 1."""
     file.seek(0)
     head = file.read(2)
@@ -106,7 +106,7 @@ def _read_model(model: Span, path: Path) -> Signature:
     entries = [entry.last_values() for entry in model.parts(ModelField.OPSET)]
     opsets = {text(entry.get(1)) or "ai.onnx": integer(entry.get(2)) for entry in entries}
     if not isinstance(graph, Span) or not opsets:
-        if not looks_like_onnx(model.file):
+        if not _looks_like_onnx(model.file):
             raise _not_onnx(path)
         lacking = "opset" if isinstance(graph, Span) else "graph"
         raise DamagedFileError(path, f"is truncated or incomplete: it has no {lacking}.", COPY_AGAIN)
@@ -139,7 +139,7 @@ def _read_graph(
     for number, value in graph.fields():
         if not isinstance(value, Span):
             continue
-        if number == GraphField.NODE:
+        if number == GraphField.NODE and may_hold_weights(value):
             _weigh_node(value, weights, depth)
         elif number == GraphField.INITIALIZER:
             initialized.add(_weigh_tensor(value, weights))
@@ -152,10 +152,12 @@ def _read_graph(
     return inputs, outputs, initialized
 
 
+def may_hold_weights(node: Span) -> bool:
+    """Nearly all nodes are small and name no external file. Passing over them is several times faster."""
+    return node.size >= _SMALL_NODE or b"location" in node.read()
+
+
 def _weigh_node(node: Span, weights: _Weights, depth: int) -> None:
-    # Nearly all nodes are small and hold no weights. Passing over them makes the whole read several times faster.
-    if node.size < _SMALL_NODE and b"location" not in node.read():
-        return
     for attribute in node.parts(NodeField.ATTRIBUTE):
         for number, value in attribute.fields():
             if isinstance(value, Span) and number in (AttributeField.TENSOR, AttributeField.TENSORS):

@@ -1,8 +1,6 @@
-"""An ONNX model without its weights, which is enough for shape inference and for following a tensor's path."""
+"""An ONNX model without its weights, which is enough to work out its shapes and to follow a tensor's path."""
 
-import io
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,36 +14,21 @@ from repotool.formats.onnx import (
     ModelField,
     NodeField,
     TensorField,
-    read_value_info,
+    may_hold_weights,
 )
 from repotool.formats.opening import file_size, open_model_file
 from repotool.formats.protobuf_wire import Span, WireError, encode_field
-from repotool.formats.signature import ModelTensor, Signature
 from repotool.tensors.spec import VARIABLE, Shape
 
 _LARGEST_KEPT_TENSOR = 4096  # Shapes, axes and offsets are far smaller, and inference needs their values.
 _LARGEST_KEPT_FIELD = 16 << 20
-# The checker looks for no file whose name begins with "#".
-_NO_DATA = encode_field(TensorField.DATA_LOCATION, EXTERNAL) + encode_field(
-    TensorField.EXTERNAL_DATA, encode_field(1, b"location") + encode_field(2, b"#")
-)
-# The C++ side reports a bad graph under any of these.
-_GRAPH_ERRORS = (
-    onnx.checker.ValidationError,
-    onnx.shape_inference.InferenceError,
-    RuntimeError,
-    ValueError,
-    IndexError,
-    OverflowError,
-    MemoryError,
-    DecodeError,
-)
+_NO_DATA = encode_field(TensorField.DATA_LOCATION, EXTERNAL)
 
 
 def load_skeleton(path: Path) -> onnx.ModelProto:
     """The model with the values of its large tensors left out. It is empty if the graph can't be decoded."""
     with open_model_file(path) as file:
-        return _read_skeleton(file)
+        return read_skeleton(file)
 
 
 def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
@@ -82,62 +65,14 @@ def integer_values(tensor: onnx.TensorProto | None) -> list[int] | None:
         return None
 
 
-def known_shapes(graph: onnx.GraphProto) -> dict[str, Shape]:
-    shapes = {name: tuple(tensor.dims) for name, tensor in constants(graph).items()}
-    for part in all_graphs(graph):
-        for value in (*part.input, *part.value_info, *part.output):
-            if value.type.tensor_type.HasField("shape"):
-                axes = value.type.tensor_type.shape.dim
-                shapes[value.name] = tuple(axis.dim_value if axis.HasField("dim_value") else VARIABLE for axis in axes)
-    return shapes
-
-
-def infer_graph(
-    model: onnx.ModelProto, input_shapes: Mapping[str, Shape] | None = None, *, strict: bool = False
-) -> onnx.GraphProto | None:
-    """The graph with the shapes that follow from its inputs, or None if it doesn't hold together.
-
-    With `input_shapes`, the sizes that the file declares are forgotten, and computed sizes are followed too.
-    """
-    trial = onnx.ModelProto()
-    trial.CopyFrom(model)
-    del trial.graph.output[:]  # The checker insists on shapes here, and finding them is the point.
-    if input_shapes is not None:
-        del trial.graph.value_info[:]
-        for value in trial.graph.input:
-            for axis, size in zip(value.type.tensor_type.shape.dim, input_shapes.get(value.name, ()), strict=False):
-                axis.dim_value = size
-    try:
-        onnx.checker.check_model(trial)  # Inference trusts each node to be well formed.
-        return onnx.shape_inference.infer_shapes(trial, strict_mode=strict, data_prop=input_shapes is not None).graph
-    except _GRAPH_ERRORS:
+def shape_of(tensor_type: onnx.TypeProto) -> Shape | None:
+    if not tensor_type.tensor_type.HasField("shape"):
         return None
+    axes = tensor_type.tensor_type.shape.dim
+    return tuple(max(axis.dim_value, VARIABLE) if axis.HasField("dim_value") else VARIABLE for axis in axes)
 
 
-def with_inferred_outputs(signature: Signature, file: BinaryIO) -> Signature:
-    """The signature as ONNX Runtime reports it: a size that inference can fix replaces a variable one."""
-    graph = infer_graph(_read_skeleton(file))
-    if graph is None:
-        return signature
-    names = {tensor.name for tensor in signature.outputs}
-    encoded = (value.SerializeToString() for value in (*graph.input, *graph.value_info) if value.name in names)
-    found = (read_value_info(Span(io.BytesIO(content), 0, len(content))) for content in encoded)
-    inferred = {tensor.name: tensor for tensor in found}
-    outputs = (_merge(tensor, inferred.get(tensor.name, tensor)) for tensor in signature.outputs)
-    return replace(signature, outputs=tuple(outputs))
-
-
-def _merge(declared: ModelTensor, inferred: ModelTensor) -> ModelTensor:
-    if declared.shape is None:
-        return replace(inferred, datatype=declared.datatype or inferred.datatype)
-    if inferred.shape is None or len(inferred.shape) != len(declared.shape):
-        return declared
-    shape = tuple(new if old == VARIABLE else old for old, new in zip(declared.shape, inferred.shape, strict=True))
-    names = tuple(name if size == VARIABLE else "" for name, size in zip(declared.axis_names, shape, strict=True))
-    return replace(declared, shape=shape, axis_names=names)
-
-
-def _read_skeleton(file: BinaryIO) -> onnx.ModelProto:
+def read_skeleton(file: BinaryIO) -> onnx.ModelProto:
     try:
         return onnx.ModelProto.FromString(_rewrite(Span(file, 0, file_size(file)), {ModelField.GRAPH: _strip_graph}))
     except (WireError, DecodeError, RecursionError):
@@ -161,7 +96,7 @@ def _strip_graph(graph: Span) -> bytes:
 
 
 def _strip_node(node: Span) -> bytes:
-    return _rewrite(node, {NodeField.ATTRIBUTE: _strip_attribute})
+    return _rewrite(node, {NodeField.ATTRIBUTE: _strip_attribute}) if may_hold_weights(node) else node.read()
 
 
 def _strip_attribute(attribute: Span) -> bytes:

@@ -8,12 +8,11 @@ import onnx
 from repotool.formats.onnx_graph import (
     all_nodes,
     constants,
-    infer_graph,
     integer_attribute,
     integer_values,
-    known_shapes,
     load_skeleton,
 )
+from repotool.formats.onnx_shapes import GraphShapes
 from repotool.formats.reading import read_signature
 from repotool.formats.signature import ModelFormat
 from repotool.tensors.spec import Shape
@@ -29,6 +28,8 @@ _CARRIERS = {
     **dict.fromkeys(["Concat", "Max"], slice(None)),
     "Where": slice(1, None),
 }
+# What stands between a stored table and its lookup. Inference doesn't reach those in subgraphs or other domains.
+_SHAPE_KEEPERS = ("Cast", "DequantizeLinear", "Identity")
 # ONNX Runtime's fused BERT embedding: the operands that hold ids, and the table of each.
 _FUSED_LOOKUPS = {"EmbedLayerNormalization": {0: 2, 1: 4, 8: 3}, "QEmbedLayerNormalization": {0: 2, 1: 4}}
 _AXIS_ATTRIBUTES = {"Gather": "axis", "GatherElements": "axis", "GatherBlockQuantized": "gather_axis"}
@@ -38,14 +39,15 @@ def index_limits(path: Path) -> dict[str, int]:
     """For each input that reaches a lookup, an exclusive upper bound on its values. No weight is loaded."""
     signature = read_signature(path, ModelFormat.ONNX)
     model = load_skeleton(signature.path)
-    shapes = known_shapes(infer_graph(model) or model.graph)
-    tensors = constants(model.graph)
+    tensors, inferred = constants(model.graph), GraphShapes(model)
+    shapes = {name: tuple(tensor.dims) for name, tensor in tensors.items()}
+    shapes |= {name: shape for name in inferred.types if (shape := inferred.shape(name)) is not None}
     # For each tensor: the inputs whose values it carries, and the most that has been added to them on the way.
     origins = {tensor.name: {tensor.name: 0} for tensor in signature.required_inputs}
     limits: dict[str, int] = {}
     for node in all_nodes(model.graph):
-        if node.op_type == "DequantizeLinear" and node.input and node.output and node.input[0] in shapes:
-            shapes.setdefault(node.output[0], shapes[node.input[0]])  # Inference doesn't know the contrib form.
+        if node.op_type in _SHAPE_KEEPERS and node.input and node.output and node.input[0] in shapes:
+            shapes.setdefault(node.output[0], shapes[node.input[0]])
         for indices, size in _lookups(node, shapes, tensors):
             for name, offset in origins.get(indices, {}).items():
                 if size > max(offset, 0):

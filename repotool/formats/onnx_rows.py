@@ -4,14 +4,8 @@ from collections.abc import Mapping
 
 import onnx
 
-from repotool.formats.onnx_graph import (
-    constants,
-    infer_graph,
-    integer_attribute,
-    integer_values,
-    known_shapes,
-    load_skeleton,
-)
+from repotool.formats.onnx_graph import constants, integer_attribute, integer_values, load_skeleton
+from repotool.formats.onnx_shapes import GraphShapes
 from repotool.formats.signature import Signature
 from repotool.tensors.spec import VARIABLE, Shape
 
@@ -29,22 +23,21 @@ class RowTrial:
 
     def objection(self) -> str:
         """Why rows of several requests can't share a run. Empty if the graph shows no reason."""
-        graph = infer_graph(self._model, self._input_shapes(_ROWS))
-        shapes = known_shapes(graph) if graph else {}
+        shapes = GraphShapes(self._model, self._input_shapes(_ROWS))
         tensors = constants(self._model.graph)
         for node in self._model.graph.node:
             if _mixes_rows(node, shapes, tensors):
-                return f"a {node.op_type} node works along the first axis, so requests would affect each other"
+                return f"its {node.op_type} node works along the first axis, so requests would affect each other"
         selected = _selected_tensors(self._model.graph)
         input_axes = {tensor.axis_name(0) for tensor in self._signature.required_inputs} - {""}
         for output in self._signature.outputs:
-            rows, *others = shapes.get(output.name) or (VARIABLE,)
+            rows, *others = shapes.shape(output.name) or (VARIABLE,)
             if rows not in (VARIABLE, _ROWS) or _ROWS in others:
                 return f"output {output.name!r} does not have one row for each row of the input"
             if rows == VARIABLE and output.name in selected and output.axis_name(0) not in input_axes:
                 return f"the number of rows in output {output.name!r} depends on the data"
-        if not self._accepts(self._input_shapes(_ROWS)) and self._accepts(self._input_shapes(1)):
-            return "the graph has a batch size of 1 built into it"
+        if not shapes.is_consistent and self._first_axis_is_at_fault():
+            return "the graph has one size of the first axis built into it"
         return ""
 
     def ties_first_axes(self) -> bool:
@@ -53,8 +46,14 @@ class RowTrial:
         unequal = {name: (_ROWS + index, *shape[1:]) for index, (name, shape) in enumerate(equal.items())}
         return self._accepts(equal) and not self._accepts(unequal)
 
+    def _first_axis_is_at_fault(self) -> bool:
+        """A trial may also fail on the size that was made up for another axis, or on a node that no size suits."""
+        if any(VARIABLE in (tensor.shape or ())[1:] for tensor in self._signature.required_inputs):
+            return self._accepts(self._input_shapes(1))
+        return GraphShapes(self._model).is_consistent
+
     def _accepts(self, input_shapes: Mapping[str, Shape]) -> bool:
-        return infer_graph(self._model, input_shapes, strict=True) is not None
+        return GraphShapes(self._model, input_shapes).is_consistent
 
     def _input_shapes(self, rows: int) -> dict[str, Shape]:
         return {
@@ -63,24 +62,20 @@ class RowTrial:
         }
 
 
-def _mixes_rows(node: onnx.NodeProto, shapes: Mapping[str, Shape], tensors: Mapping[str, onnx.TensorProto]) -> bool:
-    shape = shapes.get(node.input[0], ()) if node.input else ()
-    second = (
-        integer_values(tensors.get(node.input[1]))
-        if node.op_type in ("ReduceMean", "CumSum") and node.input[1:]
-        else None
-    )
+def _mixes_rows(node: onnx.NodeProto, shapes: GraphShapes, tensors: Mapping[str, onnx.TensorProto]) -> bool:
+    shape = shapes.shape(node.input[0] if node.input else "") or ()
     match node.op_type:
         case "LSTM" | "GRU" | "RNN":
             axes = [integer_attribute(node, "layout", 0)]  # The time axis.
         case "Softmax" | "LogSoftmax":
             axes = [integer_attribute(node, "axis", -1)]
+        case "Gather":
+            axes = [integer_attribute(node, "axis", 0)]
         case "MatMul":
             axes = [-1]
         case "ReduceMean" | "CumSum":
-            axes = second or [
-                axis for attribute in node.attribute if attribute.name == "axes" for axis in attribute.ints
-            ]
+            listed = [axis for attribute in node.attribute if attribute.name == "axes" for axis in attribute.ints]
+            axes = listed or integer_values(tensors.get(node.input[-1] if node.input else "")) or []
         case _:
             axes = []
     return any(-len(shape) <= axis < len(shape) and shape[axis] == _ROWS for axis in axes)

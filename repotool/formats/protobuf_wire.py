@@ -101,7 +101,11 @@ def integers(value: int | Span) -> list[int]:
 def encode_field(number: int, content: int | bytes) -> bytes:
     if isinstance(content, int):
         return _encode_varint(number << 3 | _VARINT) + _encode_varint(content % (1 << 64))
-    return _encode_varint(number << 3 | _LENGTH_DELIMITED) + _encode_varint(len(content)) + content
+    return encode_field_header(number, len(content)) + content
+
+
+def encode_field_header(number: int, size: int) -> bytes:
+    return _encode_varint(number << 3 | _LENGTH_DELIMITED) + _encode_varint(size)
 
 
 def _varint(buffer: bytes, position: int) -> tuple[int, int]:

@@ -1,0 +1,82 @@
+"""What it takes to add a model file to a repository, as a new model or as a new version of one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+from repotool.authoring import versions
+from repotool.authoring.drafting import check_name, draft_from_signature, read_model, require_compiled
+from repotool.authoring.hints import Hints
+from repotool.authoring.layout import Contents, contents_of
+from repotool.authoring.torch_tools import compile_export
+from repotool.errors import RepotoolError
+from repotool.formats.signature import ModelFormat, Signature
+from repotool.validate.model import CONFIG_FILE
+
+
+@dataclass(frozen=True)
+class Addition:
+    source: Path
+    repository: Path
+    name: str
+    hints: Hints
+    version: int | Literal["next"] | None = None  # With a version named, a config that is there is kept.
+    may_compile: bool = False
+    force: bool = False
+
+
+@contextmanager
+def preparing(addition: Addition) -> Iterator[tuple[Contents, list[str]]]:
+    """Yield the files to install, and notes for the user. A compiled package lasts as long as the block."""
+    check_name(addition.name)
+    signature = read_model(addition.source)
+    if not addition.may_compile:
+        require_compiled(signature)
+    folder = addition.repository / addition.name
+    keeps_config = addition.version is not None and (folder / CONFIG_FILE).exists()
+    with TemporaryDirectory() as scratch:
+        package = Path(scratch) / "model.pt2" if signature.format is ModelFormat.TORCH_EXPORT else None
+        contents, notes = (_another_version if keeps_config else _whole_model)(addition, signature, package)
+        if package:
+            notes.append(
+                f"The package is compiled for this machine's {signature.details['device']} and this PyTorch version. "
+                "Triton needs the same."
+            )
+        yield contents, notes
+
+
+def _whole_model(addition: Addition, signature: Signature, package: Path | None) -> tuple[Contents, list[str]]:
+    # The export is drafted from, not the package: it describes every output, and a fault is found before the wait.
+    draft = draft_from_signature(signature, addition.name, addition.hints)
+    if package:
+        compile_export(signature.path, package)
+        draft = replace(draft, files=dict.fromkeys(draft.files, package))
+    folder = addition.repository / addition.name
+    version = versions.next_version(folder, draft.files) if addition.version == "next" else addition.version
+    version = 1 if version is None else version
+    notes = list(draft.notes)
+    if (newest := max(versions.version_numbers(folder), default=0)) > version:
+        notes.append(f"Version {newest} is also there, and Triton serves only the newest.")
+    return contents_of(draft, addition.repository, version), notes
+
+
+def _another_version(addition: Addition, signature: Signature, package: Path | None) -> tuple[Contents, list[str]]:
+    folder = addition.repository / addition.name
+    if addition.hints != Hints():
+        raise RepotoolError(
+            f"A new version keeps {folder / CONFIG_FILE} as it is, so flags that describe a config can't apply.",
+            "Leave them out, and edit the config if it must change.",
+        )
+    config = versions.written_config(folder)
+    if package:
+        compile_export(signature.path, package)
+        signature = read_model(package)
+    files = versions.files_for_config(signature, config)
+    if not addition.force:
+        versions.require_fit(folder, config, files, addition.source)
+    version = addition.version if isinstance(addition.version, int) else versions.next_version(folder, files)
+    note = versions.policy_note(config, folder, version)
+    return {folder / str(version) / place: source for place, source in files.items()}, [note] if note else []

@@ -1,0 +1,1 @@
+"""A model file or a repository, described as JSON and shown as text."""
