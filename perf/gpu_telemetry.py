@@ -145,6 +145,13 @@ class MetricsProbe:
         return values
 
 
+def probe_for(endpoint: Endpoint, metrics_url: str | None) -> GpuProbe | None:
+    """For a server that somebody else started. This machine's GPUs say nothing about a server on another."""
+    if metrics_url:
+        return MetricsProbe(metrics_url, endpoint)
+    return NvmlProbe() if endpoint.host in ("localhost", "::1") or endpoint.host.startswith("127.") else None
+
+
 @contextmanager
 def sampling(probe: GpuProbe | None) -> Iterator[list[GpuSample]]:
     """Yield a list that fills with samples while the block runs."""

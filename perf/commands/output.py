@@ -9,19 +9,12 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from perf.figures import figure
 from perf.measurement import Measurement
 from perf.percentiles import samples_needed
 
 FORMAT_VERSION = 1
 _SHOWN = ("p50", "p95", "p99")
-
-
-def figure(value: float | None, unit: str = "") -> str:
-    """About three significant digits, and a dash for what was not measured."""
-    if value is None:
-        return "-"
-    digits = 0 if value >= 100 else 1 if value >= 10 else 2
-    return f"{value:,.{digits}f} {unit}".rstrip()
 
 
 def as_json(about: dict[str, Any], headline: Measurement, runs: Sequence[Measurement]) -> dict[str, Any]:

@@ -18,9 +18,10 @@ from perf.capacity import find_highest_rate
 from perf.clients import open_client
 from perf.commands import options, output
 from perf.commands.levels import parse_levels
-from perf.endpoint import Endpoint, Tls, parse_endpoint
+from perf.endpoint import Tls, parse_endpoint
+from perf.figures import figure
 from perf.generator.driver import MAX_IN_FLIGHT
-from perf.gpu_telemetry import GpuProbe, MetricsProbe, NvmlProbe
+from perf.gpu_telemetry import probe_for
 from perf.hardware import describe_hardware
 from perf.measurement import Measurement
 from perf.meter import Load, Meter, MeterOptions
@@ -104,7 +105,7 @@ def perf(
     columns = (TextColumn("Measuring"), BarColumn())
     with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
         bar = progress.add_task("", total=1)
-        probe = _gpu_probe(endpoint, metrics_url)
+        probe = probe_for(endpoint, metrics_url)
         settings = MeterOptions(
             processes, sequences, shared_memory, probe, lambda done: progress.update(bar, completed=done)
         )
@@ -137,7 +138,7 @@ def perf(
         stdout.print(f"{model} at {endpoint.address} over {endpoint.protocol}; inputs {workload.description}")
         stdout.print(output.as_text(model, headline, runs), soft_wrap=False)
         if objectives:
-            rate_text = f" at {output.figure(held.offered_rps)} requests/s" if held and held.offered_rps else ""
+            rate_text = f" at {figure(held.offered_rps)} requests/s" if held and held.offered_rps else ""
             stdout.print(f"{' and '.join(map(str, objectives))}: {outcome}{rate_text}.", style="bold")
     if csv:
         write_atomically(csv, to_csv(rows))
@@ -158,13 +159,6 @@ def _loads(template: Load, rate: str | None, concurrency: str | None, has_slo: b
     if any(level != int(level) or level > 10_000 for level in levels):
         raise RepotoolError(f"--concurrency {concurrency} is out of range.", "Use whole numbers up to 10,000.")
     return [replace(template, concurrency=int(level)) for level in levels]
-
-
-def _gpu_probe(endpoint: Endpoint, metrics_url: str | None) -> GpuProbe | None:
-    if metrics_url:
-        return MetricsProbe(metrics_url, endpoint)
-    # This machine's GPUs say nothing about a server on another.
-    return NvmlProbe() if endpoint.host in ("localhost", "::1") or endpoint.host.startswith("127.") else None
 
 
 def _met(run: Measurement, objectives: Sequence[Objective]) -> bool:

@@ -1,0 +1,41 @@
+"""Writing a winner into the user's own configs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from analyzer.result import Best
+from analyzer.search.setting import asks_for_gpu
+from repotool.config import encode_config_text, parse_config, read_config_text, rewrite_config
+from repotool.errors import RepotoolError
+from repotool.files import write_atomically
+from repotool.repository import Model
+
+
+def require_same_device(models: Sequence[Model], on_cpu: bool, flag: str) -> None:
+    """What is best on a CPU says nothing about a GPU."""
+    for model in models:
+        if on_cpu and asks_for_gpu(model.written):
+            raise RepotoolError(
+                f"{model.config_path} asks for a GPU, and {flag} would use figures measured with --device cpu.",
+                "Measure on a GPU, or add --force.",
+            )
+
+
+def apply_best(best: Best, models: Sequence[Model]) -> list[Path]:
+    """Returns the files that changed. Comments stay, and so does the kind of device that each config asks for."""
+    texts = {}
+    for model in models:
+        change, path = best.configs[model.name], model.config_path or model.folder / "config.pbtxt"
+        if (read_config_text(path) if path.exists() else "") != model.text:
+            raise RepotoolError(
+                f"{path} was edited during the analysis, so nothing was applied.", "Merge best/ by hand."
+            )
+        wanted = parse_config(change.text)
+        if asks_for_gpu(model.written):
+            for group, own in zip(wanted.instance_group, model.written.instance_group, strict=True):
+                group.kind, group.gpus[:] = own.kind, own.gpus
+        if wanted != model.written:
+            texts[path] = rewrite_config(model.text, wanted)
+    for path, text in texts.items():
+        write_atomically(path, encode_config_text(text))
+    return list(texts)

@@ -1,0 +1,173 @@
+"""`repotool analyze`: find the config with the highest rate within an SLO."""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import psutil
+import typer
+from typer import Argument, Option
+
+from analyzer.analysis import Experiment, run_analysis
+from analyzer.apply import apply_best, require_same_device
+from analyzer.commands.analyze_options import Options
+from analyzer.commands.progress import showing_progress
+from analyzer.reports.folder import BEST_FOLDER, REPORT_FILE, write_folder
+from analyzer.reports.terminal import render_terminal
+from analyzer.result import Outcome, Result
+from analyzer.search.budget import DEFAULT_BUDGET_S, Budget
+from analyzer.subject import Subject, open_subject
+from analyzer.targets.choice import parse_target
+from perf.commands import options
+from perf.endpoint import Tls
+from repotool.console import stderr, stdout
+from repotool.errors import ExitStatus, RepotoolError
+
+_STATUS = {
+    Outcome.CONFIRMED: ExitStatus.OK,
+    Outcome.NOT_MET: ExitStatus.FAILED,
+    Outcome.UNCONFIRMED: ExitStatus.INCONCLUSIVE,
+}
+_RESULTS_FOLDER = "repotool-results"
+
+
+class Search(StrEnum):
+    GUIDED = "guided"
+    EXHAUSTIVE = "exhaustive"
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+
+
+def analyze(
+    path: Annotated[Path, Argument(metavar="REPO_OR_MODEL_FILE", help="A repository, a model's folder or its file.")],
+    model: Annotated[
+        list[str] | None, Option(help="The model to tune. Several share the device and the traffic.")
+    ] = None,
+    slo_p50: options.SloP50 = None,
+    slo_p95: options.SloP95 = None,
+    slo_p99: options.SloP99 = None,
+    rate: Annotated[float | None, Option(help="Find the cheapest config that carries these requests/s.")] = None,
+    max_gpu_memory: Annotated[str | None, Option(metavar="SIZE", help="Rule out configs that use more.")] = None,
+    share: Annotated[list[str] | None, Option(metavar="NAME=WEIGHT", help="A model's share of the traffic.")] = None,
+    variant: Annotated[list[str] | None, Option(help="Another build of the model, to tune and compare.")] = None,
+    shape: options.Shapes = None,
+    input_data: Annotated[list[str] | None, Option(metavar="[NAME=]FILE", help="Real inputs, as for perf.")] = None,
+    batch_size: options.BatchSize = 1,
+    instances: Annotated[str | None, Option(metavar="1,2", help="Try only these instance counts.")] = None,
+    threads: Annotated[str | None, Option(metavar="1,4", help="Try only these threads per CPU instance.")] = None,
+    max_batch_sizes: Annotated[str | None, Option(metavar="8,32", help="Try only these maximum batches.")] = None,
+    queue_delays: Annotated[str | None, Option(metavar="0,2ms", help="Try only these queue delays.")] = None,
+    preferred_sizes: Annotated[
+        list[str] | None, Option(metavar="4,8|none", help="Try this list of preferred sizes. Repeat it for others.")
+    ] = None,
+    search: Annotated[Search, Option(help="Exhaustive measures the whole grid.")] = Search.GUIDED,
+    budget: Annotated[str | None, Option(metavar="DURATION", help="[default: 2min; none if exhaustive]")] = None,
+    target: Annotated[str, Option(metavar="embedded|triton|URL", help="The server to measure.")] = "embedded",
+    protocol: options.ProtocolOption = None,
+    device: Annotated[Device, Option(help="cpu runs a KIND_GPU repository without a GPU.")] = Device.AUTO,
+    header: options.Headers = None,
+    tls_ca: options.TlsCa = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
+    metrics_url: options.MetricsUrl = None,
+    storage: Annotated[str | None, Option(metavar="URL", help="A PostgreSQL database, to share the study.")] = None,
+    seed: options.Seed = 0,
+    out: Annotated[Path | None, Option(help=f"For the results. [default: {_RESULTS_FOLDER}/MODEL]")] = None,
+    apply: Annotated[bool, Option("--apply", help="Write the winner into your config, keeping comments.")] = False,
+    force: Annotated[bool, Option("--force", help="Use figures from --device cpu for a GPU config.")] = False,
+) -> None:
+    """Find the config that holds the highest rate of independent arrivals within an SLO.
+
+    With no SLO, it finds the highest throughput. An interrupted run resumes when the command is repeated.
+    """
+    started = time.monotonic() - (time.time() - psutil.Process().create_time())  # The budget covers our own start.
+    choice = parse_target(
+        target, protocol, device is Device.CPU, header or [], Tls(tls_ca, tls_cert, tls_key), metrics_url
+    )
+    flags = {
+        "slo_p50": slo_p50,
+        "slo_p95": slo_p95,
+        "slo_p99": slo_p99,
+        "max_gpu_memory": max_gpu_memory,
+        "instances": instances,
+        "threads": threads,
+        "max_batch_sizes": max_batch_sizes,
+        "budget": budget,
+        "queue_delays": queue_delays,
+        "preferred_sizes": preferred_sizes,
+        "shapes": shape,
+        "input_data": input_data,
+    }
+    with tempfile.TemporaryDirectory(prefix="repotool-") as scratch:
+        subjects = _open_subjects(path, model or [], variant or [], Path(scratch))
+        _check_use(subjects, choice.on_cpu and not force, apply, rate)
+        chosen = Options.read(flags, subjects[0].entries[0].folder.parent)
+        out = _choose_out(out, path, subjects[0])
+        seconds, exhaustive = chosen.budget_seconds(), search is Search.EXHAUSTIVE
+        whole = Budget(seconds or DEFAULT_BUDGET_S, limited=bool(seconds) or not exhaustive, started=started)
+        results: list[Result] = []
+        with showing_progress(whole) as observer:
+            for subject in subjects:
+                question = chosen.question([entry.name for entry in subject.entries], share or [], rate)
+                inputs = chosen.inputs(subject.entries, batch_size, seed)
+                part = whole.part(len(subjects) - len(results), is_first=not results)
+                experiment = Experiment(
+                    subject, question, choice, inputs, chosen.narrowing(), exhaustive, part, out, storage, seed
+                )
+                results.append(run_analysis(experiment, observer))
+    result = replace(results[0], variants=results[1:])
+    write_folder(result, out)
+    stdout.print(render_terminal(result), "", soft_wrap=False)
+    for subject, each in zip(subjects, results, strict=True) if apply else ():
+        _apply(subject, each)
+    if result.best:
+        stdout.print(f"Best config: {out / BEST_FOLDER / 'config.pbtxt'}")
+    stdout.print(f"Report: {(out / REPORT_FILE).resolve()}")
+    raise typer.Exit(_STATUS[result.outcome])
+
+
+def _open_subjects(path: Path, names: Sequence[str], variants: Sequence[str], scratch: Path) -> list[Subject]:
+    subjects = [open_subject(path, names, scratch / "0")]
+    for index, variant in enumerate(variants, 1):
+        if subjects[0].from_file or Path(variant).is_file():
+            subjects.append(open_subject(Path(variant), [], scratch / str(index)))
+        else:
+            subjects.append(open_subject(subjects[0].entries[0].folder.parent, [variant], scratch / str(index)))
+    for note in (note for subject in subjects for note in subject.notes):
+        stderr.print(f"note: {note}")
+    return subjects
+
+
+def _check_use(subjects: Sequence[Subject], on_other_device: bool, apply: bool, rate: float | None) -> None:
+    """Refuse before the long work what would be refused after it."""
+    for subject in subjects:
+        if apply and subject.from_file:
+            raise RepotoolError(
+                "--apply needs a repository, and this is a bare model file.",
+                "Make one with `repotool init MODEL_FILE --repo DIR`, and analyze that.",
+            )
+        if apply or rate:
+            require_same_device(subject.models, on_other_device, "--apply" if apply else "--rate")
+
+
+def _choose_out(out: Path | None, path: Path, subject: Subject) -> Path:
+    """Not inside the repository, unless the user says so, since Triton takes every folder there for a model."""
+    folder = subject.entries[0].folder.resolve()
+    inside = next((each for each in (path.resolve(), folder) if Path.cwd().is_relative_to(each)), None)
+    base = folder.parent.parent if inside and not subject.from_file else Path()
+    return out or base / _RESULTS_FOLDER / "+".join(entry.name for entry in subject.entries)
+
+
+def _apply(subject: Subject, result: Result) -> None:
+    if result.best is None or result.outcome is not Outcome.CONFIRMED:
+        stdout.print(f"Nothing was applied to {result.model}, since no config was confirmed.")
+        return
+    for changed in apply_best(result.best, subject.models):
+        stdout.print(f"Applied to {changed}")

@@ -1,0 +1,71 @@
+"""`repotool report` and `repotool compare`: views of saved results."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from analyzer.reports import markdown, terminal
+from analyzer.reports.comparison import comparison
+from analyzer.reports.csv import render_csv
+from analyzer.reports.html import render_html
+from analyzer.result import load_result
+from repotool.console import stdout
+from repotool.errors import RepotoolError
+from repotool.files import write_atomically
+
+SavedResult = Annotated[Path, Argument(help="A result.json, or the folder that holds one.")]
+
+
+class ReportFormat(StrEnum):
+    TEXT = "text"
+    HTML = "html"
+    MARKDOWN = "markdown"
+    CSV = "csv"
+
+
+class CompareFormat(StrEnum):
+    TEXT = "text"
+    MARKDOWN = "markdown"
+
+
+_RENDERERS = {
+    ReportFormat.HTML: render_html,
+    ReportFormat.MARKDOWN: markdown.render_markdown,
+    ReportFormat.CSV: render_csv,
+}
+_SUFFIXES = {".html": ReportFormat.HTML, ".md": ReportFormat.MARKDOWN, ".csv": ReportFormat.CSV}
+
+
+def report(
+    result: SavedResult,
+    output_format: Annotated[ReportFormat | None, Option("--format", help="[default: by -o, else text]")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Write to this file.")] = None,
+) -> None:
+    """Render a saved analysis again."""
+    saved = load_result(result)
+    render = _RENDERERS.get(output_format or _SUFFIXES.get(output.suffix.lower() if output else "", ReportFormat.TEXT))
+    if output and render:
+        write_atomically(output, render(saved))
+    elif output:
+        raise RepotoolError(f"{output} names no format.", "End it in .html, .md or .csv, or give one with --format.")
+    elif render:
+        print(render(saved), end="")
+    else:
+        stdout.print(terminal.render_terminal(saved), soft_wrap=False)
+
+
+def compare(
+    first: SavedResult,
+    second: SavedResult,
+    output_format: Annotated[CompareFormat, Option("--format")] = CompareFormat.TEXT,
+) -> None:
+    """Set two saved analyses side by side, and say where they were not measured alike."""
+    table, differences = comparison(load_result(first), load_result(second), [str(first), str(second)])
+    if output_format is CompareFormat.MARKDOWN:
+        print(markdown.table(table), *map(markdown.escape, differences), sep="\n\n")
+        return
+    stdout.print(terminal.table(table), soft_wrap=False)
+    for difference in differences:
+        stdout.print(difference, style="yellow")

@@ -1,0 +1,38 @@
+"""A result's trials as CSV, one row for each model of each trial."""
+
+from dataclasses import asdict
+
+from analyzer.reports.content import trial_state
+from analyzer.result import Result
+from repotool.spreadsheet import to_csv
+
+_FIGURES = (
+    "max_rate_rps",
+    "throughput_rps",
+    "p95_ms",
+    "mean_batch_size",
+    "gpu_memory_mib",
+    "interpolated_rate_rps",
+    "simulated_rate_rps",
+)
+
+
+def render_csv(result: Result) -> str:
+    return to_csv(
+        [
+            {
+                "analysis": each.model,
+                "trial": trial.number,
+                "origin": trial.origin.value,
+                "best": each.best is not None and each.best.trial == trial.number,
+                "model": name,
+                **asdict(setting),
+                "preferred": " ".join(map(str, setting.preferred)),
+                **{key: getattr(trial, key) for key in _FIGURES},
+                "state": trial_state(trial),
+            }
+            for each in (result, *result.variants)
+            for trial in each.trials
+            for name, setting in trial.settings.items()
+        ]
+    )

@@ -1,0 +1,146 @@
+"""The saved result of an analysis, which every report renders. Whatever was not measured is None."""
+
+import json
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from analyzer.question import Question
+from analyzer.search.setting import Setting
+from perf.hardware import Hardware
+from perf.measurement import Measurement
+from repotool.errors import RepotoolError
+from repotool.files import write_atomically
+
+FORMAT_VERSION = 1
+RESULT_FILE = "result.json"
+
+
+class Origin(StrEnum):
+    """Why a config was measured."""
+
+    OWN = "yours"
+    UNBATCHED = "unbatched"
+    SIMULATOR = "simulator"
+    OPTUNA = "optuna"
+    GRID = "grid"
+
+
+class Outcome(StrEnum):
+    CONFIRMED = "confirmed"
+    UNCONFIRMED = "unconfirmed"
+    NOT_MET = "not_met"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One config. Its figures are those of its best run within the SLO, or of its lightest where none was."""
+
+    number: int
+    origin: Origin
+    settings: dict[str, Setting]
+    runs: list[Measurement]
+    simulated_rate_rps: float | None = None
+    interpolated_rate_rps: float | None = None  # Where its runs put the limit. Trials are ranked by this.
+    max_rate_rps: float | None = None  # The highest that one of its short runs held.
+    throughput_rps: float | None = None
+    p95_ms: float | None = None
+    mean_batch_size: float | None = None
+    gpu_memory_mib: float | None = None
+    failure: str | None = None  # Why it could not be measured.
+    excluded: str | None = None  # Why it may not win.
+
+    @property
+    def score(self) -> float:
+        eligible = self.max_rate_rps and not (self.failure or self.excluded)
+        return (self.interpolated_rate_rps or 0.0) if eligible else 0.0
+
+    @property
+    def simulator_error(self) -> float | None:
+        if not (self.simulated_rate_rps and self.interpolated_rate_rps and self.max_rate_rps):
+            return None
+        return self.simulated_rate_rps / self.interpolated_rate_rps - 1
+
+
+@dataclass(frozen=True)
+class ConfigChange:
+    text: str
+    diff: str  # Against the user's; empty where theirs is the best.
+
+
+@dataclass(frozen=True)
+class Best:
+    trial: int
+    settings: dict[str, Setting]
+    max_rate_rps: float
+    p95_ms: float | None
+    gpu_memory_mib: float | None
+    replicas: int | None  # That the question's rate needs.
+    run: Measurement  # The one that the figures above come from.
+    curve: list[Measurement]  # Every run of this config, by rising rate.
+    configs: dict[str, ConfigChange]
+
+
+@dataclass(frozen=True)
+class Setup:
+    target: str
+    server: str
+    protocol: str
+    device: str
+    hardware: Hardware  # Of the machine that sent the load, which for a local target also served it.
+    inputs: dict[str, str]
+    rows_per_request: int
+
+
+@dataclass(frozen=True)
+class Result:
+    format_version: int
+    repotool_version: str
+    created: str
+    model: str
+    outcome: Outcome
+    best: Best | None
+    question: Question
+    setup: Setup
+    budget_s: float | None
+    elapsed_s: float
+    idle_latency_ms: float | None
+    resumed_trials: int
+    findings: list[str]
+    trials: list[Trial]
+    variants: list["Result"] = field(default_factory=list)
+
+    def trial_from(self, origin: Origin) -> Trial | None:
+        return next((trial for trial in self.trials if trial.origin is origin), None)
+
+
+_ADAPTER = TypeAdapter(Result)
+
+
+def save_result(result: Result, path: Path) -> None:
+    write_atomically(path, _ADAPTER.dump_json(result, indent=1) + b"\n")
+
+
+def load_result(path: Path) -> Result:
+    """`path` is a result file, or the folder that holds one."""
+    path = path / RESULT_FILE if path.is_dir() else path
+    mend = f"Give the {RESULT_FILE} that `repotool analyze` wrote, or its folder."
+    if not path.is_file():
+        raise RepotoolError(f"{path} does not exist.", mend)
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise RepotoolError(f"{path} is not JSON: {error}.", mend) from error
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise RepotoolError(
+            f"{path} has format_version {version}, and this repotool reads {FORMAT_VERSION}.", "Upgrade repotool."
+        )
+    try:
+        return _ADAPTER.validate_python(document)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"])) or "its content"
+        raise RepotoolError(f"{path} is not an analysis ({where}: {fault['msg']}).", mend) from error

@@ -1,0 +1,1 @@
+"""Finding the best config: profile, simulate, measure, confirm."""

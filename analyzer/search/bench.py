@@ -1,0 +1,160 @@
+"""Measuring configs on a target. A config that fails is a failed trial, and the bench is ready for the next."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from analyzer.question import Question
+from analyzer.result import Trial
+from analyzer.search.budget import Budget
+from analyzer.search.profile import Profile, fit_profile
+from analyzer.search.routes import Route
+from analyzer.search.setting import Candidate, Tunable
+from analyzer.targets.base import Target
+from perf.capacity import RATE_MARGIN, RateSearch, climb_concurrency, estimate_rate
+from perf.measurement import Measurement
+from perf.meter import Load, Meter
+from perf.slo import within_limits
+from repotool.config import ModelConfig
+from repotool.errors import RepotoolError
+
+_CONCURRENCY_STEP = 3
+_MOST_CONCURRENCY = 512
+_MOST_PROBES = 4
+_WARM_UP_S = {"cpu": 0.15, "gpu": 1.0}  # A GPU tunes its kernels on the first batches.
+_TIMEOUT_S = 120.0
+
+
+@dataclass
+class Bench:
+    target: Target
+    meter: Meter
+    question: Question
+    tunables: Mapping[str, Tunable]
+    own_configs: Mapping[str, ModelConfig]  # Of every model, each after its callers.
+    routes: Mapping[str, Route]
+    rows: int
+    budget: Budget
+    seed: int
+    deploy_seconds: float = 0.0  # The longest that a change of config has taken.
+    _serving: Candidate | None = None
+
+    @property
+    def device(self) -> str:
+        return "gpu" if any(tunable.on_gpu for tunable in self.tunables.values()) else "cpu"
+
+    def deploy(self, candidate: Candidate, *, afresh: bool = False) -> None:
+        """Serve a candidate and warm up its instances. Raises RepotoolError, with the cause, if that fails."""
+        if candidate == self._serving and not afresh:
+            return
+        started, self._serving = time.monotonic(), None
+        if self.device == "gpu":
+            self.target.free_gpu_memory(thoroughly=afresh)
+        changed = {name: self.tunables[name].config(setting) for name, setting in candidate.items()}
+        self.target.deploy({**self.own_configs, **changed})
+        self._closed_loop(2 * self._most_instances(candidate), _WARM_UP_S[self.device])
+        self._serving = candidate
+        self.deploy_seconds = max(self.deploy_seconds, time.monotonic() - started)
+
+    def profile(self, candidate: Candidate) -> Profile:
+        self.deploy(candidate)
+        most, levels = self._saturating(candidate), [1, 2 * self._most_instances(candidate)]
+        while levels[-1] < most:
+            levels.append(min(most, levels[-1] * _CONCURRENCY_STEP))
+        seconds = self.budget.profile_run
+        limit_ms = max((objective.limit_ms for objective in self.question.objectives), default=math.inf)
+        runs = [self._closed_loop(1, seconds)]
+        runs += climb_concurrency(
+            lambda count: self._closed_loop(count, seconds), levels[1:], min(limit_ms, seconds * 1e3)
+        )
+        instances = {name: self.tunables[name].total_instances(setting) for name, setting in candidate.items()}
+        return fit_profile(candidate, instances, self.routes, runs)
+
+    def measure(self, trial: Trial, idle_ms: float, first_rate: float, probes: int) -> Trial:
+        """The trial with `probes` more runs, and a few more if none has met the SLO. Zero asks for just one run."""
+        runs = list(trial.runs)
+        try:
+            self.deploy(trial.settings)
+            if self.question.objectives:
+                self._probe(self.rate_search(runs, idle_ms), first_rate, len(runs) + probes)
+            else:
+                runs.append(self.saturate(trial.settings, probes * self.budget.probe(first_rate)))
+            if all(run.errors for run in runs):
+                raise self._failure(runs[-1])
+        except RepotoolError as error:
+            self._serving = None
+            return replace(trial, runs=runs, failure=error.cause)
+        return self._with_figures(replace(trial, runs=runs), idle_ms)
+
+    def rate_search(self, runs: list[Measurement], idle_ms: float) -> RateSearch:
+        return RateSearch(self.meter, self.question.objectives, idle_ms, runs=runs)
+
+    def saturate(self, candidate: Candidate, seconds: float) -> Measurement:
+        return self._closed_loop(self._saturating(candidate), seconds * 0.8, warmup=seconds * 0.2)
+
+    def fresh_seeds(self) -> Iterator[int]:
+        """Seeds that no probe has used."""
+        return iter(range(self.seed + 1000, self.seed + 2000))
+
+    def _probe(self, search: RateSearch, rate: float, wanted: int) -> None:
+        while True:
+            if search.runs:
+                # Aim to pass until one run has, since only a rate that was held can be reported.
+                held = any(within_limits(run, search.objectives) for run in search.runs)
+                rate = search.estimate() if held else min(RATE_MARGIN * search.estimate(), *_below(search.runs))
+            # Every config's nth probe has the same seed, so that luck in the arrivals favours none of them.
+            run = search.probe(rate, self.budget.probe(rate), self.seed + len(search.runs))
+            if run.errors and not self.target.client.is_live():
+                raise self._failure(run)
+            held = any(within_limits(run, search.objectives) for run in search.runs)
+            out_of_time = self.budget.left_for("runoff") < self.budget.probe(rate)
+            persist = wanted and not held and len(search.runs) < _MOST_PROBES
+            if out_of_time or (len(search.runs) >= wanted and not persist):
+                return
+
+    def _with_figures(self, trial: Trial, idle_ms: float) -> Trial:
+        objectives = self.question.objectives
+        held = [run for run in trial.runs if within_limits(run, objectives)]
+        shown = max(held, key=rate_of) if held else min(trial.runs, key=rate_of)
+        sizes = [side.mean_batch_size for name, side in shown.server.items() if name in trial.settings]
+        memories = [run.gpu.memory_mib for run in trial.runs if run.gpu and run.gpu.memory_mib is not None]
+        return replace(
+            trial,
+            interpolated_rate_rps=(
+                estimate_rate(trial.runs, objectives, idle_ms)
+                if objectives
+                else sum(run.throughput_rps for run in trial.runs) / len(trial.runs)
+            ),
+            max_rate_rps=rate_of(shown) if held else None,
+            throughput_rps=shown.throughput_rps,
+            p95_ms=shown.latency_ms["p95"],
+            mean_batch_size=max(filter(None, sizes), default=None),
+            gpu_memory_mib=max(memories, default=None),
+        )
+
+    def _closed_loop(self, concurrency: int, seconds: float, warmup: float | None = None) -> Measurement:
+        load = Load(seconds, concurrency=concurrency, warmup=warmup or 0.0, seed=self.seed, timeout=_TIMEOUT_S)
+        run = self.meter.measure(replace(load, abandon_after=_TIMEOUT_S))
+        if run.errors and not run.samples:
+            raise self._failure(run)
+        return run
+
+    def _failure(self, run: Measurement) -> RepotoolError:
+        return RepotoolError(self.target.death_notice() or f"Requests failed: {next(iter(run.error_messages))}")
+
+    def _most_instances(self, candidate: Candidate) -> int:
+        return max(self.tunables[name].total_instances(setting) for name, setting in candidate.items())
+
+    def _saturating(self, candidate: Candidate) -> int:
+        """Enough requests in flight for a full batch on each instance, and another waiting."""
+        batch = max(setting.max_batch_size // self.rows if setting.batching else 1 for setting in candidate.values())
+        return min(_MOST_CONCURRENCY, 2 * self._most_instances(candidate) * batch)
+
+
+def rate_of(run: Measurement) -> float:
+    return run.offered_rps or run.throughput_rps
+
+
+def _below(failed_runs: Sequence[Measurement]) -> list[float]:
+    return [RATE_MARGIN ** len(failed_runs) * rate_of(run) for run in failed_runs]

@@ -1,0 +1,118 @@
+"""What a batch costs at one placement of the models, fitted to a few short closed-loop runs.
+
+The runs use the real requests, with every instance busy. So the costs include the work for each request, and the
+instances' competition with one another, with the server's front end and with the load generator.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from analyzer.search.routes import Route, longest_path
+from analyzer.search.setting import Setting
+from perf.generator.messages import Times
+from perf.measurement import Measurement, ServerSide
+
+_P90_IN_SIGMAS = 1.28
+_MOST_JITTER = 0.3
+
+
+@dataclass(frozen=True)
+class CostCurve:
+    """Milliseconds for a batch, at some mean sizes, which ascend."""
+
+    rows: list[float]
+    milliseconds: list[float]
+
+    def seconds(self, sizes: Iterable[int]) -> Times:
+        rows, costs = np.array(self.rows), np.array(self.milliseconds)
+        # Beyond the sizes measured, follow the slope of their upper half; with one size, assume no gain from batching.
+        near = max(0, int(np.searchsorted(rows, rows[-1] / 2, side="right")) - 1)
+        spread = rows[-1] / rows[near]
+        slope = (costs[-1] - costs[near]) / (rows[-1] - rows[near]) if spread > 1.3 else costs[-1] / rows[-1]
+        wanted = np.fromiter(sizes, float)
+        beyond = np.maximum(0, wanted - rows[-1]) * min(slope, costs[-1] / rows[-1])
+        return np.asarray((np.interp(wanted, rows, costs) + beyond) / 1e3)
+
+
+@dataclass(frozen=True)
+class Profile:
+    settings: dict[str, Setting]
+    costs: dict[str, CostCurve]
+    busy: dict[str, float]  # The share of its time that each model's instances worked, at the highest load.
+    overhead_ms: dict[str, float]  # For each entry, the latency that is neither queueing nor a batch's cost.
+    idle_ms: float
+    jitter: float  # The standard deviation of the logarithm of a batch's cost.
+    peak_rps: float
+
+    @property
+    def busiest_first(self) -> list[str]:
+        return sorted(self.settings, key=lambda name: -self.busy.get(name, 0.0))
+
+
+def fit_profile(
+    settings: Mapping[str, Setting],
+    instances: Mapping[str, int],
+    routes: Mapping[str, Route],
+    runs: Sequence[Measurement],
+) -> Profile:
+    """`runs` are at rising concurrency, the first with one request at a time."""
+    lone, heaviest = runs[0], runs[-1]
+    busy = {
+        name: _executions(side) * _batch_ms(side) / (instances[name] * heaviest.elapsed_s * 1e3)
+        for name, side in heaviest.server.items()
+        if name in settings and side.batches
+    }
+    on_routes = {stop.model for route in routes.values() for stop in route}
+    bottleneck = max(busy.keys() & on_routes, key=busy.__getitem__, default=None)
+    costs = {}
+    for name in busy:
+        points = [
+            _cost_point(run, name, instances[name] if name == bottleneck and run is not lone else None)
+            for run in runs[len(runs) > 1 :]
+            if name in run.server and run.server[name].batches
+        ]
+        rows, milliseconds = zip(*sorted(points), strict=True)
+        costs[name] = CostCurve(list(rows), np.maximum.accumulate(milliseconds).tolist())
+    inside = {name: heaviest.server[name].queue_ms + _request_ms(heaviest.server[name]) for name in busy}
+    median, p90 = lone.latency_ms["p50"] or 0.0, lone.latency_ms["p90"] or 0.0
+    return Profile(
+        settings=dict(settings),
+        costs=costs,
+        busy=busy,
+        overhead_ms={
+            entry: max(0.0, (heaviest.by_model[entry].latency_ms["mean"] or 0.0) - longest_path(route, inside))
+            for entry, route in routes.items()
+        },
+        idle_ms=min(each.latency_ms["p50"] or math.inf for each in lone.by_model.values()),
+        jitter=min(_MOST_JITTER, math.log(p90 / median) / _P90_IN_SIGMAS),
+        peak_rps=max(run.throughput_rps for run in runs),
+    )
+
+
+def _cost_point(run: Measurement, name: str, saturated_instances: int | None) -> tuple[float, float]:
+    side = run.server[name]
+    size = sum(rows * cost.executions for rows, cost in side.batches.items()) / _executions(side)
+    if saturated_instances is None:
+        return size, _batch_ms(side)
+    # The time between a saturated instance's batches is a cost too, and the server's statistics leave it out.
+    batches_per_second = run.throughput_rps * _executions(side) / _requests(run)
+    return size, max(_batch_ms(side), saturated_instances * 1e3 / batches_per_second)
+
+
+def _requests(run: Measurement) -> int:
+    return sum(run.server[entry].requests for entry in run.by_model if entry in run.server)
+
+
+def _executions(side: ServerSide) -> int:
+    return sum(cost.executions for cost in side.batches.values())
+
+
+def _batch_ms(side: ServerSide) -> float:
+    return sum(cost.executions * cost.mean_ms for cost in side.batches.values()) / _executions(side)
+
+
+def _request_ms(side: ServerSide) -> float:
+    return side.input_ms + side.compute_ms + side.output_ms

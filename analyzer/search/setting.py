@@ -1,0 +1,143 @@
+"""The values that a search chooses for a model, and how they are written into its config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from repotool.config import ModelConfig, copy_config, model_config_pb2
+from repotool.repository import Model
+from repotool.units import format_duration
+
+_KIND = model_config_pb2.ModelInstanceGroup
+_THREAD_PARAMETERS = {
+    "onnxruntime": "intra_op_thread_count",
+    "pytorch": "INTRA_OP_THREAD_COUNT",
+    "openvino": "INFERENCE_NUM_THREADS",
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    instances: int  # In each instance group, and on each of its GPUs.
+    threads: int | None  # Of an instance; None leaves that to the backend.
+    max_batch_size: int
+    batching: bool
+    delay_us: int = 0
+    preferred: tuple[int, ...] = ()
+
+    @property
+    def placement(self) -> tuple[int, int | None]:
+        return self.instances, self.threads
+
+    def __str__(self) -> str:
+        parts = [_counted(self.instances, "instance")]
+        if self.threads:
+            parts[0] += f" of {_counted(self.threads, 'thread')}"
+        parts.append(f"max batch {self.max_batch_size}" if self.batching else "batching off")
+        if self.preferred:
+            parts.append(f"preferred {'/'.join(map(str, self.preferred))}")
+        if self.delay_us:
+            parts.append(f"delay {format_duration(self.delay_us / 1e6)}")
+        return ", ".join(parts)
+
+
+# A setting for each model that is tuned.
+Candidate = Mapping[str, Setting]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def describe(candidate: Candidate) -> str:
+    if len(candidate) == 1:
+        return str(*candidate.values())
+    return "; ".join(f"{name}: {setting}" for name, setting in candidate.items())
+
+
+def asks_for_gpu(config: ModelConfig) -> bool:
+    return any(group.kind == _KIND.KIND_GPU or group.gpus for group in config.instance_group)
+
+
+def asks_for_cpu(config: ModelConfig) -> bool:
+    return any(group.kind == _KIND.KIND_CPU for group in config.instance_group)
+
+
+def moved_to_cpu(config: ModelConfig) -> ModelConfig:
+    config = copy_config(config)
+    if not config.HasField("ensemble_scheduling"):
+        for group in config.instance_group or [config.instance_group.add()]:
+            group.kind = _KIND.KIND_CPU
+            group.ClearField("gpus")
+    return config
+
+
+@dataclass(frozen=True)
+class Tunable:
+    """`base` is the user's config, and `served` is the same as the server completed it."""
+
+    model: Model
+    base: ModelConfig
+    served: ModelConfig
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+    @property
+    def on_gpu(self) -> bool:
+        return any(group.kind == _KIND.KIND_GPU for group in self.served.instance_group)
+
+    @property
+    def can_batch(self) -> bool:
+        return bool(self.served.max_batch_size) and not self.served.HasField("sequence_batching")
+
+    @property
+    def thread_parameter(self) -> str | None:
+        return None if self.on_gpu else _THREAD_PARAMETERS.get(self.model.backend)
+
+    @property
+    def own(self) -> Setting:
+        parameter = self.base.parameters.get(self.thread_parameter or "")
+        threads = parameter.string_value if parameter else ""
+        batching = self.can_batch and self.served.HasField("dynamic_batching")
+        return Setting(
+            instances=max([1, *(group.count for group in self.served.instance_group)]),
+            threads=int(threads) or None if threads.isdecimal() else None,
+            max_batch_size=self.served.max_batch_size,
+            batching=batching,
+            delay_us=self.served.dynamic_batching.max_queue_delay_microseconds if batching else 0,
+            preferred=tuple(self.base.dynamic_batching.preferred_batch_size) if batching else (),
+        )
+
+    def total_instances(self, setting: Setting) -> int:
+        return setting.instances * max(1, sum(max(1, len(group.gpus)) for group in self.served.instance_group))
+
+    def config(self, setting: Setting, base: ModelConfig | None = None) -> ModelConfig:
+        """The user's config, or `base`, changed only where `setting` differs from their own."""
+        config, own = copy_config(self.base if base is None else base), self.own
+        if setting.placement != own.placement:
+            self._place(config, setting)
+        if setting.max_batch_size != own.max_batch_size:
+            config.max_batch_size = setting.max_batch_size
+        if setting.batching:
+            config.dynamic_batching.SetInParent()
+            config.dynamic_batching.preferred_batch_size[:] = setting.preferred
+            config.dynamic_batching.max_queue_delay_microseconds = setting.delay_us
+        elif own.batching:
+            config.ClearField("dynamic_batching")
+            if self._completion_adds_batcher:
+                config.dynamic_batching.preferred_batch_size.append(1)  # The nearest that such a model comes to off.
+        return config
+
+    @property
+    def _completion_adds_batcher(self) -> bool:
+        incomplete = not (self.base.HasField("dynamic_batching") and self.base.input and self.base.output)
+        return incomplete or self.model.backend == "tensorrt"
+
+    def _place(self, config: ModelConfig, setting: Setting) -> None:
+        for group in config.instance_group or [config.instance_group.add()]:
+            group.count = setting.instances
+            if group.kind == _KIND.KIND_AUTO:  # A count that was measured on one kind of device must not reach another.
+                group.kind = _KIND.KIND_GPU if self.on_gpu else _KIND.KIND_CPU
+        if self.thread_parameter and setting.threads:
+            config.parameters[self.thread_parameter].string_value = str(setting.threads)

@@ -1,0 +1,150 @@
+"""The cheap half of a search: profile the placements, then simulate every way to batch on each."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from analyzer.search.bench import Bench
+from analyzer.search.choice import complexity, cost
+from analyzer.search.profile import Profile
+from analyzer.search.setting import Candidate, Setting, describe
+from analyzer.search.simulator import Simulator
+from analyzer.search.space import Placement, Space, placed, unbatched
+from repotool.errors import RepotoolError
+
+_WORTHWHILE_GAIN = 1.03
+_AMPLE = 1.5
+_STRAIN_TIE = 1.05
+
+
+def placements_of(candidate: Candidate) -> dict[str, Placement]:
+    return {name: setting.placement for name, setting in candidate.items()}
+
+
+@dataclass
+class Survey:
+    bench: Bench
+    simulator: Simulator
+    spaces: Mapping[str, Space]
+    profiles: list[Profile]
+    on_profile: Callable[[Sequence[Profile]], None]
+    on_status: Callable[[str], None]
+    failures: list[tuple[Candidate, str]] = field(default_factory=list)
+    _predictions: dict[tuple[Setting, ...], float] = field(default_factory=dict)
+    _profile_seconds: float = 0.0
+
+    def run(self) -> None:
+        """Start from the user's placements, and vary one model's at a time, the busiest model first."""
+        own = {name: tunable.own for name, tunable in self.bench.tunables.items()}
+        best = self._profile(placements_of(own))
+        if best is None:
+            raise RepotoolError(f"The config as it stands could not be measured. {self.failures[-1][1]}")
+        varied: set[str] = set()
+        while name := next((name for name in best.busiest_first if name not in varied), None):
+            varied.add(name)
+            allowed = [
+                each for each in self._vary(name, best) if self.spaces[name].allows(unbatched(each.settings[name]))
+            ]
+            best = max(allowed, key=self._promise, default=best)
+
+    def profile_for(self, candidate: Candidate) -> Profile | None:
+        return self._find(placements_of(candidate))
+
+    def predict(self, candidate: Candidate) -> float | None:
+        """None where the candidate's placements have not been profiled."""
+        profile, key = self.profile_for(candidate), tuple(candidate.values())
+        if profile and key not in self._predictions:
+            self._predictions[key] = self.simulator.highest_rate(candidate, profile)
+        return self._predictions.get(key)
+
+    def shortlist(self) -> list[Candidate]:
+        """The best of each placement first, since the simulator is less sure between placements than within one."""
+        self.on_status("Simulating")
+        allowed = [profile for profile in self.profiles if self._is_allowed(profile)]
+        ranked = sorted(map(self._best_batchings, allowed), key=lambda variants: self._rank(variants[0]))
+        return [variants[0] for variants in ranked] + [each for variants in ranked[:1] for each in variants[1:]]
+
+    def _rank(self, candidate: Candidate) -> tuple[object, ...]:
+        rate, wanted = self.predict(candidate) or 0.0, self.bench.question.rate_rps
+        return (0, cost(candidate, self.bench.tunables)) if wanted and rate >= wanted else (1, -rate)
+
+    def _is_allowed(self, profile: Profile) -> bool:
+        return all(self.spaces[name].allows(unbatched(setting)) for name, setting in profile.settings.items())
+
+    def _find(self, placements: Mapping[str, Placement]) -> Profile | None:
+        return next((each for each in self.profiles if placements_of(each.settings) == placements), None)
+
+    def _promise(self, profile: Profile) -> float:
+        return self.predict(profile.settings) or 0.0
+
+    def _vary(self, name: str, start: Profile) -> Iterator[Profile]:
+        wanted = self.bench.question.rate_rps
+        placements = self.spaces[name].placements
+        if wanted:
+            placements = sorted(placements, key=lambda placement: placement[0] * (placement[1] or 1))
+        yield start
+        previous = 0.0
+        for placement in placements:
+            layout = placements_of(start.settings) | {name: placement}
+            if not self._find(layout) and self.bench.budget.left_for("profile") < self._profile_seconds:
+                return
+            profile = self._profile(layout)
+            promise = self._promise(profile) if profile else 0.0
+            if profile:
+                yield profile
+            # Where only the count varies, it is raised for as long as that helps.
+            stalled = placement[1] is None and promise <= _WORTHWHILE_GAIN * previous
+            if self.bench.budget.limited and (stalled or (wanted and promise > _AMPLE * wanted)):
+                return
+            previous = promise
+
+    def _profile(self, placements: Mapping[str, Placement]) -> Profile | None:
+        if known := self._find(placements):
+            return known
+        widest = {name: placed(self._widest(name), placement) for name, placement in placements.items()}
+        own = {name: placed(self.bench.tunables[name].own, placement) for name, placement in placements.items()}
+        for candidate in (widest, own)[: 1 + (widest != own)]:  # The model may not take batches beyond the user's.
+            self.on_status(f"Profiling {describe(candidate)}")
+            started = time.monotonic()
+            try:
+                self.profiles.append(self.bench.profile(candidate))
+            except RepotoolError as error:
+                self.failures.append((candidate, error.cause))
+                continue
+            self._profile_seconds = time.monotonic() - started
+            self.on_profile(self.profiles)
+            return self.profiles[-1]
+        return None
+
+    def _widest(self, name: str) -> Setting:
+        """The setting that forms the largest batches without waiting for them."""
+        return max(
+            self.spaces[name].batchings,
+            key=lambda each: (each.batching, each.max_batch_size, not each.preferred, -each.delay_us),
+        )
+
+    def _best_batchings(self, profile: Profile) -> list[Candidate]:
+        """Each way to batch is simulated once, at the rate that the best so far holds, one model at a time."""
+        variants: list[Candidate] = [profile.settings]
+        for name in reversed(profile.busiest_first):
+            best, profiled = variants[0], profile.settings[name]
+            options = [
+                {**best, name: setting}
+                for setting in self.spaces[name].at(profiled.placement)
+                if setting.max_batch_size <= profiled.max_batch_size or not setting.batching
+            ]
+            variants = self._least_strained(options, profile, 0.95 * (self.predict(best) or 0.0))
+        return variants
+
+    def _least_strained(self, options: Sequence[Candidate], profile: Profile, rate: float) -> list[Candidate]:
+        if self.bench.question.objectives and rate:
+            strains = [self.simulator.strain(option, profile, rate) for option in options]
+        else:
+            strains = [1 / self.simulator.capacity(option, profile) for option in options]
+        tied = _STRAIN_TIE * min(strains)
+        ranks = [
+            (max(strain, tied), complexity(each, self.bench.tunables))
+            for strain, each in zip(strains, options, strict=True)
+        ]
+        simplest, strongest = options[ranks.index(min(ranks))], options[strains.index(min(strains))]
+        return [simplest] if simplest == strongest else [simplest, strongest]

@@ -1,0 +1,178 @@
+"""The measured half of a search: trials, a runoff between the closest, and the winner's confirmation."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from analyzer.result import Origin, Trial
+from analyzer.search.bench import Bench, rate_of
+from analyzer.search.choice import contenders, preference
+from analyzer.search.setting import Candidate, describe
+from analyzer.search.space import unbatched
+from analyzer.search.study import Proposal, Study
+from analyzer.search.survey import Survey
+from perf.capacity import RATE_MARGIN
+from perf.measurement import Measurement
+from repotool.errors import RepotoolError
+
+_PROBES = {True: 2, False: 3}  # By whether the budget limits the search.
+_HOPELESS = 0.75  # Of the best prediction.
+_MOST_IDLE_PROPOSALS = 25
+_MOST_GRID_POINTS = 5000
+_CURVE_LOADS = (0.3, 0.6)
+
+
+@dataclass(frozen=True)
+class Winner:
+    trial: Trial
+    run: Measurement
+    curve: list[Measurement]
+    confirmed: bool
+
+
+@dataclass
+class Sweep:
+    bench: Bench
+    survey: Survey
+    study: Study
+    on_status: Callable[[str], None]
+    on_trial: Callable[[Trial], None]
+
+    @property
+    def idle_ms(self) -> float:
+        return min(profile.idle_ms for profile in self.survey.profiles)
+
+    def run(self, exhaustive: bool) -> tuple[list[Trial], Winner | None]:
+        own = {name: tunable.own for name, tunable in self.bench.tunables.items()}
+        self.study.enqueue(own, Origin.OWN)
+        self.study.enqueue({name: unbatched(setting) for name, setting in own.items()}, Origin.UNBATCHED)
+        reachable = self.idle_ms < max((each.limit_ms for each in self.bench.question.objectives), default=math.inf)
+        promising = [] if not reachable else self._grid() if exhaustive else self._shortlist()
+        for candidate in promising:
+            self.study.enqueue(candidate, Origin.GRID if exhaustive else Origin.SIMULATOR)
+        self._measure(
+            explore=reachable and not exhaustive, probes=_PROBES[self.bench.budget.limited] if reachable else 0
+        )
+        trials = self._runoff(self._numbered_trials())
+        ranked = preference(trials, self.bench.question, self.bench.tunables)
+        winner = self._confirm(ranked[0]) if ranked else None
+        return trials, winner
+
+    def _grid(self) -> list[Candidate]:
+        spaces = self.survey.spaces
+        points = math.prod(len(space.placements) * len(space.batchings) for space in spaces.values())
+        if points > _MOST_GRID_POINTS:
+            raise RepotoolError(
+                f"The grid has {points:,} configs, and the limit is {_MOST_GRID_POINTS:,}.",
+                "Narrow it with --instances, --max-batch-sizes, --queue-delays and --preferred-sizes.",
+            )
+        grid = itertools.product(*(space.settings() for space in spaces.values()))
+        return [dict(zip(spaces, settings, strict=True)) for settings in grid]
+
+    def _shortlist(self) -> list[Candidate]:
+        shortlist = self.survey.shortlist()
+        bar = self._bar(shortlist)
+        return [candidate for candidate in shortlist if (self.survey.predict(candidate) or 0.0) >= bar]
+
+    def _bar(self, candidates: Sequence[Candidate]) -> float:
+        """The prediction below which a config is not worth measuring."""
+        best = max((self.survey.predict(candidate) or 0.0 for candidate in candidates), default=0.0)
+        return _HOPELESS * min(best, self.bench.question.rate_rps or math.inf)
+
+    def _measure(self, explore: bool, probes: int) -> None:
+        """The two baselines are always measured. The queue follows, then Optuna's own proposals, while time lasts."""
+        idle_proposals, trial_seconds = 0, 0.0
+        while self.study.has_queue() or (explore and idle_proposals < _MOST_IDLE_PROPOSALS):
+            in_time = self.bench.budget.left_for("measure") > trial_seconds
+            if not in_time and not self.study.has_queue():
+                return
+            proposal = self.study.ask()
+            if proposal is None or not self._is_worth_measuring(proposal, in_time):
+                idle_proposals += 1
+                if proposal:
+                    self.study.decline(proposal)
+                continue
+            started = time.monotonic()
+            trial = self._measure_one(proposal, probes)
+            self.study.tell(proposal, trial)
+            self.on_trial(trial)
+            idle_proposals, trial_seconds = 0, time.monotonic() - started
+
+    def _is_worth_measuring(self, proposal: Proposal, in_time: bool) -> bool:
+        if proposal.origin in (Origin.OWN, Origin.UNBATCHED):
+            return True
+        if proposal.origin is Origin.SIMULATOR and not any(t.origin is Origin.SIMULATOR for t in self.study.trials()):
+            return self.bench.budget.left_for("runoff") > 0  # The favourite may borrow from the runoff.
+        if proposal.origin is not Origin.OPTUNA or not in_time:
+            return in_time
+        measured = [trial.settings for trial in self.study.trials() if trial.score]
+        predicted = self.survey.predict(proposal.candidate)
+        return bool(predicted) and (predicted or 0.0) >= self._bar(measured)
+
+    def _measure_one(self, proposal: Proposal, probes: int) -> Trial:
+        self.on_status(f"Measuring {describe(proposal.candidate)}")
+        predicted = self.survey.predict(proposal.candidate)
+        trial = Trial(proposal.handle.number, proposal.origin, proposal.candidate, [], predicted)
+        first_rate = RATE_MARGIN * (predicted or 0.0) * self._simulator_correction() or self._blind_guess(proposal)
+        return self._judged(self.bench.measure(trial, self._idle_ms_of(trial), first_rate, probes))
+
+    def _blind_guess(self, proposal: Proposal) -> float:
+        """A first rate for a config that the simulator can't predict, or predicts to fail."""
+        if self.survey.profile_for(proposal.candidate):
+            return 0.2 * 1e3 / self.idle_ms
+        return 0.6 * max(profile.peak_rps for profile in self.survey.profiles)
+
+    def _simulator_correction(self) -> float:
+        errors = [trial.simulator_error for trial in self.study.trials() if trial.simulator_error is not None]
+        return 1 / (1 + statistics.median([0.0, *errors]))
+
+    def _idle_ms_of(self, trial: Trial) -> float:
+        profile = self.survey.profile_for(trial.settings)
+        return profile.idle_ms if profile else self.idle_ms
+
+    def _judged(self, trial: Trial) -> Trial:
+        cap = self.bench.question.max_gpu_memory_mib
+        if not all(self.survey.spaces[name].allows(setting) for name, setting in trial.settings.items()):
+            return replace(trial, excluded="outside the values asked for")
+        if cap and not trial.failure and (trial.gpu_memory_mib is None or trial.gpu_memory_mib > cap):
+            return replace(trial, excluded="over the GPU memory cap" if trial.gpu_memory_mib else "GPU memory unknown")
+        return trial
+
+    def _numbered_trials(self) -> list[Trial]:
+        failed = [Trial(0, Origin.SIMULATOR, dict(each), [], failure=cause) for each, cause in self.survey.failures]
+        return [replace(trial, number=number) for number, trial in enumerate([*self.study.trials(), *failed], 1)]
+
+    def _runoff(self, trials: list[Trial]) -> list[Trial]:
+        """Probe the closest trials again, taking turns, so that a noisy minute favours none of them."""
+        bench = self.bench
+        deadline = time.monotonic() + bench.budget.left_for("runoff")
+        while len(close := contenders(preference(trials, bench.question, bench.tunables))) > 1:
+            trial = min(close, key=lambda each: len(each.runs))
+            if time.monotonic() + bench.deploy_seconds + bench.budget.probe(trial.score) > deadline:
+                break
+            self.on_status(f"Runoff: {describe(trial.settings)}")
+            trials[trial.number - 1] = self._judged(bench.measure(trial, self._idle_ms_of(trial), trial.score, 1))
+        return trials
+
+    def _confirm(self, trial: Trial) -> Winner:
+        bench = self.bench
+        self.on_status(f"Confirming {describe(trial.settings)}")
+        bench.deploy(trial.settings, afresh=True)
+        seconds = bench.budget.left_for("confirm")
+        runs = list(trial.runs)
+        search = bench.rate_search(runs, self._idle_ms_of(trial))
+        if seconds < bench.budget.probe(trial.score):
+            confirmation = None
+        elif bench.question.objectives:
+            confirmation = search.confirm(seconds, bench.fresh_seeds())
+        else:
+            runs.append(bench.saturate(trial.settings, seconds / 2))
+            confirmation = None if runs[-1].errors else runs[-1]
+        run = confirmation or next(each for each in trial.runs if rate_of(each) == trial.max_rate_rps)
+        for load in _CURVE_LOADS if bench.question.objectives else ():
+            if bench.budget.left_for("curve") > (length := bench.budget.probe(load * rate_of(run))):
+                search.probe(load * rate_of(run), length, bench.seed)
+        return Winner(trial, run, sorted(runs, key=rate_of), confirmation is not None)

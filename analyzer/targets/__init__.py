@@ -1,0 +1,1 @@
+"""Servers to experiment on. Each takes configs, and serves them at an endpoint."""

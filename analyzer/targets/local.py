@@ -1,0 +1,132 @@
+"""A server that we start, on a scratch repository: the embedded one, or a `tritonserver` from PATH."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from analyzer.targets.base import Target
+from perf.clients.base import UnreachableError
+from perf.endpoint import Endpoint, Protocol
+from perf.gpu_telemetry import NvmlProbe
+from repotool.config import ModelConfig
+from repotool.errors import MissingDependencyError, RepotoolError
+from repotool.processes import child_environment
+
+_LOOPBACK = "127.0.0.1"
+_START_TIMEOUT_S = 120.0
+_STOP_TIMEOUT_S = 10.0
+_POLL_S = 0.05
+_LOG_LINES_SHOWN = 3
+
+
+class LocalTarget(Target):
+    def __init__(self, kind: str, repository: Path, protocol: Protocol, on_cpu: bool, log: Path) -> None:
+        self._log = log
+        self._process: subprocess.Popen[bytes] | None = None
+        ports = dict(zip(("http", "grpc", "metrics"), _free_ports(3), strict=True))
+        self._command = [
+            *_program(kind, on_cpu),
+            f"--model-repository={repository}",
+            "--model-control-mode=explicit",
+            *(f"--{service}-port={port}" for service, port in ports.items()),
+        ]
+        probe = None if on_cpu else NvmlProbe(lambda: self._process.pid if self._process else None)
+        super().__init__(kind, Endpoint(_LOOPBACK, ports[protocol], protocol), probe)
+
+    def start(self) -> None:
+        """Returns at once; the first `deploy` waits for the server."""
+        with self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "analyzer.targets.tether", *self._command],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                # Python models would otherwise leave __pycache__ in the user's folders, through the links.
+                env=child_environment() | {"PYTHONDONTWRITEBYTECODE": "1"},
+                start_new_session=True,
+            )
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        self._deployed.clear()
+        if process is None:
+            return
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=_STOP_TIMEOUT_S)  # Closing its input tells the tether to end the server.
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def deploy(self, configs: Mapping[str, ModelConfig]) -> None:
+        if self._process is None or self._process.poll() is not None:
+            self.stop()
+            self.start()
+        self._wait_until_live()
+        try:
+            super().deploy(configs)
+        except UnreachableError as error:
+            raise RepotoolError(self.death_notice() or str(error)) from error
+
+    def free_gpu_memory(self, *, thoroughly: bool) -> None:
+        if thoroughly:
+            self.stop()  # Caching allocators give memory back only when their process ends.
+        elif len(self._deployed) == 1 and self.client.is_live():
+            self.client.unload(self._deployed.popitem()[0])
+
+    def death_notice(self) -> str | None:
+        if self._process is None or self.client.is_live():
+            return None
+        try:
+            status = self._process.wait(timeout=1)
+        except subprocess.TimeoutExpired:
+            return None
+        if status == 128 + signal.SIGKILL:
+            return "The server was killed, most likely for lack of memory."
+        last_words = " | ".join(self._log.read_text(errors="replace").strip().splitlines()[-_LOG_LINES_SHOWN:])
+        return f"The server exited with status {status}: {last_words}"
+
+    def _wait_until_live(self) -> None:
+        assert self._process is not None
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        while not self.client.is_live():
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                raise RepotoolError(self.death_notice() or "The server did not start.", f"Its log is {self._log}.")
+            time.sleep(_POLL_S)
+
+
+@contextmanager
+def local_target(kind: str, repository: Path, protocol: Protocol, on_cpu: bool, log: Path) -> Iterator[LocalTarget]:
+    target = LocalTarget(kind, repository, protocol, on_cpu, log)
+    try:
+        log.unlink(missing_ok=True)
+        target.start()
+        yield target
+    finally:
+        target.client.close()
+        target.stop()
+
+
+def _program(kind: str, on_cpu: bool) -> Sequence[str]:
+    if kind == "embedded":
+        return [sys.executable, "-P", "-m", "repotool", "serve", *(["--device", "cpu"] if on_cpu else [])]
+    program = shutil.which("tritonserver")
+    if program is None:
+        raise MissingDependencyError(
+            "--target triton needs tritonserver, which is not on PATH.", "Add it, or use --target embedded."
+        )
+    return [program, *(f"--{service}-address={_LOOPBACK}" for service in ("http", "grpc", "metrics"))]
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as held:  # All at once, so that they differ.
+        sockets = [held.enter_context(socket.create_server((_LOOPBACK, 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in sockets]
