@@ -95,8 +95,8 @@ def _from_fields(fields: dict[str, Any]) -> Sidecar:
         gpu=fields["gpu"],
         compute_capabilities=tuple(map(int, fields["compute_capabilities"])),
         precision=str(fields["precision"]),
-        inputs=tuple(map(_tensor, fields["inputs"])),
-        outputs=tuple(map(_tensor, fields["outputs"])),
+        inputs=tuple(map(tensor_from_json, fields["inputs"])),
+        outputs=tuple(map(tensor_from_json, fields["outputs"])),
         profiles=tuple({name: _range(each) for name, each in profile.items()} for profile in fields["profiles"]),
         sources=tuple(SourceFile(str(source["path"]), source["sha256"]) for source in fields["sources"]),
         fingerprint=fields["fingerprint"],
@@ -106,7 +106,7 @@ def _from_fields(fields: dict[str, Any]) -> Sidecar:
     )
 
 
-def _tensor(fields: dict[str, Any]) -> ModelTensor:
+def tensor_from_json(fields: dict[str, Any]) -> ModelTensor:
     return ModelTensor(str(fields["name"]), DataType(fields["datatype"]), tuple(map(int, fields["shape"])))
 
 

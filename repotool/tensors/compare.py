@@ -15,7 +15,7 @@ class LargestError:
 
 def cosines(expected: Array, actual: Array) -> Array:
     """The cosine of each row. It is NaN where `actual` has a NaN or an infinity that `expected` doesn't."""
-    left, right = (array.reshape(len(array), -1) for array in _comparable(expected, actual))
+    left, right = (array.reshape(len(array), -1) for array in comparable(expected, actual))
     with np.errstate(all="ignore"):
         left_norm, right_norm = np.linalg.norm(left, axis=1), np.linalg.norm(right, axis=1)
         result = np.einsum("ij,ij->i", left, right) / (left_norm * right_norm)
@@ -26,7 +26,7 @@ def cosines(expected: Array, actual: Array) -> Array:
 
 
 def largest_error(expected: Array, actual: Array) -> LargestError:
-    left, right = _comparable(expected, actual)
+    left, right = comparable(expected, actual)
     if not left.size:
         return LargestError(0.0, ())
     with np.errstate(invalid="ignore"):
@@ -40,7 +40,7 @@ def top_k_agreement(expected: Array, actual: Array, k: int = 1) -> Array:
 
     A class that ties with the k-th best of `expected` counts as one of them. A vector with NaN agrees in nothing.
     """
-    left, right = expected.astype(np.float64), actual.astype(np.float64)
+    left, right = np.asarray(expected, np.float64), np.asarray(actual, np.float64)
     k = min(k, left.shape[-1])
     chosen = right.argmax(axis=-1, keepdims=True) if k == 1 else np.argsort(-right, axis=-1, kind="stable")[..., :k]
     least = np.partition(left, -k, axis=-1)[..., [-k]]
@@ -50,11 +50,11 @@ def top_k_agreement(expected: Array, actual: Array, k: int = 1) -> Array:
 
 def count_non_finite(expected: Array, actual: Array) -> int:
     """The NaNs in `actual`, and the infinities that `expected` doesn't have in the same place."""
-    return int(np.count_nonzero(~np.isfinite(_comparable(expected, actual)[1])))
+    return int(np.count_nonzero(~np.isfinite(comparable(expected, actual)[1])))
 
 
-def _comparable(expected: Array, actual: Array) -> tuple[Array, Array]:
+def comparable(expected: Array, actual: Array) -> tuple[Array, Array]:
     """Both in float64, with the infinities that they share, such as masked scores, set to zero."""
-    left, right = expected.astype(np.float64), actual.astype(np.float64)
+    left, right = np.asarray(expected, np.float64), np.asarray(actual, np.float64)
     shared = np.isinf(left) & (left == right)
     return (np.where(shared, 0, left), np.where(shared, 0, right)) if shared.any() else (left, right)

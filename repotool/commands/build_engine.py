@@ -1,0 +1,136 @@
+"""`repotool build-engine`."""
+
+import json
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from repotool.authoring.hints import parse_tensors
+from repotool.commands import engine_options as shared
+from repotool.commands.engine_display import print_quantization, print_refusal, print_verdict, progress_bars
+from repotool.console import stdout
+from repotool.engine.profiles import ShapeOptions, format_profile
+from repotool.engine.settings import Precision, QuantizeSettings
+from repotool.engine.toolchain import choose_toolchain
+from repotool.errors import ExitStatus
+from repotool.formats.reading import read_signature
+from repotool.formats.sidecar import PlanRuntime
+from repotool.units import format_size, parse_size
+
+if TYPE_CHECKING:
+    from repotool.engine.build import BuildOutcome, BuildRequest
+
+FORMAT_VERSION = 1
+_SHAPES = "NAME:D0xD1,..."
+
+
+def build_engine(
+    model: Annotated[Path, typer.Argument(help="ONNX, TorchScript or an exported .pt2. It is never changed.")],
+    repo: Annotated[Path, Option(metavar="DIR", help="The model repository to install into.")],
+    name: Annotated[str | None, Option(help="The model's name [default: MODEL_PRECISION].")] = None,
+    fp8: shared.Fp8 = False,
+    int8: shared.Int8 = False,
+    int4: shared.Int4 = False,
+    fp16: shared.Fp16 = False,
+    bf16: shared.Bf16 = False,
+    fp32: Annotated[bool, Option("--fp32", help="Build the graph as it is. The default.")] = False,
+    calibration: shared.Calibration = None,
+    synthetic: shared.Synthetic = False,
+    runtime: Annotated[PlanRuntime, Option(help="rtx needs no GPU to build.")] = PlanRuntime.TENSORRT,
+    sm: Annotated[list[str] | None, Option(metavar="89", help="The GPU to build for [default: this one].")] = None,
+    min_shapes: Annotated[
+        list[str] | None,
+        Option("--min-shapes", "--minShapes", metavar=_SHAPES, help="With the batch axis, as trtexec."),
+    ] = None,
+    opt_shapes: Annotated[
+        list[str] | None, Option("--opt-shapes", "--optShapes", metavar=_SHAPES, help="The shapes to tune for.")
+    ] = None,
+    max_shapes: Annotated[
+        list[str] | None, Option("--max-shapes", "--maxShapes", metavar=_SHAPES, help="The largest shapes.")
+    ] = None,
+    max_batch_size: Annotated[int | None, Option(min=1, help="[default: the config's, or 32]")] = None,
+    inputs: Annotated[
+        list[str] | None, Option("--input", metavar="NAME:TYPE:DIMS", help="For TorchScript that doesn't record it.")
+    ] = None,
+    workspace: Annotated[str | None, Option(metavar="SIZE", help="Limit a layer's scratch memory, as in 2GiB.")] = None,
+    timing_cache: Annotated[Path | None, Option(metavar="FILE", help="Reuse and update kernel timings.")] = None,
+    max_samples: shared.MaxSamples = QuantizeSettings.max_samples,
+    method: shared.CalibrationMethod = QuantizeSettings.method,
+    percentile: shared.Percentile = QuantizeSettings.percentile,
+    block_size: shared.BlockSize = QuantizeSettings.block_size,
+    min_cosine: shared.MinCosine = None,
+    min_top1: shared.MinTop1 = None,
+    max_error: shared.MaxError = None,
+    min_quantized: shared.MinQuantized = QuantizeSettings.min_quantized,
+    exclude: shared.Exclude = None,
+    classifier: shared.Classifier = None,
+    force: Annotated[bool, Option("--force", help="Add a version even if nothing has changed.")] = False,
+    output_format: shared.Format = shared.OutputFormat.TEXT,
+) -> None:
+    """Build a TensorRT engine and install it with its config, or refuse because the accuracy is gone.
+
+    A rebuild adds a version, unless nothing has changed. Exits 1 if the accuracy gate refuses.
+    """
+    settings = shared.read_settings(locals())
+    from repotool.engine.build import BuildRequest, BuildStatus, build_and_install
+
+    request = BuildRequest(
+        model=read_signature(model),
+        repository=repo,
+        name=name,
+        settings=settings,
+        shapes=ShapeOptions.parse([min_shapes or (), opt_shapes or (), max_shapes or ()], max_batch_size),
+        input_hints=parse_tensors(inputs or (), "--input"),
+        workspace=parse_size(workspace, "--workspace") if workspace else None,
+        timing_cache=timing_cache,
+        force=force,
+        toolchain=choose_toolchain(runtime, sm or (), (settings.precision, settings.base)),
+    )
+    with tempfile.TemporaryDirectory(prefix="repotool-") as folder, progress_bars() as progress:
+        outcome = build_and_install(request, Path(folder), progress)
+    if output_format is shared.OutputFormat.JSON:
+        fields = {"format_version": FORMAT_VERSION, **asdict(outcome), "engine_ran": bool(outcome.engine_check)}
+        print(json.dumps(fields, indent=2, default=str))
+    elif outcome.status is BuildStatus.UNCHANGED:
+        stdout.print(f"Skipped: {outcome.plan} is unchanged and up to date. --force builds it again.")
+    else:
+        _print_checks(outcome)
+        _print_installation(outcome, request)
+    if outcome.status is BuildStatus.REFUSED:
+        print_refusal("nothing was installed")
+        raise typer.Exit(ExitStatus.FAILED)
+
+
+def _print_checks(outcome: "BuildOutcome") -> None:
+    if outcome.quantization:
+        print_quantization(outcome.quantization)
+        stdout.print()
+    if check := outcome.engine_check:
+        stdout.print(f"Accuracy of the engine on {check['samples']} held-out samples:")
+        print_verdict(check)
+        stdout.print(
+            f"A batch of {check['timed_batch_size']} takes {check['engine_ms']:.3g} ms, against "
+            f"{check['source_ms']:.3g} ms for the source in ONNX Runtime on {check['source_device'].upper()}.\n"
+        )
+
+
+def _print_installation(outcome: "BuildOutcome", request: "BuildRequest") -> None:
+    if outcome.plan is None:
+        return
+    toolchain, settings = request.toolchain, request.settings
+    targets = ", ".join(f"SM {capability}" for capability in toolchain.capabilities)
+    size = format_size(outcome.plan.stat().st_size)
+    stdout.print(f"Installed {outcome.plan} ({size}; {toolchain.runtime.label} {toolchain.version}, {targets})")
+    for line in format_profile(outcome.profile):
+        stdout.print(f"  {line}")
+    if not outcome.engine_check:
+        above = " The accuracy above is that of the quantized graph, on the CPU." if outcome.quantization else ""
+        stdout.print(f"The engine has not run: this machine has no such GPU.{above}")
+    if toolchain.runtime is PlanRuntime.RTX:
+        stdout.print("This is a TensorRT-RTX plan. Triton's TensorRT backend is not expected to load it.")
+    if settings.precision.is_quantized and (outcome.quantization or {}).get("base_precision") == Precision.FP32:
+        stdout.print("What is not quantized runs in FP32. Adding --fp16 makes the engine smaller, and usually faster.")

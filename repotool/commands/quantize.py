@@ -1,0 +1,72 @@
+"""`repotool quantize`."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from repotool.commands import engine_options as shared
+from repotool.commands.engine_display import print_quantization, print_refusal, progress_bars
+from repotool.console import stdout
+from repotool.engine.settings import Precision, QuantizeSettings
+from repotool.errors import ExitStatus, RepotoolError
+
+
+def quantize(
+    model: Annotated[Path, typer.Argument(help="An ONNX file. It is never changed.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The file to write [default: MODEL_PRECISION.onnx, here].")
+    ] = None,
+    fp8: shared.Fp8 = False,
+    int8: shared.Int8 = False,
+    int4: shared.Int4 = False,
+    fp16: shared.Fp16 = False,
+    bf16: shared.Bf16 = False,
+    calibration: shared.Calibration = None,
+    synthetic: shared.Synthetic = False,
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="NAME:D1,D2", help="A sample's shape, where the data doesn't give it.")
+    ] = None,
+    max_samples: shared.MaxSamples = QuantizeSettings.max_samples,
+    method: shared.CalibrationMethod = QuantizeSettings.method,
+    percentile: shared.Percentile = QuantizeSettings.percentile,
+    block_size: shared.BlockSize = QuantizeSettings.block_size,
+    min_cosine: shared.MinCosine = None,
+    min_top1: shared.MinTop1 = None,
+    max_error: shared.MaxError = None,
+    min_quantized: shared.MinQuantized = QuantizeSettings.min_quantized,
+    exclude: shared.Exclude = None,
+    classifier: shared.Classifier = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an output file that differs.")] = False,
+    output_format: shared.Format = shared.OutputFormat.TEXT,
+) -> None:
+    """Quantize an ONNX model for TensorRT, and write it only if it stays accurate on held-out samples.
+
+    Needs neither a GPU nor PyTorch. Exits 1 if the accuracy gate refuses.
+    """
+    settings = shared.read_settings(locals())
+    if settings.precision is Precision.FP32:
+        raise RepotoolError("No precision was chosen.", "Give one of --fp8, --int8, --int4, --fp16 and --bf16.")
+    from repotool.engine.output_file import OutputFile
+    from repotool.engine.quantizer import quantize_model
+    from repotool.engine.samples import collect_samples
+    from repotool.engine.source import open_source
+
+    source = open_source(model)
+    target = OutputFile.claim(output or Path(f"{source.path.stem}_{settings.precision}.onnx"), source, settings, force)
+    with tempfile.TemporaryDirectory(prefix="repotool-") as folder, progress_bars() as progress:
+        samples = collect_samples(source, settings, Path(folder))
+        graph, result, _ = quantize_model(source, samples, settings, Path(folder), progress)
+        if result.passed:
+            target.write(graph, result)
+    if output_format is shared.OutputFormat.JSON:
+        print(json.dumps({**result.to_json(), "file": str(target.path) if result.passed else None}, indent=2))
+    else:
+        print_quantization(result.to_json())
+        if result.passed:
+            stdout.print(f"Wrote {target.path}")
+    if not result.passed:
+        print_refusal("nothing was written")
+        raise typer.Exit(ExitStatus.FAILED)

@@ -1,0 +1,1 @@
+"""Calibrating and quantizing ONNX graphs, proving their accuracy, and building TensorRT engines from them."""

@@ -1,0 +1,205 @@
+"""From a model file to an installed engine. Cheap checks come first, and the repository is touched last."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from repotool import __version__
+from repotool.authoring.batch_axis import Batching, choose_batching
+from repotool.authoring.drafting import default_name
+from repotool.authoring.hints import Hints, apply_hints
+from repotool.engine.builder import Builder, EngineTensors
+from repotool.engine.destination import Destination
+from repotool.engine.engine_check import batches_within, check_engine
+from repotool.engine.profiles import KnownShapes, ShapeOptions, choose_profile
+from repotool.engine.progress import Progress
+from repotool.engine.quantizer import open_gate, quantize_model
+from repotool.engine.samples import Samples, collect_samples
+from repotool.engine.settings import Precision, QuantizeSettings
+from repotool.engine.source import Source, model_files, open_source
+from repotool.engine.toolchain import Toolchain
+from repotool.engine.torch_export import export_to_onnx
+from repotool.errors import RepotoolError
+from repotool.files import file_sha256
+from repotool.formats.sidecar import Sidecar, SourceFile
+from repotool.formats.signature import ModelFormat, ModelTensor, Profile, Signature
+from repotool.runtimes.tensorrt import TensorRtRuntime
+from repotool.tensors.spec import VARIABLE, TensorSpec
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    model: Signature
+    repository: Path
+    name: str | None
+    settings: QuantizeSettings
+    toolchain: Toolchain
+    shapes: ShapeOptions
+    input_hints: tuple[TensorSpec, ...] = ()
+    workspace: int | None = None
+    timing_cache: Path | None = None
+    force: bool = False
+
+
+class BuildStatus(StrEnum):
+    INSTALLED = "installed"
+    UNCHANGED = "unchanged"
+    REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class BuildOutcome:
+    status: BuildStatus
+    profile: Profile
+    quantization: Mapping[str, Any] | None = None
+    engine_check: Mapping[str, Any] | None = None
+    plan: Path | None = None
+
+
+def build_and_install(request: BuildRequest, scratch: Path, progress: Progress) -> BuildOutcome:
+    original = request.model
+    source_name = default_name(original.path)
+    name = request.name or f"{source_name}_{request.settings.precision}"
+    destination = Destination.find(request.repository, name, original.path, source_name)
+    hashes = {path: file_sha256(path) for path in model_files(original) if path.is_file()}
+    source, exported = _as_onnx(original, request, scratch)
+    samples = collect_samples(source, request.settings, scratch) if request.settings.calibration else None
+    profile = choose_profile(source, request.shapes, _known_shapes(destination, samples, exported))
+    description = _describe_build(request, profile)
+    fingerprint = hashlib.sha256(json.dumps([description, *hashes.values()], sort_keys=True).encode()).hexdigest()
+    latest = destination.latest_sidecar()
+    if latest and latest.fingerprint == fingerprint and not request.force:
+        plan = destination.plan_path(destination.latest_version)
+        return BuildOutcome(BuildStatus.UNCHANGED, profile, latest.quantization, latest.engine_check, plan)
+
+    builder = Builder(request.toolchain, profile, original.path, request.workspace, request.timing_cache, progress)
+    built = scratch / "model.plan"
+    outcome, tensors = _build_and_check(request, source, samples, builder, built)
+    if tensors is None:
+        return outcome
+    version = destination.latest_version + 1
+    plan = destination.plan_path(version)
+    outputs = tuple(_with_declared_sizes(tensor, source.signature) for tensor in tensors.outputs)
+    signature = Signature(built, ModelFormat.TENSORRT, tensors.inputs, outputs, profiles=(profile,))
+    sidecar = Sidecar(
+        plan_sha256=file_sha256(built),
+        runtime=request.toolchain.runtime,
+        tensorrt_version=request.toolchain.version,
+        gpu=request.toolchain.gpu.name if request.toolchain.gpu else None,
+        compute_capabilities=request.toolchain.capabilities,
+        precision=request.settings.precision,
+        inputs=signature.inputs,
+        outputs=signature.outputs,
+        profiles=signature.profiles,
+        sources=tuple(SourceFile(_relative(path, plan.parent), sha256) for path, sha256 in hashes.items()),
+        fingerprint=fingerprint,
+        quantization=outcome.quantization,
+        engine_check=outcome.engine_check,
+        settings=description,
+    )
+    batching = choose_batching(signature) if source.batched else Batching(0, source.batching.reason)
+    destination.install(signature, batching, sidecar, version, scratch)
+    return replace(outcome, plan=plan)
+
+
+def _build_and_check(
+    request: BuildRequest, source: Source, samples: Samples | None, builder: Builder, plan: Path
+) -> tuple[BuildOutcome, EngineTensors | None]:
+    """No tensors if a gate refuses."""
+    settings, profile, scratch = request.settings, builder.profile, plan.parent
+    if settings.precision is Precision.FP32 and request.toolchain.gpu is None:
+        return BuildOutcome(BuildStatus.INSTALLED, profile), builder.build(source.path, plan)
+    if samples is None:
+        usual = {name: shapes.optimum[source.batched :] for name, shapes in profile.items()}
+        samples = collect_samples(source, replace(settings, shapes=usual), scratch)
+    outcome = BuildOutcome(BuildStatus.REFUSED, profile)
+    if settings.precision is Precision.FP32:
+        onnx, gate = source.path, open_gate(source, samples, settings, scratch, builder.progress)
+    else:
+        builder.check(source.path)
+        graph, result, gate = quantize_model(source, samples, settings, scratch, builder.progress)
+        onnx, outcome = graph.write_beside_spool(), replace(outcome, quantization=result.to_json())
+        if not result.passed:
+            return outcome, None
+    batches = batches_within(profile, gate.held_out) if request.toolchain.gpu else None
+    tensors = builder.build(onnx, plan)
+    if batches:
+        with TensorRtRuntime(plan) as engine:
+            check = check_engine(engine, source.path, gate.judge, batches, settings.thresholds)
+        outcome = replace(outcome, engine_check={**check, "synthetic_data": samples.is_synthetic})
+        if not check["passed"]:
+            return outcome, None
+    return replace(outcome, status=BuildStatus.INSTALLED), tensors
+
+
+def _as_onnx(original: Signature, request: BuildRequest, scratch: Path) -> tuple[Source, Profile]:
+    if original.format is ModelFormat.ONNX:
+        path, bounds = original.path, {}
+    else:
+        path = scratch / "exported" / f"{original.path.stem}.onnx"
+        path.parent.mkdir()
+        described = apply_hints(original, _hints(original, request))
+        bounds = dict(export_to_onnx(described, request.shapes, path))
+    source = open_source(path, request.shapes.max_batch_size)
+    if not source.inputs:
+        raise RepotoolError(f"{original.path} has no inputs.", "Export it again with an example input.")
+    return source, bounds
+
+
+def _hints(original: Signature, request: BuildRequest) -> Hints:
+    """A scripted module records no types or shapes, and the calibration data has both."""
+    data = request.settings.calibration
+    is_silent = any(tensor.datatype is None for tensor in original.required_inputs) and not request.input_hints
+    example = data if is_silent and data and data.suffix.lower() == ".npz" else None
+    return Hints(inputs=request.input_hints, example=example)
+
+
+def _known_shapes(destination: Destination, samples: Samples | None, exported: Profile) -> KnownShapes:
+    """The engine's own config sets the batch size, as the user may have tuned it. Its `dims` may be outdated."""
+    configs = [config for config in (destination.config, destination.source_config) if config is not None]
+    inputs = destination.source_config.input if destination.source_config is not None else ()
+    return KnownShapes(
+        max_batch_size=next((config.max_batch_size for config in configs if config.max_batch_size > 0), 0),
+        configured={each.name: tuple(each.reshape.shape if each.HasField("reshape") else each.dims) for each in inputs},
+        observed=samples.shapes if samples else {},
+        exported=exported,
+    )
+
+
+def _describe_build(request: BuildRequest, profile: Profile) -> dict[str, Any]:
+    """Everything but the source that decides what is built."""
+    toolchain = request.toolchain
+    return {
+        **request.settings.to_json(),
+        "profile": {name: asdict(shapes) for name, shapes in profile.items()},
+        "input_hints": [asdict(spec) for spec in request.input_hints],
+        "workspace": request.workspace,
+        "toolchain": [
+            toolchain.runtime,
+            toolchain.version,
+            toolchain.capabilities,
+            toolchain.gpu and toolchain.gpu.name,
+        ],
+        "repotool": __version__,
+    }
+
+
+def _with_declared_sizes(output: ModelTensor, source: Signature) -> ModelTensor:
+    """The builder may work out a size that the parser left open, and Triton refuses -1 for a size that is fixed."""
+    declared = next((each.shape for each in source.outputs if each.name == output.name), None)
+    if declared is None or output.shape is None or len(declared) != len(output.shape):
+        return output
+    pairs = zip(output.shape[1:], declared[1:], strict=True)
+    return replace(output, shape=(*output.shape[:1], *(other if size == VARIABLE else size for size, other in pairs)))
+
+
+def _relative(path: Path, folder: Path) -> str:
+    try:
+        return Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()
+    except ValueError:  # On Windows, another drive.
+        return path.resolve().as_posix()

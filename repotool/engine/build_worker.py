@@ -1,0 +1,167 @@
+"""The one place that calls TensorRT's builder: a strongly typed path for versions 10 and 11 and for TensorRT-RTX.
+
+It runs as a child of `builder`, reads a job from stdin, and writes one JSON event to a line.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from repotool.errors import RepotoolError
+from repotool.files import write_atomically
+from repotool.formats.tensorrt_plan import describe_tensor
+
+Emit = Callable[..., None]
+_STEPS_WORTH_A_BAR = 20
+
+
+def run_job(job: dict[str, Any], emit: Emit) -> None:
+    trt = importlib.import_module(job["module"])
+    errors: list[str] = []
+    logger = _make_logger(trt, errors)
+    trt.init_libnvinfer_plugins(logger, "")
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)  # It owns the weights, and must outlive the build.
+    if not parser.parse_from_file(job["onnx"]):
+        raise _parser_error([parser.get_error(index) for index in range(parser.num_errors)], errors, job["source"])
+    config = builder.create_builder_config()
+    config.add_optimization_profile(_make_profile(builder, network, job["profile"]))
+    inputs = [_describe(network.get_input(index)) for index in range(network.num_inputs)]
+    outputs = [_describe(network.get_output(index)) for index in range(network.num_outputs)]
+    if job["plan"]:
+        _configure(trt, config, job)
+        config.progress_monitor = monitor = _make_monitor(trt, emit)
+        with _timing_cache(config, job["timing_cache"]):
+            plan = builder.build_serialized_network(network, config)
+            if plan is None:
+                raise RepotoolError(
+                    f"TensorRT could not build {job['source']}: {' '.join(errors[:3]) or 'it gave no reason.'}",
+                    "If it names a shape, check the profile; if memory, raise --workspace or lower --max-shapes.",
+                )
+        del monitor
+        Path(job["plan"]).write_bytes(plan)
+    emit(event="done", inputs=inputs, outputs=outputs)
+
+
+def _make_logger(trt: Any, errors: list[str]) -> Any:
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.ERROR):
+                errors.append(message.strip())
+
+    return Logger()
+
+
+def _make_monitor(trt: Any, emit: Emit) -> Any:
+    totals: dict[str, int] = {}
+
+    def report(phase: str, done: int) -> None:
+        if phase in totals:
+            emit(event="progress", stage=phase, done=done, total=totals[phase])
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+            if parent is None or steps > _STEPS_WORTH_A_BAR:
+                totals[phase] = steps
+            report(phase, 0)
+
+        def step_complete(self, phase: str, step: int) -> bool:
+            report(phase, step)
+            return True
+
+        def phase_finish(self, phase: str) -> None:
+            report(phase, totals.get(phase, 0))
+            totals.pop(phase, None)
+
+    return Monitor()
+
+
+def _parser_error(faults: list[Any], logged: list[str], source: str) -> RepotoolError:
+    lines = []
+    for fault in faults[:5]:
+        where = (
+            f"node {fault.node_name() or fault.node()!r} ({fault.node_operator()})" if fault.node() >= 0 else "graph"
+        )
+        lines.append(f"  {where}: {fault.desc().strip()}")
+    return RepotoolError(
+        f"TensorRT can't read {source}:\n" + "\n".join(lines or logged[:3]),
+        "Export the model without that operator, or serve it with ONNX Runtime (`repotool init`).",
+    )
+
+
+def _make_profile(builder: Any, network: Any, shapes: dict[str, list[list[int]]]) -> Any:
+    profile = builder.create_optimization_profile()
+    for tensor in (network.get_input(index) for index in range(network.num_inputs)):
+        if tensor.is_shape_tensor:
+            raise RepotoolError(
+                f"The values of input {tensor.name!r} decide a shape, and such inputs are not supported.",
+                "Export the model with that value as a constant.",
+            )
+        least, usual, most = shapes[tensor.name]
+        # An engine reports an axis that can't vary as fixed. Fixing it here makes the outputs' shapes follow.
+        shape = [low if low == high else -1 for low, high in zip(least, most, strict=True)]
+        if shape != list(tensor.shape):
+            tensor.shape = shape
+        if -1 in shape:
+            profile.set_shape(tensor.name, least, usual, most)
+    return profile
+
+
+def _configure(trt: Any, config: Any, job: dict[str, Any]) -> None:
+    if job["workspace"] is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, job["workspace"])
+    if hasattr(config, "set_compute_capability"):
+        config.num_compute_capabilities = len(job["capabilities"])
+        for index, capability in enumerate(job["capabilities"]):
+            config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{capability}"), index)
+
+
+@contextlib.contextmanager
+def _timing_cache(config: Any, name: str | None) -> Iterator[None]:
+    if name is None:
+        yield
+        return
+    path = Path(name)
+    cache = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
+    if cache is None or not config.set_timing_cache(cache, ignore_mismatch=False):
+        raise RepotoolError(
+            f"{path} is not a timing cache for this GPU and version of TensorRT.", "Delete it, or name another file."
+        )
+    yield
+    write_atomically(path, bytes(config.get_timing_cache().serialize()))
+
+
+def _describe(tensor: Any) -> dict[str, Any]:
+    described = describe_tensor(tensor.name, tensor.dtype, tensor.shape)
+    if described.unsupported:
+        raise RepotoolError(
+            f"{tensor.name!r} has the type {described.unsupported}, which Triton can't carry.",
+            "Export the model with a cast to an ordinary type.",
+        )
+    return {"name": described.name, "datatype": described.datatype, "shape": described.shape}
+
+
+def main() -> None:
+    events = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Native libraries print too.
+
+    def emit(**event: Any) -> None:
+        try:
+            print(json.dumps(event), file=events, flush=True)
+        except BrokenPipeError:  # The parent was killed.
+            os._exit(1)
+
+    try:
+        run_job(json.load(sys.stdin), emit)
+    except RepotoolError as error:
+        emit(event="error", cause=error.cause, mend=error.mend)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""The model folder that an engine goes into, and the config that it gets there."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from repotool.authoring.batch_axis import Batching
+from repotool.authoring.configs import build_config
+from repotool.authoring.drafting import check_name
+from repotool.authoring.layout import install
+from repotool.config import ModelConfig, parse_config, read_config_text, render_config, rewrite_config
+from repotool.errors import RepotoolError
+from repotool.formats.sidecar import Sidecar, SidecarError, read_sidecar, sidecar_path
+from repotool.formats.signature import Signature
+from repotool.repository import load_model
+from repotool.validate.model import CONFIG_FILE
+
+
+@dataclass(frozen=True)
+class Destination:
+    folder: Path
+    config: ModelConfig | None  # The one that is there already.
+    source_folder: Path | None  # The model folder of the source, if it has one with a config.
+    source_config: ModelConfig | None
+
+    @classmethod
+    def find(cls, repository: Path, name: str, source: Path, source_name: str) -> "Destination":
+        check_name(name)
+        folder = repository / name
+        for path in (folder, *folder.parents):
+            if path.exists() and not path.is_dir():
+                raise RepotoolError(f"{path} is not a folder.", "Give another --repo or --name.")
+        config = _read_config(folder)
+        is_engine = config is None or config.platform == "tensorrt_plan" or config.backend == "tensorrt"
+        holds_others = any(not path.name.startswith("model.plan") for path in folder.glob("[0-9]*/model.*"))
+        if not is_engine or (config is None and holds_others):
+            raise RepotoolError(f"{folder} holds a model that is no TensorRT engine.", "Give another --name.")
+        version_folder = source.absolute().parent
+        home = version_folder.parent if version_folder.name.isdecimal() else repository / source_name
+        source_config = _read_config(home) if home.absolute() != folder.absolute() else None
+        return cls(folder, config, home if source_config is not None else None, source_config)
+
+    @property
+    def latest_version(self) -> int:
+        return max((int(path.name) for path in self.folder.glob("[0-9]*") if path.name.isdecimal()), default=0)
+
+    def plan_path(self, version: int) -> Path:
+        return self.folder / str(version) / ((self.config and self.config.default_model_filename) or "model.plan")
+
+    def latest_sidecar(self) -> Sidecar | None:
+        """None too if the config has gone, since then there is work to do."""
+        try:
+            return read_sidecar(self.plan_path(self.latest_version)) if self.config is not None else None
+        except SidecarError:
+            return None
+
+    def install(self, signature: Signature, batching: Batching, sidecar: Sidecar, version: int, scratch: Path) -> None:
+        """Add `signature.path` as a version, unless Triton would then refuse the model."""
+        plan = self.plan_path(version)
+        config_text, labels = self._config_text(signature, batching)
+        # The last is put in place first: a server that polls must never see the new config without its engine.
+        contents: dict[Path, Path | str] = {self.folder / CONFIG_FILE: config_text, **labels}
+        contents |= {plan: signature.path, sidecar_path(plan): sidecar.to_json()}
+        self._rehearse(contents, scratch / "rehearsal" / self.folder.name)
+        if plan.parent.exists():
+            raise RepotoolError(f"{plan.parent} appeared during the build.", "Run the command again.")
+        install(contents, force=True)
+
+    def _config_text(self, signature: Signature, batching: Batching) -> tuple[str, dict[Path, Path]]:
+        """And the label files that must be copied."""
+        wanted, comments = build_config(signature, self.folder.name, batching)
+        if self.config is not None:
+            text = read_config_text(self.folder / CONFIG_FILE)
+            return rewrite_config(text, _with_tensors_of(parse_config(text), wanted)), {}
+        labels = {}
+        named = (
+            {output.name: output.label_filename for output in self.source_config.output} if self.source_config else {}
+        )
+        for output in wanted.output:
+            filename = named.get(output.name, "")
+            if self.source_folder and filename == Path(filename).name and (self.source_folder / filename).is_file():
+                output.label_filename = filename
+                labels[self.folder / filename] = self.source_folder / filename
+        return render_config(wanted, comments), labels
+
+    def _rehearse(self, contents: dict[Path, Path | str], stage: Path) -> None:
+        """Validate the folder as it would be, in a copy made of links."""
+        if self.folder.exists():
+            shutil.copytree(
+                self.folder, stage, copy_function=lambda old, new: Path(new).symlink_to(Path(old).resolve())
+            )
+        for target, content in contents.items():
+            path = stage / target.relative_to(self.folder)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            if isinstance(content, str):
+                path.write_bytes(content.encode())
+            else:
+                path.symlink_to(content.resolve())
+        if errors := load_model(stage).errors:
+            listed = "".join(f"\n  {error.message}" for error in errors)
+            raise RepotoolError(
+                f"With the new engine, Triton would refuse {self.folder}, so nothing was installed:{listed}",
+                "Mend its config, or give another --name.",
+            )
+
+
+def _read_config(folder: Path) -> ModelConfig | None:
+    path = folder / CONFIG_FILE
+    return parse_config(read_config_text(path), str(path)) if path.is_file() else None
+
+
+def _with_tensors_of(config: ModelConfig, wanted: ModelConfig) -> ModelConfig:
+    """Change only what the engine decides, so that a rebuild keeps the user's tuning."""
+    if config.max_batch_size != wanted.max_batch_size:
+        config.max_batch_size = wanted.max_batch_size
+        preferred = config.dynamic_batching.preferred_batch_size
+        for size in [size for size in preferred if size > wanted.max_batch_size]:
+            preferred.remove(size)
+        if not wanted.max_batch_size:
+            config.ClearField("dynamic_batching")
+    for tensors, wanted_tensors in ((config.input, wanted.input), (config.output, wanted.output)):
+        present = {tensor.name: tensor for tensor in tensors}
+        for tensor in wanted_tensors:
+            if (old := present.get(tensor.name)) is not None:
+                for name in ("data_type", "dims", "reshape"):
+                    old.ClearField(name)
+                tensor.MergeFrom(old)
+        del tensors[:]
+        tensors.extend(wanted_tensors)
+    return config

@@ -1,0 +1,59 @@
+"""The file that `quantize` writes. It carries its own record, so a second run knows it for its own."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from repotool import __version__
+from repotool.engine.graph import Graph
+from repotool.engine.graph_files import data_path, save_graph
+from repotool.engine.result import QuantizationResult
+from repotool.engine.settings import QuantizeSettings
+from repotool.engine.source import Source, model_files
+from repotool.errors import RepotoolError
+from repotool.files import file_sha256
+
+_RECORD_KEY = "repotool.quantization"
+_ORIGIN_KEY = "repotool.origin"
+_TAIL_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    path: Path
+    origin: str  # A hash of the source, the data and the settings.
+
+    @classmethod
+    def claim(cls, path: Path, source: Source, settings: QuantizeSettings, force: bool) -> "OutputFile":
+        """Refuse, before the long work, a path that can't or shouldn't be written."""
+        sources = model_files(source.signature)
+        read = [*sources, *filter(None, [settings.calibration])]
+        for target in (path, data_path(path)):
+            if target.is_file() and any(each.exists() and target.samefile(each) for each in read):
+                raise RepotoolError(f"{target} is an input of this command, and is never changed.", "Give another -o.")
+        if path.is_dir() or any(parent.is_file() for parent in path.parents):
+            raise RepotoolError(f"{path} can't be a file: it is a folder, or lies in a file.", "Give another -o.")
+        facts = [__version__, settings.to_json(), *map(file_sha256, sources)]
+        origin = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+        if path.exists() and not force and origin.encode() not in _tail(path):
+            raise RepotoolError(
+                f"{path} already exists, and was not made from this model, data and settings.",
+                "Give another -o, or --force to replace it.",
+            )
+        return cls(path, origin)
+
+    def write(self, graph: Graph, result: QuantizationResult) -> None:
+        graph = graph.copy()
+        kept = {entry.key: entry.value for entry in graph.model.metadata_props}
+        del graph.model.metadata_props[:]
+        for key, value in (kept | {_RECORD_KEY: json.dumps(result.to_json()), _ORIGIN_KEY: self.origin}).items():
+            graph.model.metadata_props.add(key=key, value=value)
+        save_graph(graph, self.path)
+
+
+def _tail(path: Path) -> bytes:
+    """protobuf writes the metadata after the graph."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+        return file.read()

@@ -1,0 +1,159 @@
+"""Writing quantization into a graph, as the QuantizeLinear and DequantizeLinear nodes that TensorRT fuses.
+
+Each layer is quantized once, into a patch. Graphs with any choice of layers are then cheap to put together.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from repotool.engine.calibration import Observation
+from repotool.engine.graph import Graph, copy_node, make_node
+from repotool.engine.layers import Layer
+from repotool.engine.progress import Progress
+from repotool.engine.rounding import GRIDS, error_feedback, round_weights
+from repotool.engine.scales import ActivationScale, scale_blocks, scale_convolution_input, scale_product_input
+from repotool.engine.settings import Precision, QuantizeSettings
+from repotool.tensors.wire import Array
+
+
+@dataclass
+class Patch:
+    """The nodes that take a layer's place, and their constants."""
+
+    graph: Graph
+    nodes: list[NodeProto] = field(default_factory=list)
+    tensors: list[TensorProto] = field(default_factory=list)
+
+    def constant(self, name: str, array: Array) -> str:
+        self.tensors.append(self.graph.tensor(name, array))
+        return name
+
+    def node(self, op_type: str, inputs: Sequence[str], output: str, **attributes: int) -> str:
+        self.nodes.append(make_node(op_type, inputs, output, **attributes))
+        return output
+
+
+def obstacle(layer: Layer, settings: QuantizeSettings) -> str:
+    """Why a layer can't take this precision, if it can't."""
+    if layer.obstacle or settings.precision is not Precision.INT4:
+        return layer.obstacle
+    if layer.is_convolution:
+        return "TensorRT has no INT4 convolution"
+    if layer.depth % settings.block_size:
+        return f"its {layer.depth} inputs don't divide into blocks of {settings.block_size}"
+    return ""
+
+
+def siblings(layers: Sequence[Layer]) -> list[list[Layer]]:
+    """Layers that read one tensor, such as query, key and value. They share its quantizer, so TensorRT merges them."""
+    families = defaultdict(list)
+    for layer in layers:
+        families[layer.activation, layer.is_convolution].append(layer)
+    return list(families.values())
+
+
+def make_patches(
+    graph: Graph, observations: Mapping[Layer, Observation], settings: QuantizeSettings, progress: Progress
+) -> dict[Layer, Patch]:
+    patches = {}
+    for family in progress.track(siblings(list(observations)), "Rounding weights"):
+        matrices = [layer.matrix(graph) for layer in family]
+        activation = _scale_activation(family[0], observations[family[0]], matrices, settings)
+        shared = Patch(graph)
+        quantized_input = _quantize_activation(shared, family[0], activation, settings.precision)
+        feedback = None
+        for layer, matrix in zip(family, matrices, strict=True):
+            rows = observations[layer].rows
+            if feedback is None or layer.is_convolution:
+                feedback = error_feedback(activation.prepare(rows) if activation else rows, layer.groups)
+            patches[layer] = patch = Patch(graph, list(shared.nodes), list(shared.tensors))
+            weight, drift = _quantize_weight(patch, layer, matrix, rows, activation, feedback, settings)
+            _apply_layer(patch, layer, quantized_input, weight, drift)
+    return patches
+
+
+def apply_patches(graph: Graph, patches: Mapping[Layer, Patch], layers: Collection[Layer]) -> Graph:
+    by_output = {layer.node.output[0]: patches[layer] for layer in layers}
+    nodes: dict[str, NodeProto] = {}  # By output, so that a shared quantizer or a replaced Add appears once.
+    for original in graph.body.node:
+        patch = by_output.get(original.output[0])
+        for node in patch.nodes if patch else [original]:
+            nodes.setdefault(" ".join(node.output), node)
+    return graph.rewritten(list(nodes.values()), (tensor for patch in by_output.values() for tensor in patch.tensors))
+
+
+def _scale_activation(
+    layer: Layer, observation: Observation, matrices: list[Array], settings: QuantizeSettings
+) -> ActivationScale | None:
+    if settings.precision is Precision.INT4:
+        return None
+    grid = GRIDS[settings.precision]
+    if layer.is_convolution:
+        return scale_convolution_input(observation, grid, settings)
+    return scale_product_input(observation, np.concatenate(matrices, axis=2)[0], grid, settings)
+
+
+def _quantize_activation(patch: Patch, layer: Layer, activation: ActivationScale | None, precision: Precision) -> str:
+    value, prefix = layer.activation, f"{layer.node.output[0]}/input"
+    if activation is None:
+        return value
+    if activation.shift is not None:
+        value = patch.node("Sub", [value, patch.constant(f"{prefix}_shift", activation.shift)], f"{prefix}_centred")
+    if activation.factor is not None:
+        value = patch.node("Mul", [value, patch.constant(f"{prefix}_factor", activation.factor)], f"{prefix}_smoothed")
+    scale = patch.constant(f"{prefix}_scale", activation.scale)
+    zero = patch.constant(f"{prefix}_zero", np.zeros((), GRIDS[precision].dtype))
+    value = patch.node("QuantizeLinear", [value, scale, zero], f"{prefix}_quantized")
+    return patch.node("DequantizeLinear", [value, scale, zero], f"{prefix}_dequantized")
+
+
+def _quantize_weight(
+    patch: Patch,
+    layer: Layer,
+    matrix: Array,
+    rows: Array,
+    activation: ActivationScale | None,
+    feedback: Array,
+    settings: QuantizeSettings,
+) -> tuple[str, Array]:
+    """The name of the dequantized weight, and what the bias must add for the output's mean to stay as it was."""
+    grid, prefix = GRIDS[settings.precision], f"{layer.node.output[0]}/weight"
+    mean = rows.mean(axis=0)
+    wanted_mean = mean.reshape(layer.groups, 1, -1) @ matrix
+    if activation is None:
+        scales = scale_blocks(matrix, rows, grid, settings.block_size, settings.base)
+        steps = scales.repeat(settings.block_size, axis=1)
+        stored_scales = scales[0] if layer.output_axis == 1 else scales[0].T
+        attributes = {"axis": 1 - layer.output_axis, "block_size": settings.block_size}
+    else:
+        mean = activation.prepare(mean)
+        matrix = matrix if activation.factor is None else matrix / activation.factor[:, np.newaxis]
+        steps = grid.scale_for(np.abs(matrix).max(axis=1, keepdims=True), settings.base)
+        stored_scales, attributes = steps.ravel(), {"axis": layer.output_axis}
+    codes = round_weights(matrix, steps, grid, feedback)
+    inputs = [
+        patch.constant(f"{prefix}_quantized", layer.as_weight(codes).astype(grid.dtype)),
+        patch.constant(f"{prefix}_scale", stored_scales),
+    ]
+    if activation is not None:
+        inputs.append(patch.constant(f"{prefix}_zero", np.zeros(stored_scales.shape, grid.dtype)))
+    drift = wanted_mean - mean.reshape(layer.groups, 1, -1) @ (codes * steps)
+    return patch.node("DequantizeLinear", inputs, f"{prefix}_dequantized", **attributes), drift.ravel()
+
+
+def _apply_layer(patch: Patch, layer: Layer, activation: str, weight: str, drift: Array) -> None:
+    node, output = layer.node, layer.node.output[0]
+    values = drift if layer.bias is None else drift + layer.bias.load(patch.graph)
+    has_other_bias = layer.bias is None and any(node.input[2:])
+    if node.op_type != "MatMul" and not has_other_bias:
+        bias = patch.constant(f"{output}/corrected_bias", values)
+        patch.nodes.append(copy_node(node, [activation, weight, bias], [output]))
+        return
+    spatial_axes = [1] * (len(layer.weight.shape) - 2)
+    bias = patch.constant(f"{output}/corrected_bias", values.reshape(-1, *spatial_axes))
+    patch.nodes.append(copy_node(node, [activation, weight, *node.input[2:]], [f"{output}/product"]))
+    patch.node("Add", [f"{output}/product", bias], output if layer.bias_node is None else layer.bias_node.output[0])

@@ -1,0 +1,157 @@
+"""From an ONNX file and samples to a graph of lower precision, with the gate's verdict on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from onnx import TensorProto
+
+from repotool.engine import qdq
+from repotool.engine.accuracy import Accuracy, Judge
+from repotool.engine.graph import Graph, nested_graphs
+from repotool.engine.graph_files import load_graph, stored_size, upgrade_opset
+from repotool.engine.half import HALF_TYPES, soften_masks
+from repotool.engine.layers import Layer, find_layers
+from repotool.engine.outputs import find_classifiers
+from repotool.engine.progress import Progress
+from repotool.engine.result import FloatLayer, QuantizationResult
+from repotool.engine.samples import Batch, Samples, SampleSets, count_samples
+from repotool.engine.search import choose_layers
+from repotool.engine.settings import Precision, QuantizeSettings
+from repotool.engine.source import Source, model_files
+from repotool.engine.spool import Spool
+from repotool.engine.variants import Variants
+from repotool.engine.widen import HALVES, Widener
+from repotool.errors import RepotoolError
+from repotool.runtimes.base import Runtime
+
+_QDQ_OPSET = 21
+_QUANTIZED_OPS = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "MatMulNBits", "QLinearConv"}
+
+
+@dataclass(frozen=True)
+class Gate:
+    """What an engine can be put to afterwards."""
+
+    judge: Judge
+    held_out: list[Batch]
+
+
+def quantize_model(
+    source: Source, samples: Samples, settings: QuantizeSettings, scratch: Path, progress: Progress
+) -> tuple[Graph, QuantizationResult, Gate]:
+    """The graph and the gate last as long as the scratch folder."""
+    original = load_graph(source.path, scratch)
+    _refuse_quantized(original, source.path)
+    own_type = _own_float_type(original)
+    if settings.base is Precision.FP32:
+        settings = replace(settings, base=own_type)
+    widened = original if own_type is Precision.FP32 else Widener().widen(original, rounding=False)
+    graph = _prepare(widened, settings, source.path)
+    layers = find_layers(graph)
+    reasons = _reasons_to_leave(layers, settings, source.path)
+    candidates = [layer for layer in layers if layer not in reasons]
+    classifiers = find_classifiers(original, settings.classifiers)
+    sets = samples.deal(counts_answers=bool(classifiers))
+    # The reference is the graph as it came, so that the gate also covers the change of opset.
+    judge = _make_judge(widened, classifiers, progress)
+    variants = Variants(graph, layers, candidates, sets.calibration, settings, progress)
+    trials = _Trials(variants, judge)
+    total = sum(layer.weight_count for layer in layers)
+    chosen = choose_layers(qdq.siblings(candidates), total, trials.run, sets, settings, progress)
+    accuracy = trials.run(chosen, sets.held_out, "Checking held-out samples")
+    final, converted = variants.render(chosen)
+    reasons |= dict.fromkeys({*candidates} - {*chosen}, "sensitive")
+    reasons |= dict.fromkeys({*chosen} - {*converted}, "needs the range of FP32")
+    result = QuantizationResult(
+        settings=settings,
+        is_synthetic=samples.is_synthetic,
+        sample_counts=_sample_counts(sets),
+        accuracy=accuracy,
+        layer_count=len(layers),
+        weight_count=total,
+        float_layers=tuple(
+            FloatLayer(each.name, each.weight_count, reasons[each]) for each in layers if each in reasons
+        ),
+        source_bytes=sum(path.stat().st_size for path in model_files(source.signature)),
+        result_bytes=stored_size(final),
+    )
+    return final, result, Gate(judge, sets.held_out)
+
+
+def open_gate(source: Source, samples: Samples, settings: QuantizeSettings, scratch: Path, progress: Progress) -> Gate:
+    """For an engine that is built from the graph as it is."""
+    graph = load_graph(source.path, scratch)
+    classifiers = find_classifiers(graph, settings.classifiers)
+    judge = _make_judge(Widener().widen(graph, rounding=False), classifiers, progress)
+    return Gate(judge, samples.deal(counts_answers=False).held_out)
+
+
+def _make_judge(original: Graph, classifiers: frozenset[str], progress: Progress) -> Judge:
+    return Judge(original.open(), classifiers, Spool(original.spool.path.with_name("outputs.bin")), progress)
+
+
+class _Trials:
+    """Keeps the last variant loaded, since the gate often runs the one that was just tried."""
+
+    def __init__(self, variants: Variants, judge: Judge) -> None:
+        self._variants, self._judge = variants, judge
+        self._layers: list[Layer] = []
+        self._runtime: Runtime | None = None
+
+    def run(self, layers: Sequence[Layer], batches: Sequence[Batch], stage: str) -> Accuracy:
+        if self._runtime is None or list(layers) != self._layers:
+            self._layers, self._runtime = list(layers), None  # So that two are never in memory together.
+            self._runtime = self._variants.open(self._variants.render(layers)[0])
+        return self._judge.measure(self._runtime, batches, stage)
+
+
+def _sample_counts(sets: SampleSets) -> dict[str, int]:
+    return {name: count_samples(batches) for name, batches in vars(sets).items()}
+
+
+def _refuse_quantized(graph: Graph, path: Path) -> None:
+    found = _QUANTIZED_OPS.intersection(node.op_type for body in nested_graphs(graph.body) for node in body.node)
+    if found:
+        raise RepotoolError(
+            f"{path} is quantized already: it has {min(found)} nodes.",
+            "Start from the float model, or give this one to build-engine with no precision flag.",
+        )
+
+
+def _own_float_type(graph: Graph) -> Precision:
+    """The type that most of the weights have."""
+    counts: dict[int, int] = dict.fromkeys((TensorProto.FLOAT, *HALVES), 0)
+    for tensor in graph.body.initializer:
+        if tensor.data_type in counts:
+            counts[tensor.data_type] += len(tensor.dims) > 1 and tensor.dims[0] * tensor.dims[1]
+    names = {half.element_type: precision for precision, half in HALF_TYPES.items()}
+    return names.get(max(counts, key=counts.__getitem__), Precision.FP32)
+
+
+def _prepare(graph: Graph, settings: QuantizeSettings, path: Path) -> Graph:
+    half = HALF_TYPES.get(settings.base)
+    opset = max(_QDQ_OPSET * settings.precision.is_quantized, half.opset if half else 0)
+    graph = upgrade_opset(graph, opset, path)
+    return soften_masks(graph, half) if half else graph
+
+
+def _reasons_to_leave(layers: list[Layer], settings: QuantizeSettings, path: Path) -> dict[Layer, str]:
+    reasons = {}
+    if settings.precision.is_quantized:
+        reasons = {layer: reason for layer in layers if (reason := qdq.obstacle(layer, settings))}
+    for pattern in settings.exclude:
+        matches = [layer for layer in layers if layer.name == pattern or fnmatchcase(layer.name, pattern)]
+        if not matches:
+            examples = ", ".join(layer.name for layer in layers[:3])
+            raise RepotoolError(
+                f"--exclude {pattern!r} matches no layer.", f"Use * as a wildcard; layers: {examples}..."
+            )
+        reasons |= dict.fromkeys(matches, "excluded")
+    if settings.precision.is_quantized and len(reasons) == len(layers):
+        why = "; ".join(dict.fromkeys(reasons.values())) or "it has no MatMul, Gemm or Conv with a weight"
+        raise RepotoolError(
+            f"No layer of {path} can be quantized to {settings.precision.label}: {why}.", "Try another precision."
+        )
+    return reasons

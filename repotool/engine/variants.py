@@ -1,0 +1,54 @@
+"""The source graph at the wanted precision, with any choice of layers left in float."""
+
+from collections.abc import Collection, Sequence
+
+from repotool.engine.calibration import observe
+from repotool.engine.graph import Graph
+from repotool.engine.half import HALF_TYPES, HalfConverter, find_overflows
+from repotool.engine.layers import Layer
+from repotool.engine.progress import Progress
+from repotool.engine.qdq import apply_patches, make_patches
+from repotool.engine.samples import Batch
+from repotool.engine.settings import QuantizeSettings
+from repotool.engine.widen import Widener
+from repotool.runtimes.base import Runtime
+
+
+class Variants:
+    """The constructor calibrates."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        layers: Sequence[Layer],
+        candidates: Sequence[Layer],
+        batches: Sequence[Batch],
+        settings: QuantizeSettings,
+        progress: Progress,
+    ) -> None:
+        self._graph, self._layers = graph, layers
+        self._patches = {}
+        if settings.precision.is_quantized:
+            self._patches = make_patches(graph, observe(graph, candidates, batches, progress), settings, progress)
+        self._converter = None
+        self._widener = Widener()
+        if half := HALF_TYPES.get(settings.base):
+            quantized = apply_patches(graph, self._patches, self._patches)
+            overflows = find_overflows(quantized, half, batches, progress)
+            # A layer left in float has its own product, under another name.
+            overflows |= {name.removesuffix("/product") for name in overflows}
+            self._converter = HalfConverter(half, overflows)
+
+    def render(self, chosen: Collection[Layer]) -> tuple[Graph, list[Layer]]:
+        """The graph, and those of the chosen layers that did take the precision."""
+        graph = apply_patches(self._graph, self._patches, chosen) if self._patches else self._graph
+        if self._converter is None:
+            return graph, list(chosen)
+        if self._patches:
+            return self._converter.convert(graph)[0], list(chosen)
+        graph, converted = self._converter.convert(graph, {each.node.output[0] for each in {*self._layers} - {*chosen}})
+        return graph, [layer for layer in chosen if layer.node.output[0] in converted]
+
+    def open(self, graph: Graph) -> Runtime:
+        """A runtime that rounds wherever a GPU would."""
+        return (self._widener.widen(graph, rounding=True) if self._converter else graph).open()
