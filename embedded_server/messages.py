@@ -1,6 +1,6 @@
 """A request and its responses, as frontends, schedulers and backends pass them on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from embedded_server.errors import ServerError
@@ -17,6 +17,14 @@ class Response:
     error: ServerError | None = None
     final: bool = True  # Only a decoupled model sends others. Its last may be empty: no outputs and no error.
     parameters: Parameters | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.outputs and self.error is None
+
+
+def discard(response: Response) -> None:
+    """The `respond` of a request that nobody waits for."""
 
 
 @dataclass(slots=True, eq=False)
@@ -41,8 +49,10 @@ class Request:
 
     # Set by the server.
     rows: int = 1  # The length of the batch axis; 1 for a model without one.
+    shape_key: Hashable = None  # Equal for requests that can share a batch.
     size_bytes: int = 0
     queued_ns: int = 0
+    compute_ns: tuple[int, int, int] = (0, 0, 0)  # Input, inference and output, of the batch that it ran in.
     cancelled: bool = False
     on_cancel: Callable[[], None] | None = None  # Set by whoever holds the request. Must not block.
 

@@ -1,0 +1,47 @@
+"""From a config's instance groups to the instances that this machine will run."""
+
+from typing import Any
+
+from embedded_server.backends.interface import Placement
+from embedded_server.options import Device
+from repotool.config import copy_config, model_config_pb2, with_instance_groups
+from repotool.errors import RepotoolError
+
+_Group = model_config_pb2.ModelInstanceGroup
+
+
+def place_groups(config: Any, device: Device, gpu_count: int) -> Any:
+    """The config with each group's name, kind, count and GPUs filled in."""
+    if device is Device.CPU:
+        config = copy_config(config)
+        for group in config.instance_group:
+            if group.kind == _Group.KIND_GPU:  # As many instances as the named GPUs, or else one GPU, would hold.
+                group.kind, group.count = _Group.KIND_CPU, max(1, group.count) * max(1, len(group.gpus))
+                group.ClearField("gpus")
+    config = with_instance_groups(config, range(gpu_count))
+    for group in config.instance_group:
+        if group.kind == _Group.KIND_GPU and not gpu_count:
+            raise RepotoolError(
+                f"instance group {group.name} of model {config.name} has kind KIND_GPU but no GPUs are available.",
+                "Serve it with --device cpu.",
+            )
+        if group.kind == _Group.KIND_GPU and (absent := [gpu for gpu in group.gpus if not 0 <= gpu < gpu_count]):
+            raise RepotoolError(
+                f"instance group {group.name} of model {config.name} names GPU {absent[0]}, "
+                f"and this machine has GPUs 0 to {gpu_count - 1}.",
+                "Change its gpus, or serve it with --device cpu.",
+            )
+    if config.instance_group and all(group.passive for group in config.instance_group):
+        raise RepotoolError(f"Every instance group of model {config.name} is passive, so nothing would answer.")
+    return config
+
+
+def placements(config: Any) -> list[tuple[Placement, bool]]:
+    """Each instance of a placed config, and whether it is passive: loaded, but sent no requests."""
+    instances = []
+    for group in config.instance_group:
+        kind = _Group.Kind.Name(group.kind).removeprefix("KIND_")
+        for index in range(group.count):
+            for gpu in group.gpus if kind == "GPU" else [0]:
+                instances.append((Placement(f"{group.name}_{index}", kind, gpu, tuple(group.profile)), group.passive))
+    return instances

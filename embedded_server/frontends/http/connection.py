@@ -1,0 +1,231 @@
+"""HTTP/1.1 connections: requests in, one at a time, and replies out. It knows nothing of routes or models."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import cast
+
+import httptools
+import orjson
+
+from embedded_server.errors import ServerError, Status
+from embedded_server.options import Limits
+
+_log = logging.getLogger(__name__)
+
+JSON = b"Content-Type: application/json\r\n"
+HEADER_LENGTH = b"inference-header-content-length"
+_STATUS_CODES = {Status.INTERNAL: 500, Status.NOT_FOUND: 404, Status.UNAVAILABLE: 503, Status.UNSUPPORTED: 501}
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+_MAX_HEAD_BYTES = 64 * 1024
+_LINGER_SECONDS = 5
+
+
+def _error_body(message: str) -> bytes:
+    return orjson.dumps({"error": message.encode(errors="backslashreplace").decode()})
+
+
+class Exchange:
+    """One request, and the means to answer it, now or later. Header names are in lower case."""
+
+    __slots__ = ("_connection", "body", "headers", "keep_alive", "method", "on_hang_up", "url")
+
+    def __init__(
+        self, connection: "Connection", method: bytes, url: bytes, headers: dict[bytes, bytes], body: bytes
+    ) -> None:
+        self._connection = connection
+        self.method = method
+        self.url = url
+        self.headers = headers
+        self.body = body
+        self.keep_alive = True
+        self.on_hang_up: Callable[[], None] | None = None
+
+    def reply(self, code: int, body: bytes = b"", headers: bytes = b"") -> None:
+        if not self.keep_alive:
+            headers += b"Connection: close\r\n"
+        head = b"%b%bContent-Length: %d\r\n\r\n" % (_STATUS_LINES[code], headers, len(body))
+        self._connection.finish(self, head if self.method == b"HEAD" else head + body)
+
+    def reply_json(self, content: object) -> None:
+        self.reply(200, orjson.dumps(content), JSON)
+
+    def refuse(self, code: int, message: str) -> None:
+        self.reply(code, _error_body(message), JSON)
+
+    def fail(self, error: BaseException) -> None:
+        if not isinstance(error, ServerError):
+            _log.error("Handling %r failed.", self.url, exc_info=error)
+        error = ServerError.wrap(error)
+        self.refuse(_STATUS_CODES.get(error.status, 400), str(error))
+
+    def begin_stream(self, headers: bytes) -> None:
+        self._connection.write(self, b"%b%bTransfer-Encoding: chunked\r\n\r\n" % (_STATUS_LINES[200], headers))
+
+    def stream(self, chunk: bytes) -> None:
+        self._connection.write(self, b"%x\r\n%b\r\n" % (len(chunk), chunk))
+
+    def end_stream(self) -> None:
+        self._connection.finish(self, b"0\r\n\r\n")
+
+
+class Connection(asyncio.Protocol):
+    """The `on_*` methods are the parser's callbacks."""
+
+    def __init__(self, handle: Callable[[Exchange], None], limits: Limits, connections: set["Connection"]) -> None:
+        self._handle = handle
+        self._limits = limits
+        self._connections = connections
+        self._parser = httptools.HttpRequestParser(self)
+        self._url = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._chunks: list[bytes] = []
+        self._room: int | None = None  # How much more of the body may come. None while the head is being read.
+        self._head_bytes = 0
+        self._current: Exchange | None = None
+        self._pipelined: deque[Exchange] = deque()
+        self._reading = self._writable = True
+        self._refused = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connections.discard(self)
+        self._pipelined.clear()
+        self._chunks.clear()
+        del self._parser  # It holds this object, and so its buffers, until the next garbage collection.
+        self._hang_up()
+
+    def pause_writing(self) -> None:
+        self._writable = False
+
+    def resume_writing(self) -> None:
+        self._writable = True
+        self._start_pipelined()
+
+    def data_received(self, data: bytes) -> None:
+        if self._refused:
+            return
+        self._head_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            self._refuse(400, f"the request is not valid HTTP/1.1 ({error}); gRPC has a port of its own")
+        if self._head_bytes > _MAX_HEAD_BYTES and self._room is None:
+            self._refuse(431, f"the request's headers exceed {_MAX_HEAD_BYTES} bytes")
+
+    def on_url(self, part: bytes) -> None:
+        self._url += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        headers = self._headers
+        self._room = self._limits.request_bytes
+        size = int(headers.get(b"content-length", 0))
+        if size > self._room:
+            self._refuse_size()
+        elif b"expect" in headers and self._current is None and not self._parser.should_upgrade():
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, chunk: bytes) -> None:
+        self._room = (self._room or 0) - len(chunk)
+        if self._room < 0:
+            self._refuse_size()
+        elif not self._refused:
+            self._chunks.append(chunk)
+
+    def on_message_complete(self) -> None:
+        parser = self._parser
+        if self._refused or parser.should_upgrade():
+            return
+        exchange = Exchange(self, parser.get_method(), self._url, self._headers, b"".join(self._chunks))
+        # An HTTP/1.0 client would wait for a Keep-Alive header, or else for the connection to close.
+        exchange.keep_alive = parser.should_keep_alive() and parser.get_http_version() != "1.0"
+        self._url, self._headers, self._chunks, self._room, self._head_bytes = b"", {}, [], None, 0
+        if self._current is None and self._writable and self._reading:
+            self._start(exchange)
+            return
+        self._pipelined.append(exchange)
+        if self._reading:
+            self._reading = False
+            self._transport.pause_reading()
+
+    def write(self, exchange: Exchange, data: bytes) -> None:
+        if exchange is not self._current or self._transport.is_closing():
+            return
+        if not self._writable and self._transport.get_write_buffer_size() > self._limits.queued_bytes:
+            self._transport.abort()  # A stream that its client has stopped reading.
+        else:
+            self._transport.write(data)
+
+    def finish(self, exchange: Exchange, data: bytes) -> None:
+        if exchange is not self._current:
+            return
+        self.write(exchange, data)
+        self._current = exchange.on_hang_up = None
+        if not exchange.keep_alive:
+            self.close()
+        elif self._pipelined:
+            asyncio.get_running_loop().call_soon(self._start_pipelined)
+
+    def close(self) -> None:
+        """What has been written is still sent."""
+        self._transport.close()
+
+    def _start(self, exchange: Exchange) -> None:
+        self._current = exchange
+        try:
+            self._handle(exchange)
+        except Exception as error:
+            exchange.fail(error)
+
+    def _start_pipelined(self) -> None:
+        if self._current is not None or not self._writable or self._transport.is_closing():
+            return
+        if self._pipelined:
+            self._start(self._pipelined.popleft())
+        if not self._pipelined and not self._reading and not self._transport.is_closing():
+            self._reading = True
+            self._transport.resume_reading()
+
+    def _hang_up(self) -> None:
+        exchange, self._current = self._current, None
+        if exchange is not None and exchange.on_hang_up is not None:
+            exchange.on_hang_up()
+            exchange.on_hang_up = None
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client and `curl --http2` offer HTTP/2. The parser then skips the body, so parse again without."""
+        if self._headers.pop(b"upgrade", None) is None:
+            self._refuse(405, "Method Not Allowed")
+            return
+        lines = [b"%b %b HTTP/1.1" % (self._parser.get_method(), self._url), *map(b": ".join, self._headers.items())]
+        self._parser, self._url, self._headers = httptools.HttpRequestParser(self), b"", {}
+        self.data_received(b"\r\n".join([*lines, b"", rest]))
+
+    def _refuse_size(self) -> None:
+        self._refuse(413, f"the request exceeds --max-request-size ({self._limits.request_bytes} bytes)")
+
+    def _refuse(self, code: int, message: str) -> None:
+        """Answer at once, and end the connection."""
+        if self._refused or self._transport.is_closing():
+            return
+        self._refused = True
+        self._chunks.clear()
+        if self._current is not None or self._pipelined:
+            self.close()  # This answer would be taken for that of an earlier request.
+            return
+        body = _error_body(message)
+        head = b"%b%bConnection: close\r\nContent-Length: %d\r\n\r\n" % (_STATUS_LINES[code], JSON, len(body))
+        self._transport.write(head + body)
+        # Closing while the client still sends would reset the connection before it has read the answer.
+        self._transport.write_eof()
+        asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.close)

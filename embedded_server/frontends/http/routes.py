@@ -1,0 +1,184 @@
+"""Which handler answers which URL, and the handlers that need only a few lines."""
+
+import asyncio
+import base64
+import re
+from collections.abc import Callable, Coroutine
+from functools import lru_cache, partial
+from typing import Any
+from urllib.parse import unquote
+
+from prometheus_client import generate_latest
+
+from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.frontends import metrics
+from embedded_server.frontends.http.bodies import member, parse_object, read_body
+from embedded_server.frontends.http.connection import Exchange
+from embedded_server.frontends.http.generate import generate, generate_stream
+from embedded_server.frontends.http.infer import infer
+from embedded_server.frontends.service import Service
+from repotool.config import config_to_json
+
+# It gets the service, the exchange and the URL's groups. It answers, raises, or returns a coroutine that does.
+_Handler = Callable[..., Coroutine[Any, Any, None] | None]
+_Route = tuple[bytes, str, _Handler]
+
+
+def _content(exchange: Exchange, limit: int) -> dict[str, Any]:
+    body = read_body(exchange, limit)
+    return parse_object(body, limit) if body.strip() else {}
+
+
+def _live(service: Service, exchange: Exchange) -> None:
+    exchange.reply(200)
+
+
+def _ready(service: Service, exchange: Exchange) -> None:
+    exchange.reply(200 if service.is_ready else 400)
+
+
+def _model_ready(service: Service, exchange: Exchange, name: str, version: str) -> None:
+    exchange.reply(200 if service.model_is_ready(name, version) else 400)
+
+
+def _server_metadata(service: Service, exchange: Exchange) -> None:
+    exchange.reply_json(service.server_metadata())
+
+
+def _model_metadata(service: Service, exchange: Exchange, name: str, version: str) -> None:
+    exchange.reply_json(service.model_metadata(name, version))
+
+
+def _model_config(service: Service, exchange: Exchange, name: str, version: str) -> None:
+    exchange.reply_json(config_to_json(service.find(name, version).config))
+
+
+def _statistics(service: Service, exchange: Exchange, name: str = "", version: str = "") -> None:
+    exchange.reply_json(service.statistics(name, version))
+
+
+def _index(service: Service, exchange: Exchange) -> None:
+    ready_only = member(_content(exchange, service.limits.input_bytes), "ready", bool, False)
+    exchange.reply_json(service.models.index(ready_only))
+
+
+async def _load(service: Service, exchange: Exchange, name: str) -> None:
+    # The body may hold whole model files.
+    parameters = member(_content(exchange, service.limits.request_bytes), "parameters", dict, {})
+    for key in parameters:
+        if key.startswith("file:"):
+            try:
+                parameters[key] = base64.b64decode(member(parameters, key, str))
+            except ValueError as error:
+                raise invalid(f"the load parameter '{key}' is not base64: {error}") from None
+    await service.load(name, parameters)
+    exchange.reply(200)
+
+
+async def _unload(service: Service, exchange: Exchange, name: str) -> None:
+    parameters = member(_content(exchange, service.limits.input_bytes), "parameters", dict, {})
+    await service.models.unload(name, dependents=member(parameters, "unload_dependents", bool, False))
+    exchange.reply(200)
+
+
+def _region_status(service: Service, exchange: Exchange, name: str) -> None:
+    exchange.reply_json(service.shared_memory.status(name))
+
+
+def _register_region(service: Service, exchange: Exchange, name: str) -> None:
+    content = _content(exchange, service.limits.input_bytes)
+    if not name or "key" not in content or "byte_size" not in content:
+        raise invalid("registering shared memory needs a region name in the URL, and 'key' and 'byte_size'")
+    key, offset, size = (
+        member(content, "key", str),
+        member(content, "offset", int, 0),
+        member(content, "byte_size", int),
+    )
+    service.shared_memory.register(name, key, offset, size)
+    exchange.reply(200)
+
+
+def _unregister_region(service: Service, exchange: Exchange, name: str) -> None:
+    service.shared_memory.unregister(name)
+    exchange.reply(200)
+
+
+def _no_cuda_regions(service: Service, exchange: Exchange) -> None:
+    """Clients routinely clear CUDA regions before they start, whether or not they use any."""
+    exchange.reply_json([])
+
+
+def _unsupported(service: Service, exchange: Exchange) -> None:
+    raise ServerError(Status.UNSUPPORTED, "the embedded server has no CUDA shared memory, tracing or log settings")
+
+
+async def _metrics(service: Service, exchange: Exchange) -> None:
+    lines = [*metrics.model_metrics(service.models.catalog.served()), *metrics.cpu_metrics()]
+    if service.models.gpus:
+        lines += await asyncio.to_thread(metrics.gpu_metrics, service.models.gpus)
+    text = "".join(lines).encode() + generate_latest(service.models.host.metrics)
+    exchange.reply(200, text, b"Content-Type: %b\r\n" % metrics.CONTENT_TYPE)
+
+
+_MODEL = r"/v2/models/([^/]+)(?:/versions/([0-9]+))?"
+_REGION = r"/v2/systemsharedmemory(?:/region/([^/]+))?"
+_CUDA_REGION = r"/v2/cudasharedmemory(?:/region/[^/]+)?"
+_SETTINGS = r"/v2/(?:logging|(?:models/[^/]+/)?trace/setting)"
+API_ROUTES: list[_Route] = [
+    (b"POST", f"{_MODEL}/infer", infer),
+    (b"POST", f"{_MODEL}/generate", generate),
+    (b"POST", f"{_MODEL}/generate_stream", generate_stream),
+    (b"GET", "/v2", _server_metadata),
+    (b"GET", "/v2/health/live", _live),
+    (b"GET", "/v2/health/ready", _ready),
+    (b"GET", "/v2/models/stats", _statistics),
+    (b"GET", _MODEL, _model_metadata),
+    (b"GET", f"{_MODEL}/ready", _model_ready),
+    (b"GET", f"{_MODEL}/config", _model_config),
+    (b"GET", f"{_MODEL}/stats", _statistics),
+    (b"POST", "/v2/repository/index", _index),
+    (b"POST", "/v2/repository/models/([^/]+)/load", _load),
+    (b"POST", "/v2/repository/models/([^/]+)/unload", _unload),
+    (b"GET", f"{_REGION}/status", _region_status),
+    (b"POST", f"{_REGION}/register", _register_region),
+    (b"POST", f"{_REGION}/unregister", _unregister_region),
+    (b"GET", f"{_CUDA_REGION}/status", _no_cuda_regions),
+    (b"POST", f"{_CUDA_REGION}/unregister", _no_cuda_regions),
+    (b"POST", f"{_CUDA_REGION}/register|{_SETTINGS}", _unsupported),
+    (b"GET", _SETTINGS, _unsupported),
+]
+METRICS_ROUTES: list[_Route] = [(b"GET", "/metrics/?", _metrics)]
+
+
+def _refuse(code: int, message: str, service: Service, exchange: Exchange) -> None:
+    exchange.refuse(code, message)
+
+
+class Router:
+    def __init__(self, service: Service, routes: list[_Route]) -> None:
+        self._service = service
+        self._routes = [(method, re.compile(pattern), handler) for method, pattern, handler in routes]
+        self._resolve = lru_cache(maxsize=256)(self._match)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def __call__(self, exchange: Exchange) -> None:
+        handler, groups = self._resolve(exchange.method, exchange.url)
+        if (work := handler(self._service, exchange, *groups)) is not None:
+            task = asyncio.create_task(work)
+            self._tasks.add(task)
+            task.add_done_callback(partial(self._finished, exchange))
+
+    def _finished(self, exchange: Exchange, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and (error := task.exception()):
+            exchange.fail(error)
+
+    def _match(self, method: bytes, url: bytes) -> tuple[_Handler, list[str]]:
+        path = url.partition(b"?")[0].decode(errors="replace")
+        refusal = partial(_refuse, 404, "Not Found")
+        for expected, pattern, handler in self._routes:
+            if match := pattern.fullmatch(path):
+                if method == expected:
+                    return handler, [unquote(group) for group in match.groups("")]
+                refusal = partial(_refuse, 405, "Method Not Allowed")
+        return refusal, []

@@ -1,0 +1,51 @@
+"""Everything that the command line decides."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+
+class ControlMode(StrEnum):
+    NONE = "none"
+    POLL = "poll"
+    EXPLICIT = "explicit"
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Limits:
+    request_bytes: int  # Any one request, as it arrives.
+    input_bytes: int  # JSON, and anything after decompression.
+    queued_bytes: int  # The unanswered requests of one model version.
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    repositories: tuple[Path, ...]
+    endpoints: dict[str, Endpoint]  # Those that are on, of "http", "grpc" and "metrics".
+    limits: Limits
+    control_mode: ControlMode
+    startup_models: tuple[str, ...]
+    poll_seconds: float
+    device: Device
+    config_name: str | None
+    auto_complete: bool
+    exit_on_error: bool
+    strict_readiness: bool
+    exit_timeout_seconds: float
+    exit_with_stdin: bool
+    cache_bytes: int
+    allow_shared_memory: bool

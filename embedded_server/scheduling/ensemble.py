@@ -1,0 +1,220 @@
+"""Ensembles: each step is sent to its member's own scheduler as soon as its inputs exist."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+from embedded_server.backends.reshape import input_reshapes, output_reshapes
+from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.messages import Parameters, Request, Response, discard
+from embedded_server.scheduling.model import ServedModel
+from embedded_server.scheduling.statistics import Statistics
+from repotool.config import tensor_spec
+from repotool.tensors.spec import TensorSpec
+from repotool.tensors.wire import Array
+
+FindModel = Callable[[str, str], ServedModel]
+
+
+@dataclass(frozen=True, eq=False)
+class _Step:
+    model: str
+    version: str
+    inputs: dict[str, str]  # The member's name for a tensor, then the ensemble's.
+    outputs: dict[str, str]
+
+
+@dataclass(slots=True)
+class _Frame:
+    """The tensors known so far. Each response of a decoupled member goes on in a copy of its own."""
+
+    tensors: dict[str, Array | None]  # None is an optional input that the client left out.
+    waiting: list[_Step]
+    answered: bool = False
+
+
+class EnsembleScheduler:
+    """Members are looked up at each step, so a request under way follows a member's version swap."""
+
+    pending = 0
+
+    def __init__(self, config: Any, find_model: FindModel, statistics: Statistics, decoupled: bool) -> None:
+        self.name: str = config.name
+        self._batched = config.max_batch_size > 0
+        self._input_names = [tensor.name for tensor in config.input]
+        self._input_reshapes = input_reshapes(config)
+        self._output_reshapes = output_reshapes(config)
+        self._output_specs = {tensor.name: tensor_spec(config, tensor) for tensor in config.output}
+        self.find_model = find_model
+        self.statistics = statistics
+        self.decoupled = decoupled
+        self._steps = [
+            _Step(
+                step.model_name,
+                "" if step.model_version < 0 else str(step.model_version),
+                dict(step.input_map),
+                dict(step.output_map),
+            )
+            for step in config.ensemble_scheduling.step
+        ]
+        self._steps_for = lru_cache(maxsize=64)(self._prune)
+
+    def enqueue(self, request: Request) -> None:
+        tensors: dict[str, Array | None] = dict.fromkeys(self._input_names)
+        for name, array in request.inputs.items():
+            tensors[name] = self._input_reshapes[name](array) if name in self._input_reshapes else array
+        _Run(self, request).start(_Frame(tensors, list(self._steps_for(frozenset(request.outputs)))))
+
+    def stop_waiting(self) -> None:
+        """An ensemble waits only for its members."""
+
+    def close(self) -> None:
+        """An ensemble has no workers."""
+
+    def shape_output(self, name: str, array: Array) -> Array:
+        if name in self._output_reshapes:
+            return self._output_reshapes[name](array)
+        return _adapt(array, self._output_specs[name], self._batched)
+
+    def _prune(self, outputs: frozenset[str]) -> list[_Step]:
+        """The steps that these outputs depend on, each asking its member only for what is used."""
+        needed, known = set(outputs), 0
+        while known < len(needed):
+            known = len(needed)
+            used = [step for step in self._steps if not needed.isdisjoint(step.outputs.values())]
+            needed.update(name for step in used for name in step.inputs.values())
+        return [
+            _Step(step.model, step.version, step.inputs, {k: v for k, v in step.outputs.items() if v in needed})
+            for step in self._steps
+            if not needed.isdisjoint(step.outputs.values())
+        ]
+
+
+def _adapt(array: Array, spec: TensorSpec | None, batched: bool) -> Array:
+    """Add or drop a batch axis of one row, between a model that batches and one that doesn't."""
+    if spec is not None and batched and array.ndim == len(spec.shape) - 1:
+        return array[None]
+    if spec is not None and not batched and array.ndim == len(spec.shape) + 1 and len(array) == 1:
+        return array.reshape(array.shape[1:])
+    return array
+
+
+class _Run:
+    """One request's way through an ensemble."""
+
+    def __init__(self, ensemble: EnsembleScheduler, request: Request) -> None:
+        self._ensemble = ensemble
+        self._request = request
+        self._children: set[Request] = set()
+        self._advancing = 0  # A cached member answers inside `submit`, while other steps have yet to be sent.
+        self._compute_ns = (0, 0, 0)
+        self._response: Response | None = None
+        self._error: ServerError | None = None
+        self._parameters: Parameters = {
+            "sequence_id": request.sequence_id,
+            "sequence_start": request.sequence_start,
+            "sequence_end": request.sequence_end,
+        }
+
+    def start(self, frame: _Frame) -> None:
+        self._request.on_cancel = partial(self._abandon, ServerError(Status.CANCELLED, "Cancelled"))
+        self._advance(frame)
+
+    def _advance(self, frame: _Frame) -> None:
+        self._advancing += 1
+        try:
+            ready = [step for step in frame.waiting if all(name in frame.tensors for name in step.inputs.values())]
+            frame.waiting = [step for step in frame.waiting if step not in ready]
+            for step in ready:
+                if self._error is None:
+                    self._send(step, frame)
+            if not frame.answered and self._error is None and all(n in frame.tensors for n in self._request.outputs):
+                frame.answered = True
+                self._emit(frame)
+        except ServerError as error:
+            self._abandon(error)
+        self._advancing -= 1
+        self._finish_if_done()
+
+    def _send(self, step: _Step, frame: _Frame) -> None:
+        member, parent = self._ensemble.find_model(step.model, step.version), self._request
+        inputs = {
+            name: _adapt(array, member.admission.inputs.get(name), member.batched)
+            for name, source in step.inputs.items()
+            if (array := frame.tensors[source]) is not None
+        }
+        child = Request(
+            member.name,
+            inputs,
+            discard,
+            id=parent.id,
+            outputs=tuple(step.outputs),
+            parameters=parent.parameters,
+            priority=parent.priority,
+            timeout_us=parent.timeout_us,
+            sequence_id=parent.sequence_id,
+            sequence_start=parent.sequence_start,
+            sequence_end=parent.sequence_end,
+        )
+        child.respond = partial(self._receive, child, step, frame, member.decoupled)
+        self._children.add(child)
+        try:
+            member.submit(child)
+        except ServerError:
+            self._children.remove(child)
+            raise
+
+    def _receive(self, child: Request, step: _Step, frame: _Frame, decoupled: bool, response: Response) -> None:
+        if response.final:
+            self._children.remove(child)
+            mine, its = self._compute_ns, child.compute_ns
+            self._compute_ns = (mine[0] + its[0], mine[1] + its[1], mine[2] + its[2])
+        if response.error is not None:
+            self._abandon(response.error)
+        elif response.outputs:
+            if decoupled:
+                frame = _Frame(dict(frame.tensors), list(frame.waiting))
+            frame.tensors.update({step.outputs[name]: array for name, array in response.outputs.items()})
+            self._advance(frame)
+        else:
+            self._finish_if_done()
+
+    def _emit(self, frame: _Frame) -> None:
+        outputs = {
+            name: self._ensemble.shape_output(name, array)
+            for name in self._request.outputs
+            if (array := frame.tensors[name]) is not None
+        }
+        if self._ensemble.decoupled:
+            self._request.respond(Response(outputs, final=False, parameters=self._parameters))
+        else:
+            self._response = Response(outputs, parameters=self._parameters)
+
+    def _abandon(self, error: ServerError) -> None:
+        if self._error is None:
+            self._error = error
+            self._advancing += 1
+            for child in list(self._children):
+                # A cancelled request would end its whole sequence, which a sibling's failure must not do.
+                if self._request.cancelled or not child.sequence_id:
+                    child.cancel()
+            self._advancing -= 1
+        self._finish_if_done()
+
+    def _finish_if_done(self) -> None:
+        if self._children or self._advancing:
+            return
+        request, ensemble, error = self._request, self._ensemble, self._error
+        if error is None and self._response is None and not ensemble.decoupled:
+            error = invalid(
+                "unexpected deadlock, at least one output is not set while no more ensemble steps can be made"
+            )
+        if error is not None:
+            ensemble.statistics.record_failure(request, "CANCELED" if error.status is Status.CANCELLED else "OTHER")
+            request.fail(ServerError(error.status, f"in ensemble '{ensemble.name}', {error}"))
+            return
+        request.compute_ns = self._compute_ns
+        ensemble.statistics.record_execution(request.rows, self._compute_ns)
+        ensemble.statistics.record_successes([request], request.queued_ns, self._compute_ns)
+        request.respond(self._response or Response())
