@@ -134,9 +134,8 @@ def _set_up_bench(experiment: Experiment, target: Target, stack: ExitStack) -> t
     by_name = {model.name: model for model in models}
     routes = {entry.name: route_of(entry, by_name) for entry in experiment.subject.entries}
     rows = max(choice.rows for choice in experiment.inputs.values())
-    return Bench(
-        target, meter, question, tunables, configs, routes, rows, experiment.budget, experiment.seed
-    ), workloads
+    budget = replace(experiment.budget, set_up=experiment.budget.elapsed)
+    return Bench(target, meter, question, tunables, configs, routes, rows, budget, experiment.seed), workloads
 
 
 def _spaces(experiment: Experiment, bench: Bench) -> dict[str, Space]:

@@ -75,8 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     words = [word for word in words if word != "--debug"]
     # CI systems cancel with SIGTERM: clean up as after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # ONNX Runtime's wheels for Linux report usage unless told not to.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # No command should reach the network unasked.
     try:
         _build_app(next((word for word in words if not word.startswith("-")), None))(words, prog_name="repotool")
     except KeyboardInterrupt:

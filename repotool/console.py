@@ -3,7 +3,18 @@
 Markup is off, since names of models and tensors may hold brackets. Style with `rich.text.Text`.
 """
 
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+_LOG_WIDTH = 160
 
 stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 stderr = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def show(*parts: RenderableType) -> None:
+    """Print to stdout. Sentences stay on one line, for searching in a log, and tables fit the terminal."""
+    if not stdout.is_terminal:
+        stdout.width = max(stdout.width, _LOG_WIDTH)
+    for part in parts:
+        stdout.print(part, soft_wrap=isinstance(part, str | Text))

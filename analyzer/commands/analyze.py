@@ -24,7 +24,7 @@ from analyzer.subject import Subject, open_subject
 from analyzer.targets.choice import parse_target
 from perf.commands import options
 from perf.endpoint import Tls
-from repotool.console import stderr, stdout
+from repotool.console import show, stderr, stdout
 from repotool.errors import ExitStatus, RepotoolError
 
 _STATUS = {
@@ -124,7 +124,7 @@ def analyze(
                 results.append(run_analysis(experiment, observer))
     result = replace(results[0], variants=results[1:])
     write_folder(result, out)
-    stdout.print(render_terminal(result), "", soft_wrap=False)
+    show(*render_terminal(result), "")
     for subject, each in zip(subjects, results, strict=True) if apply else ():
         _apply(subject, each)
     if result.best:

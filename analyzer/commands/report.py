@@ -11,7 +11,7 @@ from analyzer.reports.comparison import comparison
 from analyzer.reports.csv import render_csv
 from analyzer.reports.html import render_html
 from analyzer.result import load_result
-from repotool.console import stdout
+from repotool.console import show
 from repotool.errors import RepotoolError
 from repotool.files import write_atomically
 
@@ -53,7 +53,7 @@ def report(
     elif render:
         print(render(saved), end="")
     else:
-        stdout.print(terminal.render_terminal(saved), soft_wrap=False)
+        show(*terminal.render_terminal(saved))
 
 
 def compare(
@@ -66,6 +66,4 @@ def compare(
     if output_format is CompareFormat.MARKDOWN:
         print(markdown.table(table), *map(markdown.escape, differences), sep="\n\n")
         return
-    stdout.print(terminal.table(table), soft_wrap=False)
-    for difference in differences:
-        stdout.print(difference, style="yellow")
+    show(terminal.table(table), *differences)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -13,11 +13,11 @@ from analyzer.result import Result
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "dim"}
 
 
-def render_terminal(result: Result) -> RenderableType:
+def render_terminal(result: Result) -> list[RenderableType]:
     parts = [part for each in (*result.variants, result) for part in _one(each)]
     if result.variants:
         parts += [Text(), table(content.variants_table([result, *result.variants]))]
-    return Group(*parts)
+    return parts
 
 
 def table(source: content.TextTable) -> Table:

@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 
 DEFAULT_BUDGET_S = 120.0
-# Each stage ends by this share of the budget. What is left after the last is for stopping and for the report.
-_STAGE_ENDS = {"profile": 0.25, "measure": 0.55, "runoff": 0.65, "confirm": 0.90, "curve": 0.94}
+# Each stage ends by this share of the time that the set-up left. The rest is for stopping and for the report.
+_STAGE_ENDS = {"profile": 0.24, "measure": 0.54, "runoff": 0.64, "confirm": 0.90, "curve": 0.94}
 _CLOSING_S = 2.0
 _SAMPLES_IN_A_PROBE = 500
 
@@ -17,6 +17,7 @@ class Budget:
     seconds: float = DEFAULT_BUDGET_S
     limited: bool = True
     started: float = field(default_factory=time.monotonic)
+    set_up: float = 0.0  # The seconds that passed before the search began.
 
     @property
     def elapsed(self) -> float:
@@ -24,7 +25,7 @@ class Budget:
 
     def left_for(self, stage: str) -> float:
         if self.limited:
-            return _STAGE_ENDS[stage] * (self.seconds - _CLOSING_S) - self.elapsed
+            return self.set_up + _STAGE_ENDS[stage] * (self.seconds - self.set_up - _CLOSING_S) - self.elapsed
         previous = max((end for end in _STAGE_ENDS.values() if end < _STAGE_ENDS[stage]), default=0.0)
         return float("inf") if stage in ("profile", "measure") else (_STAGE_ENDS[stage] - previous) * self.seconds
 

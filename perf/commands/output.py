@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -40,7 +40,7 @@ def as_row(model: str, run: Measurement) -> dict[str, object]:
     }
 
 
-def as_text(model: str, headline: Measurement, runs: Sequence[Measurement]) -> RenderableType:
+def as_text(model: str, headline: Measurement, runs: Sequence[Measurement]) -> list[RenderableType]:
     details = Table.grid(padding=(0, 2))
     details.add_column(style="bold")
     details.add_column(overflow="fold")
@@ -48,7 +48,7 @@ def as_text(model: str, headline: Measurement, runs: Sequence[Measurement]) -> R
         details.add_row(label, Text(text))
     notes = [Text(f"{count:,} failed: {error}", style="red") for error, count in headline.error_messages.items()]
     notes += [Text(doubt, style="yellow") for doubt in headline.inconclusive]
-    return Group(*([_runs_table(model, runs)] if len(runs) > 1 else []), details, *notes)
+    return [*([_runs_table(model, runs)] if len(runs) > 1 else []), details, *notes]
 
 
 def _load(run: Measurement) -> str:

@@ -27,7 +27,7 @@ from perf.measurement import Measurement
 from perf.meter import Load, Meter, MeterOptions
 from perf.slo import Objective, Verdict, parse_objectives, verdict
 from perf.workload import InputChoice, build_workload, describe_model
-from repotool.console import stderr, stdout
+from repotool.console import show, stderr, stdout
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.files import write_atomically
 from repotool.formats.onnx_indices import index_limits
@@ -136,7 +136,7 @@ def perf(
         print(to_csv(rows), end="")
     else:
         stdout.print(f"{model} at {endpoint.address} over {endpoint.protocol}; inputs {workload.description}")
-        stdout.print(output.as_text(model, headline, runs), soft_wrap=False)
+        show(*output.as_text(model, headline, runs))
         if objectives:
             rate_text = f" at {figure(held.offered_rps)} requests/s" if held and held.offered_rps else ""
             stdout.print(f"{' and '.join(map(str, objectives))}: {outcome}{rate_text}.", style="bold")
