@@ -174,7 +174,7 @@ class HalfConverter:
         """The FP32 inputs that may become 16-bit, taking the FP32 outputs with them. None for a node that can't."""
         is_typed = all(types.get(name) for name in (*node.input, *node.output) if name)
         is_plain = node.domain in ONNX_DOMAINS and node.op_type != "Cast" and not any(subgraphs(node))
-        if not is_typed or not is_plain or attribute(node, "dtype") or attribute(node, "output_dtype"):
+        if not is_typed or not is_plain or attribute(node, "dtype") or attribute(node, "output_dtype") == FLOAT:
             return []
         schema = onnx.defs.get_schema(node.op_type, opset)
 

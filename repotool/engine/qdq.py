@@ -107,7 +107,13 @@ def _quantize_activation(patch: Patch, layer: Layer, activation: ActivationScale
         value = patch.node("Mul", [value, patch.constant(f"{prefix}_factor", activation.factor)], f"{prefix}_smoothed")
     scale = patch.constant(f"{prefix}_scale", activation.scale)
     zero = patch.constant(f"{prefix}_zero", np.zeros((), GRIDS[precision].dtype))
-    value = patch.node("QuantizeLinear", [value, scale, zero], f"{prefix}_quantized")
+    if precision is Precision.FP8 and activation.shift is None:
+        # ONNX Runtime takes an FP8 zero point for an unsigned one, and deletes the Relu before it.
+        value = patch.node(
+            "QuantizeLinear", [value, scale], f"{prefix}_quantized", output_dtype=TensorProto.FLOAT8E4M3FN
+        )
+    else:
+        value = patch.node("QuantizeLinear", [value, scale, zero], f"{prefix}_quantized")
     return patch.node("DequantizeLinear", [value, scale, zero], f"{prefix}_dequantized")
 
 

@@ -26,7 +26,8 @@ class Widener:
         self._widen_in_place(result)
         inputs = {value.name for value in graph.body.input if types[value.name] in HALVES}
         outputs = {value.name for value in graph.body.output if types[value.name] in HALVES}
-        wide = {name: f"{name}/wide" for name in inputs | outputs}
+        tag = "emulated" if rounding else "wide"  # A graph may come through here twice.
+        wide = {name: f"{name}/{tag}" for name in inputs | outputs}
         for body in nested_graphs(result.body):
             for node in body.node:
                 node.input[:] = [wide.get(name, name) for name in node.input]
@@ -60,4 +61,4 @@ class Widener:
 
 
 def _cast(source: str, target: str, element_type: int) -> NodeProto:
-    return helper.make_node("Cast", [source], [target], name=f"{target}/widened", to=element_type)
+    return helper.make_node("Cast", [source], [target], name=f"{source}/as/{target}", to=element_type)

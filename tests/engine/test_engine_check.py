@@ -1,0 +1,39 @@
+import pytest
+
+from repotool.engine.engine_check import batches_within, check_engine
+from repotool.engine.progress import Progress
+from repotool.engine.quantizer import open_gate
+from repotool.engine.samples import collect_samples
+from repotool.engine.settings import DEFAULT_THRESHOLDS, Precision, QuantizeSettings
+from repotool.engine.source import open_source
+from repotool.errors import RepotoolError
+from repotool.formats.signature import ShapeRange
+from repotool.gpus import visible_gpus
+from repotool.runtimes.onnx import OnnxRuntime
+from tests.support import engine_models as models
+
+
+@pytest.mark.parametrize(("layers", "passes"), [(4, True), (3, False)])
+def test_the_check_with_onnx_runtime_standing_in_for_an_engine(tmp_path, layers, passes):
+    case, stand_in = models.chain(tmp_path), models.chain(tmp_path, "stand_in", layers=layers)
+    source = open_source(case.model)
+    settings = QuantizeSettings(Precision.FP32, DEFAULT_THRESHOLDS[Precision.FP32], calibration=case.data)
+    gate = open_gate(source, collect_samples(source, settings, tmp_path), settings, tmp_path, Progress())
+    batches = batches_within({"x": ShapeRange((1, 64), (8, 64), (8, 64))}, gate.held_out)
+    check = check_engine(OnnxRuntime(stand_in.model), case.model, gate.judge, batches, settings.thresholds)
+    assert (check["passed"], check["samples"], check["timed_batch_size"]) == (passes, 124, 8)
+    assert min(check["engine_ms"], check["source_ms"]) > 0
+    with pytest.raises(RepotoolError, match="No held-out sample"):
+        batches_within({"x": ShapeRange((1, 32), (8, 32), (8, 32))}, gate.held_out)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "fp8", "int8", "int4"])
+def test_a_real_engine_passes_the_gate(repotool, tmp_path, precision):
+    pytest.importorskip("tensorrt")
+    if visible_gpus()[0].compute_capability < {"fp8": 89, "bf16": 80}.get(precision, 0):
+        pytest.skip(f"this GPU has no {precision}")
+    flags = [f"--{precision}", "--repo", tmp_path / "models", "--format", "json"]
+    outcome = repotool("build-engine", *models.encoder(tmp_path).arguments, *flags).json
+    assert outcome["engine_ran"]
+    assert outcome["engine_check"]["passed"]

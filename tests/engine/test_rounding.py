@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from repotool.engine.rounding import GRIDS, error_feedback, round_weights
+from repotool.engine.settings import Precision
+
+
+@given(arrays(np.float32, 50, elements=st.floats(-448, 448, width=32) | st.floats(-0.125, 0.125, width=32)))
+def test_fast_fp8_rounding_equals_a_cast(values):
+    grid = GRIDS[Precision.FP8]
+    np.testing.assert_array_equal(grid.nearest(values), values.astype(grid.dtype).astype(np.float32))
+
+
+@pytest.mark.parametrize("precision", GRIDS)
+@pytest.mark.parametrize(("groups", "depth"), [(1, 301), (3, 27)])
+def test_passing_errors_on_beats_nearest_rounding_on_new_inputs(precision, groups, depth):
+    generator, grid = np.random.default_rng(0), GRIDS[precision]
+    mixing = generator.normal(size=(8, groups * depth))
+    seen, unseen = (generator.normal(size=(2, 2000, 8)) @ mixing + generator.normal(size=(2, 2000, 1)) / 9).astype("f")
+    matrix = generator.normal(size=(groups, depth, 20)).astype("f")
+    scales = grid.scale_for(np.abs(matrix).max(axis=1, keepdims=True), Precision.FP32)
+
+    def error(codes):
+        return np.linalg.norm(unseen.reshape(2000, groups, depth).swapaxes(0, 1) @ (codes * scales - matrix))
+
+    codes = round_weights(matrix, scales, grid, error_feedback(seen, groups))
+    np.testing.assert_array_equal(codes, codes.astype(grid.dtype).astype("f"))
+    assert error(codes) < 0.8 * error(grid.nearest(matrix / scales))
