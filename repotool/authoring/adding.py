@@ -1,11 +1,10 @@
 """What it takes to add a model file to a repository, as a new model or as a new version of one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal
 
 from repotool.authoring import versions
 from repotool.authoring.drafting import check_name, draft_from_signature, read_model, require_compiled
@@ -23,7 +22,8 @@ class Addition:
     repository: Path
     name: str
     hints: Hints
-    version: int | Literal["next"] | None = None  # With a version named, a config that is there is kept.
+    new_version: bool = False
+    version: int | None = None  # With this or `new_version`, a config that is there is kept.
     may_compile: bool = False
     force: bool = False
 
@@ -36,7 +36,7 @@ def preparing(addition: Addition) -> Iterator[tuple[Contents, list[str]]]:
     if not addition.may_compile:
         require_compiled(signature)
     folder = addition.repository / addition.name
-    keeps_config = addition.version is not None and (folder / CONFIG_FILE).exists()
+    keeps_config = (addition.new_version or addition.version is not None) and (folder / CONFIG_FILE).exists()
     with TemporaryDirectory() as scratch:
         package = Path(scratch) / "model.pt2" if signature.format is ModelFormat.TORCH_EXPORT else None
         contents, notes = (_another_version if keeps_config else _whole_model)(addition, signature, package)
@@ -48,6 +48,12 @@ def preparing(addition: Addition) -> Iterator[tuple[Contents, list[str]]]:
         yield contents, notes
 
 
+def _version_number(addition: Addition, files: Mapping[str, Path | str]) -> int:
+    if addition.version is not None:
+        return addition.version
+    return versions.next_version(addition.repository / addition.name, files) if addition.new_version else 1
+
+
 def _whole_model(addition: Addition, signature: Signature, package: Path | None) -> tuple[Contents, list[str]]:
     # The export is drafted from, not the package: it describes every output, and a fault is found before the wait.
     draft = draft_from_signature(signature, addition.name, addition.hints)
@@ -55,9 +61,10 @@ def _whole_model(addition: Addition, signature: Signature, package: Path | None)
         compile_export(signature.path, package)
         draft = replace(draft, files=dict.fromkeys(draft.files, package))
     folder = addition.repository / addition.name
-    version = versions.next_version(folder, draft.files) if addition.version == "next" else addition.version
-    version = 1 if version is None else version
+    version = _version_number(addition, draft.files)
     notes = list(draft.notes)
+    if addition.new_version and not folder.exists():
+        notes.append(f"{addition.repository} had no model {addition.name!r}. To add to another one, give --name.")
     if (newest := max(versions.version_numbers(folder), default=0)) > version:
         notes.append(f"Version {newest} is also there, and Triton serves only the newest.")
     return contents_of(draft, addition.repository, version), notes
@@ -77,6 +84,6 @@ def _another_version(addition: Addition, signature: Signature, package: Path | N
     files = versions.files_for_config(signature, config)
     if not addition.force:
         versions.require_fit(folder, config, files, addition.source)
-    version = addition.version if isinstance(addition.version, int) else versions.next_version(folder, files)
+    version = _version_number(addition, files)
     note = versions.policy_note(config, folder, version)
     return {folder / str(version) / place: source for place, source in files.items()}, [note] if note else []

@@ -12,7 +12,6 @@ from repotool.errors import RepotoolError
 from repotool.files import replacing
 from repotool.validate.model import CONFIG_FILE
 
-CONFIG_NAME = CONFIG_FILE
 Contents = Mapping[Path, Path | str]  # For each file to make: the file to copy, or the text to write.
 
 

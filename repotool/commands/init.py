@@ -98,11 +98,11 @@ def init(
         _complete(path, hints)
     else:
         repository = repo or DEFAULT_REPOSITORY
-        version = "next" if new_version and model_version is None else model_version
         name = default_name(path) if name is None else name
+        addition = Addition(path, repository, name, hints, new_version, model_version, may_compile, force)
         if may_compile:
             stderr.print("Compiling can take some minutes.")
-        with preparing(Addition(path, repository, name, hints, version, may_compile, force)) as (contents, notes):
+        with preparing(addition) as (contents, notes):
             _install(contents, notes, repository, force)
 
 

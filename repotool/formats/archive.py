@@ -13,6 +13,8 @@ from repotool.formats.opening import COPY_AGAIN
 from repotool.units import format_size
 
 LARGEST_MEMBER = 64 << 20
+LARGEST_EXPANSION = 100
+_ALWAYS_ALLOWED = 1 << 20
 # What a malformed archive raises, or a member whose content is not laid out as its format says.
 _MALFORMED = (
     zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, SyntaxError, MemoryError,
@@ -35,11 +37,11 @@ class Archive:
 
     def read(self, name: str) -> bytes:
         entry = self._entries[name]
-        if entry.file_size > LARGEST_MEMBER:
+        if entry.file_size > min(LARGEST_MEMBER, max(_ALWAYS_ALLOWED, entry.compress_size * LARGEST_EXPANSION)):
             raise LimitError(
                 self.path,
-                f"holds {name!r}, which expands to {format_size(entry.file_size)}; "
-                f"the limit for anything but weights is {format_size(LARGEST_MEMBER)}.",
+                f"holds {name!r}, which expands to {format_size(entry.file_size)}. The limit for anything but weights "
+                f"is {format_size(LARGEST_MEMBER)}, and {LARGEST_EXPANSION} times its packed size.",
                 "Check where the file came from.",
             )
         # Only these two are read a piece at a time, and PyTorch writes no other.

@@ -97,7 +97,7 @@ class GraphShapes:
         for name in node.output:
             if found := _merged(self._declared.get(name), inferred.get(name)):
                 self.types[name] = found
-        shape = self.shape(node.output[0]) if inferred and node.output else None
+        shape = shape_of(inferred[node.output[0]]) if node.output and node.output[0] in inferred else None
         if shape is None or VARIABLE in shape:
             return
         if node.op_type == "Reshape" and (source := self.shape(node.input[0])) and VARIABLE not in source:

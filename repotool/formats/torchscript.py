@@ -8,6 +8,7 @@ import pickletools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from repotool.formats.archive import Archive
 from repotool.formats.errors import WrongFormatError
@@ -49,7 +50,7 @@ def read(archive: Archive) -> Signature:
 
 
 def _find_forward(archive: Archive) -> ast.FunctionDef:
-    opcodes = pickletools.genops(archive.read("data.pkl"))
+    opcodes = islice(pickletools.genops(archive.read("data.pkl")), 8)  # The module's class comes first.
     module, _, name = next((str(value) for opcode, value, _ in opcodes if opcode.name == "GLOBAL"), "").partition(" ")
     body = _class_body(archive, module, name)
     start = body.find("\n  def forward(")

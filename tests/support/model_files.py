@@ -7,6 +7,8 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from repotool.config import parse_config
+from repotool.repository import load_repository
 from repotool.runtimes.openvino import import_openvino
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
@@ -101,3 +103,17 @@ def shared_files(tmp_path_factory):
         write_dense(folder / "dense.onnx")
         _made["folder"] = folder
     return _made["folder"]
+
+
+def strict_faults(repository):
+    """What `validate --strict` would fail on."""
+    diagnostics = load_repository(repository).diagnostics
+    return [str(each) for each in diagnostics if each.severity in ("error", "warning")]
+
+
+def config_of(folder):
+    return parse_config((folder / "config.pbtxt").read_text())
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
