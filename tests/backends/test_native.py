@@ -66,7 +66,8 @@ def test_onnx_sums_each_request_of_a_ragged_batch(tmp_path):
         sums = CumSum(x, axis)  last = Sub(ends, one)  y = Gather(sums, last) }"""
     config = f"""max_batch_size: 4 {tensors("input", "INT64", -1, "x", extra="allow_ragged_batch: true")}
         {tensors("output", "INT64", 1, "y", extra="reshape { }")}
-        batch_input {{ kind: BATCH_ACCUMULATED_ELEMENT_COUNT target_name: "ends" data_type: TYPE_INT32 source_input: "x" }}"""
+        batch_input {{ kind: BATCH_ACCUMULATED_ELEMENT_COUNT target_name: "ends"
+            data_type: TYPE_INT32 source_input: "x" }}"""
     assert answers(onnx_source(tmp_path, text, config), {"x": [[1, 2, 3]]}, {"x": [[4]]}) == [
         {"y": [[6]]},
         {"y": [[10]]},
@@ -109,7 +110,7 @@ def test_a_gpu_instance_is_refused_without_a_driver_and_never_falls_back(tmp_pat
 def torch_source(folder, forward, config):
     """A module scripted from text, since TorchScript needs the source of what it compiles."""
     torch = pytest.importorskip("torch")
-    module = torch.jit.script(torch.nn.Module())
+    module = torch.jit.script(type(folder.name, (torch.nn.Module,), {})())
     module.define(f"def forward(self, {forward}\n")
     source = source_of(folder, f'backend: "pytorch" {config}')
     module.save(source.version_folder / "model.pt")

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import tarfile
-import time
 
 import numpy as np
 import psutil
@@ -19,6 +18,7 @@ from embedded_server.errors import ServerError, Status
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
 from tests.support.backends import LoneHost, loaded, request_for, source_of, write_python_model
+from tests.support.server import wait_until
 
 CONFIG = """backend: "python"
 input { name: "x" data_type: TYPE_INT64 dims: -1 } output { name: "y" data_type: TYPE_INT64 dims: -1 }"""
@@ -76,13 +76,6 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def decoupled(tmp_path_factory):
     yield from scripted_model(tmp_path_factory.mktemp("decoupled"), DECOUPLED)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def is_gone(pid):
