@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from repotool.authoring.completion import is_model_in_folder_form
+from repotool.cloud import local_repository
 from repotool.formats.reading import read_signature
 from repotool.inspection.files import describe_file, file_lines, printable
 from repotool.inspection.models import describe_model, model_lines
@@ -22,7 +23,7 @@ class Format(StrEnum):
 
 
 def inspect(
-    path: Annotated[Path, typer.Argument(help="A model file, a model's folder, or a repository.")],
+    path: Annotated[str, typer.Argument(help="A model file, a model's folder, or a repository, by path or URL.")],
     output_format: Annotated[Format, typer.Option("--format", help="How to print it.")] = Format.TEXT,
     model: Annotated[str | None, typer.Option(help="Show only this model of the repository.")] = None,
     config_name: Annotated[
@@ -33,6 +34,11 @@ def inspect(
     ] = False,
 ) -> None:
     """Show a model file's signature, or a repository as Triton will see it. No weight is loaded and no code is run."""
+    with local_repository(path, lazy=True) as local:
+        _show(local, output_format, model, config_name, configs)
+
+
+def _show(path: Path, output_format: Format, model: str | None, config_name: str | None, configs: bool) -> None:
     if not path.is_dir() or is_model_in_folder_form(path):
         signature = read_signature(path)
         if output_format is Format.JSON:

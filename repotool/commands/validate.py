@@ -3,11 +3,11 @@
 import difflib
 import os
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from repotool.cloud import local_repository, refuse_url
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.repository import LoadOptions
 from repotool.repository.review import Repairs, Review, Scope, plan_repairs, review, with_settings
@@ -23,7 +23,7 @@ class ReportFormat(StrEnum):
 
 
 def validate(
-    repo: Annotated[Path, typer.Argument(metavar="REPO", help="A model repository, or one model's folder.")],
+    repo: Annotated[str, typer.Argument(metavar="REPO", help="A repository or one model's folder, by path or URL.")],
     model: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Check only this model. Repeatable.")] = None,
     report_format: Annotated[ReportFormat, typer.Option("--format", help="How to report.")] = ReportFormat.TEXT,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
@@ -49,13 +49,16 @@ def validate(
         raise RepotoolError(f"--diff prints a patch, so it can't go with --format {report_format}.", "Leave one out.")
     options = LoadOptions(model_config_name, triton_release, auto_complete=not disable_auto_complete_config)
     ignored = frozenset(find_rule(code, "--ignore").code for codes in ignore or () for code in codes.split(","))
-    scope = with_settings(Scope(repo, options, tuple(model) if model else None, ignored, strict))
-    result = review(scope)
-    if diff:
-        _show_diff(plan_repairs(scope, result))
-    else:
-        result = _repair(scope, result) if fix else result
-        typer.echo(_report(result, report_format), nl=False)
+    if fix:
+        refuse_url(repo, "--fix")
+    with local_repository(repo, lazy=True) as path:
+        scope = with_settings(Scope(path, options, tuple(model) if model else None, ignored, strict))
+        result = review(scope)
+        if diff:
+            _show_diff(plan_repairs(scope, result))
+        else:
+            result = _repair(scope, result) if fix else result
+            typer.echo(_report(result, report_format), nl=False)
     raise typer.Exit(ExitStatus.OK if result.passed else ExitStatus.FAILED)
 
 
