@@ -59,7 +59,8 @@ def _whole_model(addition: Addition, signature: Signature, package: Path | None)
     draft = draft_from_signature(signature, addition.name, addition.hints)
     if package:
         compile_export(signature.path, package)
-        draft = replace(draft, files=dict.fromkeys(draft.files, package))
+        compiled = replace(signature, path=package, profiles=read_model(package).profiles)  # Often tighter.
+        draft = draft_from_signature(compiled, addition.name, addition.hints)
     folder = addition.repository / addition.name
     version = _version_number(addition, draft.files)
     notes = list(draft.notes)

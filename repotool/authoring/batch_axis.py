@@ -23,8 +23,8 @@ _REEXPORT = {
     "torch.onnx.export(..., dynamic_shapes=({0: 'batch'},)), or dynamic_axes with the older exporter",
     ModelFormat.TENSORRT: "build the engine again, with a variable first axis whose profile starts at 1",
     ModelFormat.OPENVINO: "export it again with a variable first axis, or call model.reshape with -1 there",
-    ModelFormat.TORCH_EXPORT: "export it again with dynamic_shapes=({0: torch.export.Dim('batch', max=64)},), "
-    "from an example of at least 2 rows",
+    ModelFormat.TORCH_EXPORT: "export it again with a variable first axis on every input and output: "
+    "dynamic_shapes=({0: torch.export.Dim('batch', max=64)},), and an example of at least 2 rows",
 }
 _REEXPORT[ModelFormat.TORCH_AOTI] = _REEXPORT[ModelFormat.TORCH_EXPORT]
 
@@ -41,7 +41,7 @@ def choose_batching(signature: Signature, requested: int | None = None) -> Batch
     if requested == 0:
         return Batching(0)
     if obstacle := _obstacle(signature):
-        remedy = _REEXPORT.get(signature.format, "give every input and output a batch axis first")
+        remedy = _REEXPORT.get(signature.format, "give every input and output a variable first axis")
         if requested:
             raise RepotoolError(
                 f"{signature.path} can't take --max-batch-size {requested}: {obstacle}.",

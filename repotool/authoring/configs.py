@@ -87,7 +87,7 @@ def require_servable(signature: Signature) -> None:
             kind = tensor.unsupported or tensor.datatype
             raise RepotoolError(f"{subject} of type {kind}, which Triton can't carry.", _mend_for(signature, tensor))
         if not tensor.name:
-            raise RepotoolError(f"{signature.path} has an {side} without a name.", "Name it, and export again.")
+            raise RepotoolError(f"{signature.path} has an {side} without a name.", _naming_advice(side))
         if 0 in (tensor.shape or ()) and not tensor.optional:
             raise RepotoolError(
                 f"{subject} of shape {format_shape(tensor.shape or ())}, and Triton allows no axis of size 0.",
@@ -95,6 +95,11 @@ def require_servable(signature: Signature) -> None:
             )
     if signature.outputs_known and not signature.outputs:
         raise RepotoolError(f"{signature.path} has no outputs.", "Export the model again.")
+
+
+def _naming_advice(side: str) -> str:
+    """It is OpenVINO's converter that leaves tensors unnamed."""
+    return f"Name it and save the model again. In OpenVINO: model.{side}s[0].get_tensor().set_names({{'{side}'}})."
 
 
 def _mend_for(signature: Signature, tensor: ModelTensor) -> str:

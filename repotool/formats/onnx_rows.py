@@ -86,7 +86,7 @@ def _selected_tensors(graph: onnx.GraphProto) -> set[str]:
     selected: set[str] = set()
     for node in graph.node:
         # A scatter puts the picked rows back, and has the shape of its first operand.
-        operands = node.input[:1] if node.op_type.startswith("Scatter") else node.input
+        operands = node.input[:1] if node.op_type in ("ScatterND", "ScatterElements") else node.input
         if node.op_type in _SELECTING or not selected.isdisjoint(operands):
             selected.update(node.output)
     return selected

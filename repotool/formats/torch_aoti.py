@@ -1,7 +1,7 @@
 """The signature of an AOTInductor package. Only the C++ source of its wrapper describes the tensors.
 
-Inputs are read from the checks that PyTorch generates for them. An output is known where the wrapper allocates it or
-views a buffer that it allocated; one that comes straight from a library call, such as a convolution, is not.
+Inputs are read from the checks that PyTorch generates for them. An output is traced back to where the wrapper
+allocates, checks or casts its buffer; the type of one that comes straight from a library call may stay unknown.
 """
 
 import json
@@ -27,11 +27,14 @@ _INPUT_CHECK = "static void check_input_"
 _DTYPE_CHECK = re.compile(r"_expected_dtype = aoti_torch_dtype_(\w+)\(")
 _FIXED_SIZE = re.compile(r"if \((\d+)L* != \w+_size\[(\d+)\]\)")
 _SIZE_BOUND = re.compile(r"if \(\w+_size\[(\d+)\] ([<>]) (\d+)L*\)")
-_SIZES = re.compile(r"(?:static constexpr|const) int64_t (int_array_\d+)\[\] ?= ?\{(.*)\};")
+_SIZES = re.compile(r"(?:static constexpr|const) int64_t \*?(int_array_\d+)(?:\[\] ?= ?\{(.*)\}| ?= ?nullptr);")
+_SIZE_CHECK = re.compile(r"assert_size_stride\((buf\d+), \{([^}]*)\}")
+_POINTER = re.compile(r"\((?:const )?([\w:]+)\*\)\((buf\d+)\.data_ptr\(\)\)")
+_C_TYPES = {"float": "float32", "double": "float64", "at::Half": "float16", "at::BFloat16": "bfloat16"}
 _ALLOCATION = re.compile(r"aoti_torch_empty_strided\(\d+, (\w+), \w+, cached_torch_dtype_(\w+),.*&(\w+)_handle\)")
 _ASSIGNMENT = re.compile(r"(?:auto&? |RAIIAtenTensorHandle )?(\w+|output_handles\[\d+\]) = (.*)")
 _VIEW = re.compile(r"reinterpret_tensor_wrapper\((\w+), \d+, (\w+),")
-_SAME_TENSOR = re.compile(r"(?:std::move\()?(inputs\[\d+\]|\w+)(?:\)|\.release\(\))?;")
+_SAME_TENSOR = re.compile(r"(?:std::move\()?(\w+(?:\[\d+\])?)(?:\)|\.release\(\))?;")
 
 
 def read(archive: Archive) -> Signature:
@@ -90,7 +93,14 @@ def _follow_buffers(body: str, inputs: tuple[ModelTensor, ...]) -> dict[str, Mod
     sizes: dict[str, list[str]] = {}
     for line in (statement.strip() for text in body.splitlines() for statement in re.split(r"(?<=;) ", text)):
         if match := _SIZES.match(line):
-            sizes[match[1]] = _split_sizes(match[2])
+            sizes[match[1]] = _split_sizes(match[2] or "")
+        elif match := _SIZE_CHECK.search(line):
+            tensors[match[1]] = _with_sizes(tensors.get(match[1], ModelTensor("")), _split_sizes(match[2]))
+        elif pointers := _POINTER.findall(line):
+            for c_type, name in pointers:
+                if name in tensors and tensors[name].datatype is None:
+                    datatype = typed_tensor(_C_TYPES.get(c_type, c_type.removesuffix("_t"))).datatype
+                    tensors[name] = replace(tensors[name], datatype=datatype)
         elif "aoti_torch_empty_strided(" in line and (match := _ALLOCATION.search(line)):
             tensors[match[3]] = _with_sizes(typed_tensor(match[2]), sizes.get(match[1]))
         elif match := _ASSIGNMENT.match(line):

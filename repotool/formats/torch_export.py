@@ -16,7 +16,7 @@ _DTYPES = {
     9: "complex32", 10: "complex64", 11: "complex128", 12: "bool", 13: "bfloat16", 28: "uint16", 34: "uint32",
     35: "uint64",
 }  # fmt: skip
-_SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
+_ATOM = re.compile(r"(?:Symbol|Integer)\('?(-?\w+)[^()]*\)")  # Of a size, which is written as sympy's repr.
 _PROGRAM = re.compile(r"models/[^/]+\.json|serialized_exported_program\.json")  # The second: before torch 2.8.
 
 
@@ -58,7 +58,7 @@ def _tensor(argument: Any, values: Any) -> ModelTensor:
         typed_tensor(_DTYPES.get(value["dtype"], f"scalar type {value['dtype']}")),
         shape=tuple(int(size.get("as_int", VARIABLE)) for size in value["sizes"]),
         axis_names=tuple(
-            _SYMBOL.sub(r"\1", size["as_expr"]["expr_str"]) if "as_expr" in size else "" for size in value["sizes"]
+            _ATOM.sub(r"\1", size["as_expr"]["expr_str"]) if "as_expr" in size else "" for size in value["sizes"]
         ),
     )
 
