@@ -5,8 +5,8 @@ import logging
 import os
 import re
 import sys
-from contextlib import suppress
-from pathlib import Path
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Annotated, Any, NoReturn
 
 import psutil
@@ -15,6 +15,7 @@ import typer
 from embedded_server.frontends.service import Service
 from embedded_server.options import ControlMode, Device, Endpoint, Limits, ServerOptions
 from embedded_server.server import Server
+from repotool.cloud import local_repository
 from repotool.console import stdout
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.units import parse_size
@@ -40,9 +41,9 @@ def _port(text: str) -> Any:
 
 def serve(
     repository: Annotated[
-        Path | None, typer.Argument(metavar="REPO", help="A repository, or one model's folder.")
+        str | None, typer.Argument(metavar="REPO", help="A repository or one model's folder; a path or a URL.")
     ] = None,
-    model_repository: Annotated[list[Path] | None, typer.Option(help="The same as REPO; may be repeated.")] = None,
+    model_repository: Annotated[list[str] | None, typer.Option(help="The same as REPO; may be repeated.")] = None,
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 opens it to the network.")] = "127.0.0.1",
     http_port: Annotated[int, _port("For KServe v2 over HTTP.")] = 8000,
     grpc_port: Annotated[int, _port("For KServe v2 over gRPC.")] = 8001,
@@ -86,7 +87,7 @@ def serve(
         "metrics": (allow_metrics, Endpoint(metrics_address or host, metrics_port)),
     }
     options = ServerOptions(
-        repositories=tuple(path.absolute() for path in [*filter(None, [repository]), *(model_repository or [])]),
+        repositories=(),
         endpoints={protocol: endpoint for protocol, (allowed, endpoint) in listeners.items() if _TRUTH[allowed]},
         limits=Limits(
             request_bytes=parse_size(max_request_size, "--max-request-size"),
@@ -106,10 +107,12 @@ def serve(
         cache_bytes=_cache_size(cache_config),
         allow_shared_memory=_TRUTH[allow_client_shm],
     )
-    _check(options)
+    named = [*filter(None, [repository]), *(model_repository or [])]
+    _check(options, named)
     _set_up_process(verbose=log_verbose > 0)
-    with asyncio.Runner(loop_factory=_new_loop) as runner:
-        runner.run(_run(options))
+    with ExitStack() as copies, asyncio.Runner(loop_factory=_new_loop) as runner:
+        paths = tuple(copies.enter_context(local_repository(each)).absolute() for each in named)
+        runner.run(_run(replace(options, repositories=paths), copies))
 
 
 def _triton_size(text: str, flag: str) -> int:
@@ -125,8 +128,8 @@ def _cache_size(setting: str | None) -> int:
     raise RepotoolError(f"--cache-config {setting!r} is not understood.", "Write local,size=256MiB; only local exists.")
 
 
-def _check(options: ServerOptions) -> None:
-    if not options.repositories:
+def _check(options: ServerOptions, repositories: list[str]) -> None:
+    if not repositories:
         raise RepotoolError("No repository was given.", "Run `repotool serve REPO`.")
     if options.startup_models and options.control_mode is not ControlMode.EXPLICIT:
         raise RepotoolError("--load-model applies only in explicit mode.", "Add --model-control-mode explicit.")
@@ -154,9 +157,10 @@ def _new_loop() -> asyncio.AbstractEventLoop:
     return uvloop.new_event_loop()
 
 
-async def _run(options: ServerOptions) -> None:
+async def _run(options: ServerOptions, copies: ExitStack) -> None:
     if not await Server(options).run(lambda service: _announce(service, options)):
         _log.warning("Stopping while models are still at work.")
+        copies.close()
         _exit_now()
 
 

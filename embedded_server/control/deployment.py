@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -54,7 +54,7 @@ class Deployment:
             list(previous.workers) if previous and previous._instance_identity() == self._instance_identity() else []
         )
         for placement, passive in placements(self.source.config):
-            worker = next((each for each in spare if each.placement == placement), None)
+            worker = next((each for each in spare if replace(each.placement, name=placement.name) == placement), None)
             if worker:
                 spare.remove(worker)
             else:

@@ -18,6 +18,7 @@ from embedded_server.errors import ServerError, Status, invalid
 from embedded_server.options import ControlMode, Device, ServerOptions
 from embedded_server.scheduling.cache import ResponseCache
 from embedded_server.scheduling.model import ServedModel
+from repotool.cloud import refresh_copies
 from repotool.config import config_from_json, copy_config
 from repotool.errors import RepotoolError
 from repotool.gpus import visible_gpus
@@ -89,6 +90,8 @@ class ModelManager:
         except RepotoolError as error:
             raise _unreadable(name, str(error)) from None
         upload = await asyncio.to_thread(Upload, name, files) if files else None
+        if not upload:
+            await asyncio.to_thread(_download_changes)
         try:
             await self._load(name, _Origin(upload.folder if upload else self._folder_of(name), override, upload))
         finally:
@@ -102,6 +105,7 @@ class ModelManager:
 
     async def poll(self) -> None:
         """Follow the repository: load what is new, changed or still failing, and unload what has gone."""
+        await asyncio.to_thread(_download_changes)
         folders = await asyncio.to_thread(self._folders)
         stamps = {name: await asyncio.to_thread(stamp_folder, folder) for name, folder in folders.items()}
         self._asked_for.update(folders)
@@ -185,12 +189,12 @@ class ModelManager:
         entry = self._entries.setdefault(name, wanted)
         model = wanted.model
         unchanged = (entry.stamp, entry.model.config) == (wanted.stamp, model.config) and not model.errors
-        if entry.versions and unchanged and not wanted.members:
+        if entry.versions and unchanged and not wanted.members and name not in self._failures:
             entry.origin = wanted.origin
             return False
         if not entry.versions:
             entry = self._entries[name] = wanted
-        if model.errors and not model.versions:
+        if model.errors and (model.document.problems or not model.versions):
             raise _unreadable(name, _reasons(model.errors))
         prepared: dict[int, Deployment] = {}
         try:
@@ -310,6 +314,13 @@ class ModelManager:
 async def _retire(deployment: Deployment, served: ServedModel, successor: Deployment | None) -> None:
     await served.drained()
     await deployment.close(successor)
+
+
+def _download_changes() -> None:
+    try:
+        refresh_copies()
+    except RepotoolError as error:
+        raise ServerError(Status.INTERNAL, f"failed to poll model repository: {error}") from None
 
 
 def _unreadable(name: str, reason: str) -> ServerError:

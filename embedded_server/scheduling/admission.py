@@ -101,6 +101,8 @@ class Admission:
             rows = shape[0]
         if rows is None:
             return 1
+        if not rows:
+            raise invalid(f"inference request batch-size must be >= 1 for '{self._model}'")
         if rows > self._max_rows:
             raise invalid(f"inference request batch-size must be <= {self._max_rows} for '{self._model}'")
         return rows

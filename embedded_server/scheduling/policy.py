@@ -63,8 +63,7 @@ class BatchingPolicy(Generic[T]):
         """False if the queue is full, and the ticket is refused."""
         ticket.arrival = now
         if not self._max_rows:
-            self._formed.append(_Batch([ticket], None))
-            return True
+            return self._queue.push(ticket)
         if not self._slots:
             self._rejected += self._queue.expire(now)
             return self._queue.push(ticket)
@@ -81,6 +80,10 @@ class BatchingPolicy(Generic[T]):
 
     def take(self, now: float) -> list[Ticket[T]] | None:
         """The next batch for an idle instance. If there is none, ask again after an `add`, or at `wake_at`."""
+        if not self._max_rows:
+            alone: list[Ticket[T]] = []
+            self._queue.pop_into(alone, min(1, self._queue.size))
+            return alone or None
         if not self._slots:
             self._rejected += self._queue.expire(now)
             self._form(now, 1)

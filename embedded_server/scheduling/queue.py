@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -28,15 +28,16 @@ class Ticket(Generic[T]):
 @dataclass(slots=True)
 class _Level(Generic[T]):
     policy: QueuePolicy
-    fresh: deque[Ticket[T]] = field(default_factory=deque)
-    demoted: deque[Ticket[T]] = field(default_factory=deque)
+    # Ordered sets: in an overload, thousands of tickets are cancelled from the middle of a long queue.
+    fresh: OrderedDict[Ticket[T], None] = field(default_factory=OrderedDict)
+    demoted: OrderedDict[Ticket[T], None] = field(default_factory=OrderedDict)
 
 
 class TicketQueue(Generic[T]):
     def __init__(self, settings: BatchSettings) -> None:
         self._settings = settings
         self._levels: dict[int, _Level[T]] = {}  # Made on first use, since a config may declare billions.
-        self._lanes: list[deque[Ticket[T]]] = []  # In the order of service.
+        self._lanes: list[OrderedDict[Ticket[T], None]] = []  # In the order of service.
         self._deadlines: list[tuple[float, int, Ticket[T]]] = []
         self._timed: set[Ticket[T]] = set()  # Heap entries outside this set are stale.
         self._order = itertools.count()
@@ -48,7 +49,7 @@ class TicketQueue(Generic[T]):
         policy = level.policy
         if policy.max_size and len(level.fresh) + len(level.demoted) >= policy.max_size:
             return False
-        level.fresh.append(ticket)
+        level.fresh[ticket] = None
         self.size += 1
         if timeout := policy.timeout:
             if policy.allow_timeout_override and 0 < ticket.timeout < timeout:
@@ -65,7 +66,7 @@ class TicketQueue(Generic[T]):
         self.size -= count
         for lane in self._lanes:
             while count and lane:
-                tickets.append(lane.popleft())
+                tickets.append(lane.popitem(False)[0])
                 count -= 1
         if self._timed:
             self._timed.difference_update(tickets)
@@ -74,7 +75,7 @@ class TicketQueue(Generic[T]):
         level = self._level_of(ticket)
         for lane in (level.fresh, level.demoted):
             if ticket in lane:
-                lane.remove(ticket)
+                del lane[ticket]
                 self._timed.discard(ticket)
                 self.size -= 1
                 return True
@@ -93,9 +94,9 @@ class TicketQueue(Generic[T]):
             ticket = self._deadlines[0][2]
             self._timed.remove(ticket)
             level = self._level_of(ticket)
-            level.fresh.remove(ticket)
+            del level.fresh[ticket]
             if level.policy.demote_on_timeout:
-                level.demoted.append(ticket)
+                level.demoted[ticket] = None
             else:
                 self.size -= 1
                 rejected.append(ticket)

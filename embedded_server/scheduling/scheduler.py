@@ -47,7 +47,7 @@ class DynamicScheduler:
         return self._dispatcher.pending
 
     def enqueue(self, request: Request) -> None:
-        ticket = Ticket(request, request.rows or 1, request.shape_key, request.priority, request.timeout_us / 1e6)
+        ticket = Ticket(request, request.rows, request.shape_key, request.priority, request.timeout_us / 1e6)
         if not self._dispatcher.add(ticket):
             raise ServerError(Status.UNAVAILABLE, "Exceeds maximum queue size")
 

@@ -56,4 +56,4 @@ class BatchSettings:
     def prefetches(self) -> bool:
         """Whether batches form while every instance is busy. Triton's do, unless a rule needs requests left queued."""
         limited = self.queue.timeout or self.queue.allow_timeout_override or self.queue.max_size
-        return not (self.priority_levels or limited)
+        return bool(self.max_rows) and not (self.priority_levels or limited)

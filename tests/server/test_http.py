@@ -83,7 +83,7 @@ def test_a_raw_body_is_the_only_input(server):
         (request(data=["1", "2"]), 500, "not INT32"),
         (request(data=[1]), 500, "1 elements for the shape [1, 2]"),
         (request(data=[2**40, 1]), 400, "out of bounds"),
-        (request(shape=[-1, 2]), 400, "All input dimensions"),
+        (request(shape=[-1, 2]), 500, "non-negative"),
         (request(datatype="FP16"), 400, "binary data format"),
         (request(datatype="float"), 400, "unknown data-type"),
         (request(parameters={"binary_data_size": 8}), 400, "8 additional bytes"),

@@ -29,8 +29,8 @@ def states(server, name):
     return {entry.get("version"): entry.get("reason", entry.get("state")) for entry in entries}
 
 
-def with_config(server, name, **changes):
-    return json.dumps({**server.json(f"/v2/models/{name}/config"), **changes})
+def with_config(server, model, **changes):
+    return json.dumps({**server.json(f"/v2/models/{model}/config"), **changes})
 
 
 def test_only_what_is_asked_for_is_loaded(server, client):

@@ -90,8 +90,8 @@ class _Inference:
             name, shape = member(tensor, "name", str), member(tensor, "shape", list)
             datatype = input_type(model, name, member(tensor, "datatype", str))
             parameters = member(tensor, "parameters", dict, _NONE)
-            if not _JUST_INTEGERS.issuperset(map(type, shape)):
-                raise malformed("Unable to parse 'shape': expected integers")
+            if not _JUST_INTEGERS.issuperset(map(type, shape)) or (shape and min(shape) < 0):
+                raise malformed("Unable to parse 'shape': expected non-negative integers")
             if name in inputs:
                 raise repeated_input(name)
             if "binary_data_size" in parameters:

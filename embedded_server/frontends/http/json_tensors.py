@@ -11,7 +11,7 @@ import orjson
 
 from embedded_server.errors import invalid
 from embedded_server.frontends.http.bodies import malformed
-from embedded_server.frontends.inference import check_shape, wire_type
+from embedded_server.frontends.inference import wire_type
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.wire import Array
 
@@ -31,7 +31,6 @@ def from_json(name: str, datatype: DataType, shape: Sequence[int], data: list[An
         raise invalid(
             f"receiving {datatype} data via JSON is not supported. Please use the binary data format for input {name}"
         )
-    check_shape(name, shape)
     elements, kinds = flatten(data)
     if not kinds <= _ELEMENT_TYPES[datatype.dtype.kind]:
         raise malformed(f"Unable to parse 'data': input '{name}' holds a value that is not {datatype}")

@@ -1,0 +1,125 @@
+"""Throughput of `repotool serve` beside Triton's, under perf_analyzer at concurrency 32, the two taking turns.
+
+Needs `tritonserver` and `perf_analyzer` on PATH. Triton runs each model through its Python backend.
+Usage: python -m benchmarks.server_throughput [--rounds N] [--seconds S] [CASE ...]
+"""
+
+import argparse
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from benchmarks.workloads import LAYER_WIDTHS, write_workload
+from tests.support.cli import free_port
+from tests.support.server import RunningServer, running_server
+
+# A workload and protocol, and the comparisons made on it: ours, the reference, and the ratio aimed at.
+_RANKER = [("native", "triton", 1.1), ("wrapped", "triton", 0.9)]
+CASES = {
+    "tiny-http": [("native", "triton", 1.25)],
+    "tiny-grpc": [("native", "bare", 0.85), ("native", "triton", None)],
+    "ranker-http": _RANKER,
+    "ranker-grpc": _RANKER,
+}
+_MAX_BATCH = 32
+
+
+def throughput(model: str, protocol: str, url: str, seconds: float, concurrency: int = 32) -> float:
+    # It measures three windows, each a fifth longer than asked.
+    window = ["-p", str(round(seconds / 3.6 * 1000)), "-s", "999"]
+    command = ["perf_analyzer", "-m", model, "-i", protocol, "-u", url, "--concurrency-range", str(concurrency)]
+    result = subprocess.run([*command, *window], capture_output=True, text=True, timeout=120)
+    found = re.search(r"Throughput: ([\d.e+]+)", result.stdout)
+    if result.returncode or not found:
+        raise SystemExit(result.stdout + result.stderr)
+    return float(found[1])
+
+
+@contextmanager
+def bare_grpc_server() -> Iterator[str]:
+    port = free_port()
+    with subprocess.Popen([sys.executable, "-m", "benchmarks.bare_grpc", str(port)], stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            yield f"127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+def report(label: str, ours: list[float], reference: list[float], target: float | None) -> None:
+    ratios = [one / other for one, other in zip(ours, reference, strict=True)]
+    print(
+        f"{label:38} {statistics.median(ours):7.0f}/s against {statistics.median(reference):7.0f}/s  "
+        f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        + (f"  target {target}x" if target else ""),
+        flush=True,
+    )
+
+
+def compare(case: str, urls: dict[str, dict[str, str]], rounds: int, seconds: float) -> None:
+    model, protocol = case.split("-")
+    rates = {server: [] for comparison in CASES[case] for server in comparison[:2]}
+    for number in range(rounds):
+        for server in list(rates)[:: -1 if number % 2 else 1]:
+            rates[server].append(throughput(model, protocol, urls[server][protocol], seconds))
+    for ours, reference, target in CASES[case]:
+        report(f"{case}: {ours} / {reference}", rates[ours], rates[reference], target)
+
+
+def saturation(server: RunningServer, rounds: int, seconds: float) -> None:
+    """With three batches' worth of clients, a full batch is always waiting."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    path = server.repository / "ranker/1/model.onnx"
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    rows = {"x": np.random.default_rng(0).random((_MAX_BATCH, LAYER_WIDTHS["ranker"][0]), np.float32)}
+    served, bare = [], []
+    before = server.statistics("ranker")
+    for _ in range(rounds):
+        served.append(throughput("ranker", "http", server.http, seconds, 3 * _MAX_BATCH))
+        started, runs = time.perf_counter(), 0
+        while time.perf_counter() - started < seconds:
+            session.run(None, rows)
+            runs += 1
+        bare.append(runs * _MAX_BATCH / (time.perf_counter() - started))
+    after = server.statistics("ranker")
+    inferences, executions = (after[key] - before[key] for key in ("inference_count", "execution_count"))
+    report(f"saturated (batch {inferences / executions:.1f}) / bare loop", served, bare, 0.9)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=[*CASES, "saturated"], help=f"of {', '.join(CASES)}, saturated")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=3)
+    arguments = parser.parse_args()
+    if missing := [program for program in ("tritonserver", "perf_analyzer") if not shutil.which(program)]:
+        raise SystemExit(f"Skipped: {' and '.join(missing)} must be on PATH.")
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for name in LAYER_WIDTHS:
+            write_workload(scratch / "native", name)
+            write_workload(scratch / "wrapped", name, wrapped=True)
+        servers = {kind: stack.enter_context(running_server(scratch / kind)) for kind in ("native", "wrapped")}
+        servers["triton"] = stack.enter_context(running_server(scratch / "wrapped", command=["tritonserver"]))
+        urls = {name: {"http": server.http, "grpc": server.grpc} for name, server in servers.items()}
+        urls["bare"] = {"grpc": stack.enter_context(bare_grpc_server())}
+        for case in arguments.cases:
+            if case == "saturated":
+                saturation(servers["native"], arguments.rounds, arguments.seconds)
+            else:
+                compare(case, urls, arguments.rounds, arguments.seconds)
+
+
+if __name__ == "__main__":
+    main()
