@@ -36,6 +36,6 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     names = nearest(word, choices)
     if not names:
         return ""
-    listed = ", ".join(names[:_MOST_LISTED]) + (", ..." if len(names) > _MOST_LISTED else "")
+    listed = ", ".join(names[:_MOST_LISTED]) + (" and others" if len(names) > _MOST_LISTED else "")
     guess = f"Did you mean '{names[0]}'? " if similarity(word, names[0]) >= _NEAR else ""
     return guess.strip() if guess and len(names) == 1 else f"{guess}Choose from: {listed}."

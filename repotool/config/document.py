@@ -3,8 +3,6 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from google.protobuf import message_factory
-
 from repotool.config.scalars import BadValueError, Value, read_scalar, scalar_from_text
 from repotool.config.schema import Field, FieldPath, Message, ModelConfig, is_map, is_repeated, is_set
 from repotool.config.syntax import Block, Entry, Scalar, parse_tree
@@ -177,7 +175,7 @@ class _Binder:
         if key in target:
             self._document.shadowed.append((here, self._document.span((*here, "key"))))
         self._document.spans[here] = head
-        pair = message_factory.GetMessageClass(field.message_type)()
+        pair = target.GetEntryClass()()
         self.bind(block, pair, here)
         if field.message_type.fields_by_name["value"].message_type:
             target[key].CopyFrom(pair.value)

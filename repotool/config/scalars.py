@@ -14,8 +14,17 @@ _FLOAT = re.compile(r"(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-
 _BOOLEANS = {"true": True, "True": True, "t": True, "false": False, "False": False, "f": False}
 # What other frameworks call Triton's types.
 _TYPE_SYNONYMS = {
-    **{"FLOAT": "FP32", "FLOAT32": "FP32", "FLOAT16": "FP16", "HALF": "FP16", "FLOAT64": "FP64", "DOUBLE": "FP64"},
-    **{"BFLOAT16": "BF16", "BYTES": "STRING", "STR": "STRING", "LONG": "INT64", "BOOLEAN": "BOOL"},
+    "FLOAT": "FP32",
+    "FLOAT32": "FP32",
+    "FLOAT16": "FP16",
+    "HALF": "FP16",
+    "FLOAT64": "FP64",
+    "DOUBLE": "FP64",
+    "BFLOAT16": "BF16",
+    "BYTES": "STRING",
+    "STR": "STRING",
+    "LONG": "INT64",
+    "BOOLEAN": "BOOL",
 }
 
 

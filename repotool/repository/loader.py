@@ -10,7 +10,7 @@ from repotool.config.syntax import Block
 from repotool.config.text import ConfigTooLargeError, Span
 from repotool.repository.completion import with_backend
 from repotool.repository.versions import compare_with_file, open_version
-from repotool.validate.diagnostics import Diagnostic
+from repotool.validate.diagnostics import Diagnostic, Severity
 from repotool.validate.folders import Listing, exists, list_folder, served_numbers, version_numbers
 from repotool.validate.model import CONFIG_FILE, LoadOptions, Model, Version
 from repotool.validate.rule import Findings
@@ -111,6 +111,7 @@ def _read_config(model: Model) -> Findings:
 
 
 def _check_model(model: Model, listing: Listing) -> Findings:
+    yield from backend.check_agents(model)
     if model.is_ensemble:
         yield from ensemble_graph.check_ensemble_fields(model)
     else:
@@ -139,6 +140,8 @@ def _has_lost_names(model: Model) -> bool:
 def _tidied(model: Model, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
     """In the order of the text, without repeats, and without what merely follows from a value that didn't parse."""
     kept = [diagnostic for diagnostic in dict.fromkeys(diagnostics) if not _is_echo(model.document, diagnostic)]
+    if any(diagnostic.severity is Severity.ERROR for diagnostic in kept):  # Advice on speed can wait until it loads.
+        kept = [diagnostic for diagnostic in kept if diagnostic.severity is not Severity.HINT]
     return sorted(kept, key=lambda each: (str(each.file), each.line or 0, each.column or 0))
 
 

@@ -39,7 +39,7 @@ class Repository:
                 raise RepotoolError(f"{self.root} has no model '{name}'.", did_you_mean(name, candidates))
             return everything[name]
         if len(candidates) > 1:
-            listed = ", ".join(list(candidates)[:12]) + ", ..." * (len(candidates) > 12)
+            listed = ", ".join(list(candidates)[:12]) + " and others" * (len(candidates) > 12)
             raise RepotoolError(
                 f"{self.root} holds {len(candidates)} models: {listed}.", "Choose one with --model NAME."
             )

@@ -64,7 +64,8 @@ def reference() -> str:
         "",
         "<!-- Generated: repotool explain --markdown > docs/rules.md -->",
         "",
-        "What `repotool validate` checks. [validate.md](validate.md) explains the severities, and how to turn a rule off.",
+        "What `repotool validate` checks. [validate.md](validate.md) explains the severities, and "
+        "how to turn a rule off.",
         'Where the severity says "fix", `--fix` mends the cases that leave no doubt.',
     ]
     for topic in _TOPICS:

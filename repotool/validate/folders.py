@@ -1,6 +1,6 @@
 """A folder's content, and the versions that Triton finds in it.
 
-Only `iterdir`, `is_dir`, `is_file`, `exists`, `stat` and `open` are asked of a path, here and in the rules.
+Only `iterdir`, `is_dir`, `is_file`, `is_symlink`, `exists`, `stat` and `open` are asked of a path, in the rules too.
 """
 
 import re

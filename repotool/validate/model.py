@@ -24,7 +24,7 @@ class LoadOptions:
     triton_release: str | None = None  # Such as "25.01". None stands for the newest.
     auto_complete: bool = True
     default_max_batch_size: int = 4
-    custom_backends: tuple[str, ...] = ()  # Installed beside Triton's own.
+    custom_backends: tuple[str, ...] = ()  # And repository agents, installed beside Triton's own.
     # Text to take in place of what a config file holds, to see what a change would do.
     texts: Mapping[Path, str] = field(default_factory=dict)
 

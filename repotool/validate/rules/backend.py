@@ -23,6 +23,12 @@ UNKNOWN_BACKEND = Rule(
     "The backend or runtime is none that Triton ships, and its library is not in the model's folder.",
     "Correct the name. If your image adds this backend, list it under `backends` in repotool.toml.",
 )
+UNKNOWN_AGENT = Rule(
+    "unknown-agent",
+    ERROR,
+    "`model_repository_agents` is empty, or names another agent than `checksum`, the only one that Triton ships.",
+    "If your image adds this agent, list it under `backends` in repotool.toml.",
+)
 PLATFORM_MISMATCH = Rule(
     "platform-mismatch",
     ERROR,
@@ -40,7 +46,8 @@ TENSORFLOW_BACKEND = Rule(
     "tensorflow-backend",
     WARNING,
     f"Triton dropped the TensorFlow backend in release {TENSORFLOW_DROPPED}. The model's file is not checked.",
-    "Convert it with `python -m tf2onnx.convert --saved-model DIR --output model.onnx`, then run `repotool init` on that.",
+    "Convert it with `python -m tf2onnx.convert --saved-model DIR --output model.onnx`, then run "
+    "`repotool init` on that.",
 )
 NOT_IN_RELEASE = Rule(
     "not-in-release",
@@ -131,7 +138,10 @@ def _no_backend(model: Model, listing: Listing) -> Findings:
             mend = f'Write backend: "{kind.backend}" in config.pbtxt.'
             if name != kind.filename and name != model.written.default_model_filename:
                 message += f" It looks for {kind.filename}, and finds {name}."
-                mend = f'Rename {name} to {kind.filename}, or write backend: "{kind.backend}" and default_model_filename: "{name}".'
+                mend = (
+                    f'Rename {name} to {kind.filename}, or write backend: "{kind.backend}" and '
+                    f'default_model_filename: "{name}".'
+                )
         elif not names[1:]:
             message += f" Version {model.versions[-1].number} is empty."
             mend = f"Put the model's file in {model.versions[-1].folder}, named model.onnx, model.py or the like."
@@ -169,10 +179,20 @@ def _check_runtime(model: Model) -> Findings:
     backend, runtime = model.config.backend, model.config.runtime
     if runtime == "model.py" and backend == "pytorch":
         yield UNCHECKED_BACKEND.at(model, ("runtime",), "The files for PyTorch's Python runtime were not checked.")
-    elif runtime not in ("", f"libtriton_{backend}.so") and (runtime == "model.py" or not _has_library(model, runtime)):
-        if backend not in model.options.custom_backends:
-            message = f"The {backend} backend has no runtime '{runtime}'."
-            yield UNKNOWN_BACKEND.at(model, ("runtime",), message, "Remove the field.")
+    elif runtime in ("", f"libtriton_{backend}.so") or backend in model.options.custom_backends:
+        return
+    elif not (runtime.endswith(".so") and _has_library(model, runtime)):
+        message = f"The {backend} backend has no runtime '{runtime}'."
+        yield UNKNOWN_BACKEND.at(model, ("runtime",), message, "Remove the field.")
+
+
+def check_agents(model: Model) -> Findings:
+    agents, path = model.config.model_repository_agents.agents, ("model_repository_agents",)
+    if model.config.HasField("model_repository_agents") and not agents:
+        yield UNKNOWN_AGENT.at(model, path, "The block lists no agent, and Triton crashes on that.", "Remove it.")
+    for index, agent in enumerate(agents):
+        if agent.name not in ("checksum", *model.options.custom_backends):
+            yield UNKNOWN_AGENT.at(model, (*path, "agents", index, "name"), f"Triton has no agent '{agent.name}'.")
 
 
 def check_parameters(model: Model) -> Findings:

@@ -4,6 +4,7 @@ from repotool.config import FieldPath
 from repotool.config.schema import Message
 from repotool.tensors.spec import VARIABLE
 from repotool.units import format_duration
+from repotool.validate.backends import CHECKED_BACKENDS
 from repotool.validate.model import Model
 from repotool.validate.rule import ERROR, HINT, WARNING, Findings, Rule, quoted
 
@@ -23,7 +24,8 @@ INVALID_PRIORITY = Rule(
 ORDERING_CONFLICT = Rule(
     "ordering-conflict",
     ERROR,
-    "`preserve_ordering` is set beside something that reorders requests: several priority levels, or a `DELAY` timeout.",
+    "`preserve_ordering` is set beside something that reorders requests: several priority levels, or "
+    "a `DELAY` timeout.",
     "Remove one of the two.",
 )
 CACHE_CONFLICT = Rule(
@@ -73,15 +75,17 @@ LONG_QUEUE_DELAY = Rule(
 
 def check_batching(model: Model) -> Findings:
     config = model.config
-    if config.max_batch_size < 0:
+    may_get_batcher = model.open_ended or model.backend == "tensorrt" or model.backend not in CHECKED_BACKENDS
+    if model.written.max_batch_size < 0:
         mend = "Write 0 for a model that takes no batches, or else the largest batch."
-        yield INVALID_BATCH_SIZE.at(model, ("max_batch_size",), f"max_batch_size is {config.max_batch_size}.", mend)
+        yield INVALID_BATCH_SIZE.at(
+            model, ("max_batch_size",), f"max_batch_size is {model.written.max_batch_size}.", mend
+        )
     elif config.HasField("dynamic_batching"):
         yield from check_preferred_sizes(model, ("dynamic_batching",), model.written.dynamic_batching)
         yield from _advise_batcher(model)
-    elif config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice") and not model.open_ended:
-        if model.backend in ("onnxruntime", "pytorch", "python", "openvino", "fil", "tensorflow"):
-            yield NO_DYNAMIC_BATCHING.at(model, ("max_batch_size",), "Requests are never batched together.")
+    elif config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice") and not may_get_batcher:
+        yield NO_DYNAMIC_BATCHING.at(model, ("max_batch_size",), "Requests are never batched together.")
     yield from _check_priorities(model)
     yield from _check_queues(model)
     yield from _check_cache_and_metrics(model)

@@ -197,5 +197,8 @@ def _check_cycles(model: Model, steps: Sequence[Step]) -> Findings:
     ]
     if stuck:
         related = tuple(Related(model.place((*step.path, "model_name")), "never runs either") for step in stuck[1:4])
-        message = f"The steps of {quoted(step.model_name for step in stuck[:4])} never run: some wait for each other's results."
+        message = (
+            f"The steps of {quoted(step.model_name for step in stuck[:4])} never run: some wait for each "
+            "other's results."
+        )
         yield ENSEMBLE_CYCLE.at(model, (*stuck[0].path, "model_name"), message, related=related)

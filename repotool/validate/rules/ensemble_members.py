@@ -89,7 +89,8 @@ class _End:
 
 def check_members(model: Model, members: Mapping[str, Model], choices: Sequence[str] = ()) -> Findings:
     """`choices` are the names to suggest for a member that is missing."""
-    steps, ends = [], {}
+    steps = []
+    ends: dict[str, _End] = {}  # For each tensor, the first end seen: Triton compares the others with that.
     for path, tensor in model.tensors():
         if is_well_formed(tensor):
             ends.setdefault(tensor.name, _End(model, path, tensor, model_dims(tensor)))
@@ -160,7 +161,8 @@ def _unswapped(model: Model, step: Step, member: Model) -> tuple[Step, list[Diag
 def _swap(link: Link) -> ChangeConfig:
     def change(config: ModelConfig) -> None:
         entries = follow(config, link.path[:-1])
-        entries[link.tensor] = entries.pop(link.port)
+        del entries[link.port]
+        entries[link.tensor] = link.port
 
     return ChangeConfig(change)
 

@@ -21,7 +21,8 @@ LFS_POINTER = Rule(
 MISSING_WEIGHTS = Rule(
     "missing-weights",
     ERROR,
-    "The model keeps its weights in another file, ONNX's external data or OpenVINO's `.bin`, which is missing or short.",
+    "The model keeps its weights in another file, ONNX's external data or OpenVINO's `.bin`, which "
+    "is missing or short.",
     "Copy it beside the model's file, under its original name.",
 )
 DAMAGED_FILE = Rule(

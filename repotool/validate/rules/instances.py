@@ -11,14 +11,16 @@ from repotool.validate.rules.tensors import TENSORRT_ONLY
 INVALID_INSTANCE_GROUP = Rule(
     "invalid-instance-group",
     ERROR,
-    "An instance group can load on no machine: it lists `gpus` with `KIND_CPU` or `KIND_MODEL`, has a negative GPU or a "
+    "An instance group can load on no machine: it lists `gpus` with `KIND_CPU` or `KIND_MODEL`, has "
+    "a negative GPU or a "
     "malformed `profile`, or its kind is one that the backend lacks.",
     "List `gpus` only with `KIND_GPU`. TensorRT runs only on GPUs, and OpenVINO only on the CPU.",
 )
 RESOURCE_CONFLICT = Rule(
     "resource-conflict",
     WARNING,
-    "A rate limiter's resource is global in one place and per device in another. With `--rate-limit`, Triton refuses it.",
+    "A rate limiter's resource is global in one place and per device in another. With "
+    "`--rate-limit`, Triton refuses it.",
     "Give `global` the same value wherever the resource is named.",
 )
 NO_ACTIVE_INSTANCE = Rule(

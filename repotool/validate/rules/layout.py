@@ -138,7 +138,10 @@ def check_name(model: Model) -> Findings:
     if model.config.name != model.name:
         message = f"The config names the model '{model.config.name}', but its folder is '{model.name}'."
         mend = f'Write name: "{model.name}", or rename the folder.'
-        yield NAME_MISMATCH.at(model, ("name",), message, mend, fix=setting(("name",), model.name))
+        is_shared = model.config_path is not None and model.config_path.is_symlink()
+        yield NAME_MISMATCH.at(
+            model, ("name",), message, mend, fix=None if is_shared else setting(("name",), model.name)
+        )
 
 
 def check_versions(model: Model, listing: Listing) -> Findings:

@@ -128,7 +128,10 @@ def _check_shapes(comparison: Comparison, pairs: list[Pair]) -> Findings:
             yield UNREAD_SIGNATURE.at(model, where, message, "Run onnx.shape_inference on the model, and save it.")
         elif pair.is_input and pair.configured.allow_ragged_batch:
             if shape != (VARIABLE,):
-                message = f"A ragged input reaches the model flat, but '{name}' is {format_shape(shape)} in {comparison.file}."
+                message = (
+                    f"A ragged input reaches the model flat, but '{name}' is {format_shape(shape)} in "
+                    f"{comparison.file}."
+                )
                 mend = "Export the model with the shape [-1] for it, or remove allow_ragged_batch."
                 yield SHAPE_MISMATCH.at(model, (*pair.path, "allow_ragged_batch"), message, mend)
         elif not shape:
@@ -157,11 +160,14 @@ def _check_batch_axis(comparison: Comparison, pairs: list[Pair]) -> Findings:
                 fixed[1:]
             )
             yield CANNOT_BATCH.at(model, ("max_batch_size",), f"{comparison.file} takes no batches: {example}{others}.")
-    elif len(pairs) > 1 and can_batch(signature):
-        if all(fits((pair.actual.shape or ())[1:], model_dims(pair.configured), accepts) for pair in pairs):
-            message = f"The dims leave out the first axis that {comparison.file} has, but max_batch_size is 0."
-            mend = "Write max_batch_size: 8, or any size above 0, or put -1 first in every dims."
-            yield SHAPE_MISMATCH.at(model, ("max_batch_size",), message, mend)
+    elif len(pairs) > 1 and can_batch(signature) and all(map(_lacks_first_axis, pairs)):
+        message = f"The dims leave out the first axis that {comparison.file} has, but max_batch_size is 0."
+        mend = "Write max_batch_size: 8, or any size above 0, or put -1 first in every dims."
+        yield SHAPE_MISMATCH.at(model, ("max_batch_size",), message, mend)
+
+
+def _lacks_first_axis(pair: Pair) -> bool:
+    return fits((pair.actual.shape or ())[1:], model_dims(pair.configured), accepts)
 
 
 def _check_controls(comparison: Comparison) -> Findings:

@@ -107,7 +107,10 @@ def _check_arguments(comparison: Comparison) -> Findings:
         return
     names, fed = [argument.name for argument in arguments], comparison.fed_names()
     if model.config.input and len(fed) != len(arguments):
-        message = f"forward in {comparison.file} takes {len(names)} arguments, {quoted(names)}, and the config feeds {len(fed)}."
+        message = (
+            f"forward in {comparison.file} takes {len(names)} arguments, {quoted(names)}, and the config "
+            f"feeds {len(fed)}."
+        )
         rule = MISSING_TENSOR if len(fed) < len(names) else UNKNOWN_TENSOR
         yield rule.at(model, ("input",), message, "List one input for each argument, those with defaults included.")
         return

@@ -21,7 +21,8 @@ INVALID_STATE = Rule(
     "invalid-state",
     ERROR,
     "A state's `initial_state` is repeated or unnamed, has no data, or differs from the state in type or shape.",
-    "Give one, with a `name`, the state's `data_type`, fixed `dims`, and `zero_data` or a `data_file` in initial_state/.",
+    "Give one, with a `name`, the state's `data_type`, fixed `dims`, and `zero_data` or a "
+    "`data_file` in initial_state/.",
 )
 INCOMPLETE_STATE = Rule(
     "incomplete-state",

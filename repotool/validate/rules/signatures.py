@@ -61,7 +61,8 @@ UNSUPPORTED_TENSOR = Rule(
 RUNTIME_MISMATCH = Rule(
     "runtime-mismatch",
     WARNING,
-    "The config contradicts the model's file in a way that the backend doesn't check when it loads. Requests then fail, "
+    "The config contradicts the model's file in a way that the backend doesn't check when it loads. "
+    "Requests then fail, "
     "or are answered wrongly.",
     "Make the config agree with what `repotool inspect` shows for the file.",
 )

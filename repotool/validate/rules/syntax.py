@@ -9,7 +9,8 @@ from repotool.validate.rule import ERROR, WARNING, Findings, Rule
 SYNTAX_ERROR = Rule(
     "syntax-error",
     ERROR,
-    "The config is not in protobuf's text format: a bracket or quote is left open, or a colon or comma is out of place.",
+    "The config is not in protobuf's text format: a bracket or quote is left open, or a colon or "
+    "comma is out of place.",
     "Write `name: value` for a plain field, `name { ... }` for a block, and `name: [ a, b ]` for a list.",
     fixable=True,
 )
@@ -23,7 +24,8 @@ WRONG_ENCODING = Rule(
 INVALID_CHARACTER = Rule(
     "invalid-character",
     ERROR,
-    "The config holds curly quotes, a non-breaking or invisible space, or a `//` comment, often pasted from a web page.",
+    "The config holds curly quotes, a non-breaking or invisible space, or a `//` comment, often "
+    "pasted from a web page.",
     "Use straight quotes and plain spaces, and start comments with `#`.",
     fixable=True,
 )

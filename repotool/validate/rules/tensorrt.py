@@ -15,7 +15,8 @@ from repotool.validate.rules.signatures import Comparison, Pair, overlaps
 OUTSIDE_PROFILE = Rule(
     "outside-profile",
     ERROR,
-    "`max_batch_size` or a fixed size in `dims` is outside the plan's optimization profile, or an instance group names a "
+    "`max_batch_size` or a fixed size in `dims` is outside the plan's optimization profile, or an "
+    "instance group names a "
     "profile that the plan lacks.",
     "Keep the config within the profile, or build the plan again with wider `--min-shapes` and `--max-shapes`.",
 )
