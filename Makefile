@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-TEST_EXTRAS := dev,torch,rtx,openvino,fil,postgres,bench
+TEST_EXTRAS := dev,torch,rtx,openvino,fil,llm,s3,postgres,bench
 
 .PHONY: demo test test-integration lint constraints
 
@@ -31,7 +31,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-demo: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[demo]"
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
 	@touch $@
 
 $(VENV)/.has-tests: pyproject.toml constraints.txt | $(BIN)/python

@@ -21,9 +21,10 @@ from analyzer.reports.terminal import render_terminal
 from analyzer.result import Outcome, Result
 from analyzer.search.budget import DEFAULT_BUDGET_S, Budget
 from analyzer.subject import Subject, open_subject
-from analyzer.targets.choice import parse_target
+from analyzer.targets.choice import Device, parse_target
 from perf.commands import options
 from perf.endpoint import Tls
+from repotool.cloud import local_repository, refuse_url
 from repotool.console import show, stderr, stdout
 from repotool.errors import ExitStatus, RepotoolError
 
@@ -40,13 +41,8 @@ class Search(StrEnum):
     EXHAUSTIVE = "exhaustive"
 
 
-class Device(StrEnum):
-    AUTO = "auto"
-    CPU = "cpu"
-
-
 def analyze(
-    path: Annotated[Path, Argument(metavar="REPO_OR_MODEL_FILE", help="A repository, a model's folder or its file.")],
+    source: Annotated[str, Argument(metavar="REPO_OR_MODEL_FILE", help="A repository, a model's folder or its file.")],
     model: Annotated[
         list[str] | None, Option(help="The model to tune. Several share the device and the traffic.")
     ] = None,
@@ -105,7 +101,12 @@ def analyze(
         "shapes": shape,
         "input_data": input_data,
     }
-    with tempfile.TemporaryDirectory(prefix="repotool-") as scratch:
+    if apply:
+        refuse_url(source, "--apply")
+    with (
+        local_repository(source, models=[] if variant else model or []) as path,
+        tempfile.TemporaryDirectory(prefix="repotool-") as scratch,
+    ):
         subjects = _open_subjects(path, model or [], variant or [], Path(scratch))
         _check_use(subjects, choice.on_cpu and not force, apply, rate)
         chosen = Options.read(flags, subjects[0].entries[0].folder.parent)

@@ -1,0 +1,75 @@
+"""`analyze` beside Model Analyzer's quick search: `ranker` on the real Triton, over gRPC, within p95 50 ms.
+
+Needs tritonserver, perf_analyzer and model-analyzer on PATH. Usage: python -m benchmarks.model_analyzer [DIR]
+"""
+
+import csv
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from analyzer.search.setting import describe
+from analyzer.targets.choice import TargetChoice
+from benchmarks.holding import SLO_MS, analyze, best_configs, median_simulator_error, rig, show_rates
+from benchmarks.workloads import write_workload
+from perf.endpoint import Protocol
+from repotool.config import parse_config
+
+
+def model_analyzer(repository, folder):
+    """Its best config, the rate that it reports for it, and the seconds that it took."""
+    settings = {
+        "model_repository": str(repository),
+        "output_model_repository_path": str(folder / "variants"),
+        "triton_launch_mode": "local",
+        "triton_http_endpoint": "127.0.0.1:8000",
+        "triton_grpc_endpoint": "127.0.0.1:8001",
+        "triton_metrics_url": "http://127.0.0.1:8002/metrics",
+        "client_protocol": "grpc",
+        "run_config_search_mode": "quick",
+        "perf_analyzer_flags": {"percentile": 95},
+        "profile_models": {"ranker": {"cpu_only": True, "constraints": {"perf_latency_p95": {"max": SLO_MS}}}},
+        "inference_output_fields": ["model_config_path", "satisfies_constraints", "perf_throughput"],
+        # Its time is that of the search alone.
+        "skip_summary_reports": True,
+        "skip_detailed_reports": True,
+    }
+    folder.mkdir()
+    (folder / "search.yaml").write_text(json.dumps(settings))
+    started = time.monotonic()
+    subprocess.run(["model-analyzer", "profile", "-f", "search.yaml"], cwd=folder, check=True, stdout=sys.stderr)
+    seconds = time.monotonic() - started
+    rows = list(csv.reader((folder / "results" / "metrics-model-inference.csv").read_text().splitlines()))
+    rate, variant = max((float(row[2]), row[0]) for row in rows if row[1:2] == ["Yes"])
+    config = parse_config((folder / "variants" / variant / "config.pbtxt").read_text())
+    config.name = "ranker"
+    return config, rate, seconds
+
+
+def main(out):
+    repository = write_workload(out / "models", "ranker", wrapped=True).parent
+    theirs, claimed, their_seconds = model_analyzer(repository, out / "model-analyzer")
+    instances = theirs.instance_group[0].count
+    print(f"Model Analyzer: {their_seconds:.0f} s; {instances} instance(s), max batch {theirs.max_batch_size}")
+    ours, seconds = analyze(repository, "ranker", out / "repotool", "--target", "triton", "--protocol", "grpc")
+    print(f"repotool: {seconds:.0f} s, {ours.outcome}; {describe(ours.best.settings)}")
+    print(f"Time: {seconds / their_seconds:.2f} of Model Analyzer's (target 0.33)")
+    print(f"The simulator's median error on Triton: {median_simulator_error(ours)} (target 10%)", flush=True)
+    contenders = {"repotool": best_configs(ours), "Model Analyzer": {"ranker": theirs}}
+    with rig(repository, "ranker", TargetChoice("triton", Protocol.GRPC)) as bench:
+        for name, rate in (("repotool", ours.best.max_rate_rps), ("Model Analyzer", claimed)):
+            held, made = bench.count_held(contenders[name], rate, seconds=5, give_up_after=3)
+            print(f"The {rate:,.0f}/s that {name} reports held in {held} of {made} fresh runs")
+        print("The rate at which p95 reaches 50 ms, taking turns:")
+        show_rates(bench.rates_in_turns(contenders, dict.fromkeys(contenders, ours.best.max_rate_rps)))
+
+
+if __name__ == "__main__":
+    if absent := [name for name in ("tritonserver", "perf_analyzer", "model-analyzer") if not shutil.which(name)]:
+        sys.exit(f"Skipped: {', '.join(absent)} not on PATH.")
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(sys.argv[1] if len(sys.argv) > 1 else scratch).resolve())

@@ -1,0 +1,46 @@
+import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.cli import run_repotool
+from tests.support.sleepy_models import write_sleepy
+
+STAND_IN_GPU = {"PYTHONPATH": str(Path(__file__).parents[1] / "support" / "nvml_stand_in"), "CUDA_VISIBLE_DEVICES": "0"}
+
+
+@pytest.fixture(scope="session")
+def analyze():
+    def run(path, out, *flags, stand_in_gpu=False, statuses=(0, 3)):
+        """On a busy machine a short budget may end unconfirmed, which is status 3."""
+        environment = os.environ | (STAND_IN_GPU if stand_in_gpu else {})
+        process = run_repotool("analyze", path, "--out", out, *flags, env=environment)
+        assert process.returncode in statuses, process.stdout + process.stderr
+        return SimpleNamespace(process=process, out=out, result=json.loads((out / "result.json").read_text()))
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tuned(analyze, tmp_path_factory):
+    """One whole analysis, on a stand-in GPU, of an unbatched model that gains much from batching."""
+    folder = tmp_path_factory.mktemp("tuned")
+    config = "instance_group [ { count: 1 kind: KIND_GPU } ]  # And me.\n"
+    on_load = 'assert config["instance_group"][0]["count"] < 2, "out of memory"'
+    model = write_sleepy(folder / "models", config=config, on_load=on_load)
+    flags = [
+        "--slo-p95",
+        "300ms",
+        "--budget",
+        "40s",
+        "--max-batch-sizes",
+        "8,16",
+        "--max-gpu-memory",
+        "1GiB",
+        "--apply",
+    ]
+    analysis = analyze(folder / "models", folder / "out", *flags, stand_in_gpu=True)
+    analysis.model = model
+    return analysis

@@ -1,0 +1,114 @@
+"""What one whole analysis finds, and the reports made from it."""
+
+import csv
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+from analyzer.result import load_result
+from repotool.config import parse_config
+from tests.support.cli import program_or_skip, run_repotool
+
+MARKUP = '=<img src="http://127.0.0.1:9/x" onerror="document.title=1">|*a*'
+
+
+def test_the_winner_batches_and_holds_more_than_one_at_a_time_could(tuned):
+    best, own = tuned.result["best"], tuned.result["trials"][0]
+    assert (own["origin"], own["settings"]["sleepy"]["batching"]) == ("yours", False)
+    assert best["settings"]["sleepy"]["batching"]
+    assert 2 / 0.020 < best["max_rate_rps"] < 16 / 0.020
+    assert best["p95_ms"] == best["run"]["latency_ms"]["p95"] <= 300
+    assert best["run"]["offered_rps"] == best["max_rate_rps"]
+
+
+def test_a_confirmed_rate_comes_from_a_fresh_run(tuned):
+    probes = tuned.result["trials"][tuned.result["best"]["trial"] - 1]["runs"]
+    assert (tuned.result["best"]["run"] not in probes) == (tuned.result["outcome"] == "confirmed")
+
+
+def test_a_config_that_does_not_load_is_a_failed_trial_with_its_cause(tuned):
+    failed = [trial for trial in tuned.result["trials"] if trial["failure"]]
+    assert {trial["settings"]["sleepy"]["instances"] for trial in failed} == {2}
+    assert all("out of memory" in trial["failure"] for trial in failed)
+
+
+def test_every_trial_has_the_stand_in_gpus_memory(tuned):
+    memories = [trial["gpu_memory_mib"] for trial in tuned.result["trials"] if not trial["failure"]]
+    assert len(memories) >= 2
+    assert all(memory and memory % 100 == 0 for memory in [*memories, tuned.result["best"]["gpu_memory_mib"]])
+
+
+def test_the_best_config_keeps_the_comments_and_is_applied_once_confirmed(tuned):
+    text = (tuned.out / "best" / "config.pbtxt").read_text()
+    assert parse_config(text).HasField("dynamic_batching")
+    assert "# Keep me." in text and "# And me." in text
+    assert ((tuned.model / "config.pbtxt").read_text() == text) == (tuned.result["outcome"] == "confirmed")
+    assert "+dynamic_batching" in tuned.process.stdout
+    assert tuned.process.stdout.endswith("report.html\n")
+    assert " s left]" in tuned.process.stderr
+
+
+@pytest.mark.parametrize(("name", "form"), [("report.html", "html"), ("report.md", "markdown"), ("trials.csv", "csv")])
+def test_report_renders_the_same_from_the_saved_result(tuned, name, form):
+    assert run_repotool("report", tuned.out, "--format", form).stdout == (tuned.out / name).read_text()
+
+
+@pytest.fixture
+def with_markup(tuned, tmp_path):
+    text = (tuned.out / "result.json").read_text().replace("sleepy", json.dumps(MARKUP)[1:-1])
+    (tmp_path / "result.json").write_text(text)
+    return tmp_path
+
+
+def test_a_name_with_markup_stays_text(with_markup):
+    html, markdown, table = (
+        run_repotool("report", with_markup, "--format", form).stdout for form in ("html", "markdown", "csv")
+    )
+    assert "<img" not in html and "&lt;img" in html
+    assert not re.search(r"(?<!\\)<img", re.sub(r"(?s)```diff.*?```", "", markdown))
+    assert {row["model"] for row in csv.DictReader(table.splitlines())} == {f"'{MARKUP}"}
+
+
+@pytest.mark.integration
+def test_chromium_shows_the_report_with_no_error_and_no_request(with_markup):
+    page, log = with_markup / "report.html", with_markup / "network.json"
+    run_repotool("report", with_markup, "-o", page)
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
+    command = [program_or_skip("chromium"), *flags.split(), "--disable-component-update", "--enable-logging=stderr"]
+    command += ["--host-resolver-rules=MAP * ~NOTFOUND", *["--no-sandbox"] * (os.geteuid() == 0)]
+    command += [f"--user-data-dir={with_markup}/profile", f"--log-net-log={log}", "--dump-dom", page.as_uri()]
+    browser = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert "<circle" in browser.stdout and "&lt;img" in browser.stdout
+    assert not re.search("<(img|script|iframe)", browser.stdout)
+    assert "CONSOLE" not in browser.stderr
+    # The browser's own requests have no initiator, and a page's would have one.
+    initiators = set(re.findall(r'"initiator":"([^"]*)"', log.read_text()))
+    assert not initiators & {"null", "file://"}
+
+
+def test_compare_says_where_two_results_were_not_measured_alike(tuned, tmp_path):
+    other = json.loads(json.dumps(tuned.result))
+    other["best"]["max_rate_rps"] *= 2
+    other["setup"]["protocol"] = "grpc"
+    (tmp_path / "other.json").write_text(json.dumps(other))
+    shown = run_repotool("compare", tuned.out, tmp_path / "other.json").stdout
+    assert "2.00\N{MULTIPLICATION SIGN}" in shown
+    assert re.findall("They differ in (\\w+)", shown) == ["target"]
+
+
+@pytest.mark.parametrize(
+    ("content", "said"), [("{", "is not JSON"), ("[]", "is not an analysis"), ('{"format_version": 99}', "Upgrade")]
+)
+def test_an_unreadable_result_gets_one_message(tmp_path, content, said):
+    (tmp_path / "result.json").write_text(content)
+    run = run_repotool("report", tmp_path)
+    assert run.returncode == 2
+    assert said in run.stderr
+
+
+def test_a_result_saved_by_windows_tools_still_opens(tuned, tmp_path):
+    (tmp_path / "result.json").write_text((tuned.out / "result.json").read_text(), "utf-16", newline="\r\n")
+    assert load_result(tmp_path) == load_result(tuned.out)

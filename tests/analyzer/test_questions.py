@@ -1,0 +1,134 @@
+"""The other things that `analyze` can be asked, and what it refuses."""
+
+import math
+
+import onnx
+import pytest
+
+from benchmarks.workloads import dense_network
+from repotool.gpus import visible_gpus
+from tests.support.cli import program_or_skip, run_repotool
+from tests.support.sleepy_models import write_chain, write_sleepy
+
+
+@pytest.fixture
+def files(tmp_path):
+    model = dense_network((16, 32, 16))
+    onnx.save(model, tmp_path / "model.onnx")
+    (tmp_path / "truncated.onnx").write_bytes(model.SerializeToString()[:2000])
+    (tmp_path / "page.onnx").write_text("<html>Not found</html>")
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "width"
+    onnx.save(model, tmp_path / "dynamic.onnx")
+    write_sleepy(tmp_path / "on_gpu", config="instance_group [ { kind: KIND_GPU } ]")
+    write_sleepy(tmp_path / "typo")
+    (tmp_path / "typo" / "repotool.toml").write_text("[analyze]\ninstnaces = [1]\n")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("absent.onnx", "absent.onnx does not exist"),
+        ("truncated.onnx", "truncated.onnx"),
+        ("page.onnx", "page.onnx"),
+        ("dynamic.onnx", "--shape x:128"),
+        ("model.onnx --apply", "repotool init"),
+        ("model.onnx --target trition", "embedded, triton"),
+        ("on_gpu --device cpu --apply", "--force"),
+        ("on_gpu --device cpu --rate 100", "--force"),
+        ("typo", "instances"),
+    ],
+)
+def test_what_cannot_run_gets_one_message(files, arguments, said):
+    run = run_repotool("analyze", *arguments.split(), "--slo-p95", "50ms", cwd=files)
+    assert (run.returncode, run.stdout, run.stderr.count("error:")) == (2, "", 1)
+    assert said in run.stderr
+
+
+def test_an_slo_that_nothing_meets_fails_with_the_reason(analyze, files):
+    (files / "out" / "best").mkdir(parents=True)
+    (files / "out" / "best" / "config.pbtxt").write_text("an earlier winner")
+    analysis = analyze(
+        files / "model.onnx", files / "out", "--slo-p95", "5us", "--budget", "20s", "--device", "cpu", statuses=[1]
+    )
+    assert analysis.result["best"] is None
+    assert [(trial["origin"], trial["gpu_memory_mib"]) for trial in analysis.result["trials"]] == [
+        ("yours", None),
+        ("unbatched", None),
+    ]
+    assert "One request alone takes" in analysis.process.stdout
+    assert not (files / "out" / "best" / "config.pbtxt").exists()
+
+
+def test_an_ensemble_and_its_neighbour_are_tuned_together_for_a_rate(analyze, tmp_path):
+    for name, batch_ms in (("light", 1), ("heavy", 20), ("neighbour", 5)):
+        write_sleepy(tmp_path / "models", name, batch_ms)
+    write_chain(tmp_path / "models", "chain", "light", "heavy")
+    (tmp_path / "models" / "repotool.toml").write_text("[analyze]\ninstances = [1]\nmax_batch_sizes = [2, 8]\n")
+    traffic = [
+        "--model",
+        "chain",
+        "--model",
+        "neighbour",
+        "--share",
+        "chain=3",
+        "--share",
+        "neighbour=1",
+        "--rate",
+        "2000",
+    ]
+    limits = ["--slo-p50", "300ms", "--slo-p50", "neighbour=200ms", "--budget", "30s"]
+    best = analyze(tmp_path / "models", tmp_path / "out", *traffic, *limits).result["best"]
+    samples = {name: latencies["samples"] for name, latencies in best["run"]["by_model"].items()}
+    assert 2 < samples["chain"] / samples["neighbour"] < 4.5
+    assert (best["settings"]["heavy"]["batching"], best["settings"]["heavy"]["max_batch_size"]) == (True, 8)
+    assert best["replicas"] == math.ceil(2000 / best["max_rate_rps"]) > 1
+    assert {path.parent.name for path in (tmp_path / "out" / "best").glob("*/config.pbtxt")} == {
+        *samples,
+        *best["settings"],
+    }
+
+
+def test_variants_are_compared_on_a_whole_grid_with_no_slo(analyze, tmp_path):
+    write_sleepy(tmp_path / "models", "slow", 80)
+    write_sleepy(tmp_path / "models", "fast", 20)
+    grid = [
+        "--search",
+        "exhaustive",
+        "--instances",
+        "1",
+        "--max-batch-sizes",
+        "4",
+        "--queue-delays",
+        "0",
+        "--preferred-sizes",
+        "none",
+    ]
+    analysis = analyze(
+        tmp_path / "models", tmp_path / "out", "--model", "slow", "--variant", "fast", *grid, "--budget", "36s"
+    )
+    slow, (fast,) = analysis.result, analysis.result["variants"]
+    assert [trial["origin"] for trial in slow["trials"]] == ["yours", "grid"]
+    assert slow["best"]["max_rate_rps"] <= 1.1 * 4 / 0.080 < fast["best"]["max_rate_rps"]
+    assert "<h2>Variants</h2>" in (tmp_path / "out" / "report.html").read_text()
+
+
+@pytest.mark.integration
+def test_a_local_triton_is_tuned_over_grpc(analyze, tmp_path):
+    program_or_skip("tritonserver")
+    model = write_sleepy(tmp_path / "models")
+    flags = ["--target", "triton", "--protocol", "grpc", "--slo-p95", "300ms", "--instances", "1", "--budget", "30s"]
+    result = analyze(model, tmp_path / "out", *flags).result
+    assert result["setup"]["server"].startswith("triton")
+    assert result["best"]["max_rate_rps"] > 2 / 0.020
+    assert not list(model.rglob("__pycache__"))
+
+
+@pytest.mark.gpu
+def test_a_real_card_gives_memory_in_every_trial(analyze, tmp_path):
+    torch = pytest.importorskip("torch")
+    torch.jit.trace(torch.nn.Linear(4, 4), torch.ones(1, 4)).save(tmp_path / "linear.pt")
+    result = analyze(
+        tmp_path / "linear.pt", tmp_path / "out", "--slo-p95", "50ms", "--shape", "input:4", "--budget", "90s"
+    ).result
+    assert all(0 < trial["gpu_memory_mib"] < visible_gpus()[0].memory_bytes >> 20 for trial in result["trials"])
