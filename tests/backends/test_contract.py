@@ -276,5 +276,5 @@ def test_a_backend_that_is_not_installed_gives_the_install_command(tmp_path, mon
 
 
 def test_an_unknown_backend_is_refused_with_a_way_forward(tmp_path):
-    with pytest.raises(RepotoolError, match=r"'vllm'.*--target triton"):
-        find_backend(source_of(tmp_path, 'backend: "vllm"').config)
+    with pytest.raises(RepotoolError, match=r"'dali'.*--target triton"):
+        find_backend(source_of(tmp_path, 'backend: "dali"').config)
