@@ -86,7 +86,9 @@ class Survey:
         previous = 0.0
         for placement in placements:
             layout = placements_of(start.settings) | {name: placement}
-            if not self._find(layout) and self.bench.budget.left_for("profile") < self._profile_seconds:
+            # A search of one placement is hardly one, so the second may borrow time from the trials.
+            stage = "profile" if len(self.profiles) > 1 else "measure"
+            if not self._find(layout) and self.bench.budget.left_for(stage) < self._profile_seconds:
                 return
             profile = self._profile(layout)
             promise = self._promise(profile) if profile else 0.0
@@ -101,9 +103,11 @@ class Survey:
     def _profile(self, placements: Mapping[str, Placement]) -> Profile | None:
         if known := self._find(placements):
             return known
-        widest = {name: placed(self._widest(name), placement) for name, placement in placements.items()}
-        own = {name: placed(self.bench.tunables[name].own, placement) for name, placement in placements.items()}
-        for candidate in (widest, own)[: 1 + (widest != own)]:  # The model may not take batches beyond the user's.
+        widest, modest = (
+            {name: placed(self._widest(name, beyond_own), placement) for name, placement in placements.items()}
+            for beyond_own in (True, False)
+        )
+        for candidate in (widest, modest)[: 1 + (widest != modest)]:  # A model may not take batches beyond the user's.
             self.on_status(f"Profiling {describe(candidate)}")
             started = time.monotonic()
             try:
@@ -116,10 +120,11 @@ class Survey:
             return self.profiles[-1]
         return None
 
-    def _widest(self, name: str) -> Setting:
+    def _widest(self, name: str, beyond_own: bool) -> Setting:
         """The setting that forms the largest batches without waiting for them."""
+        own = self.bench.tunables[name].own.max_batch_size
         return max(
-            self.spaces[name].batchings,
+            (each for each in self.spaces[name].batchings if beyond_own or each.max_batch_size <= own),
             key=lambda each: (each.batching, each.max_batch_size, not each.preferred, -each.delay_us),
         )
 

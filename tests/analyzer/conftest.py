@@ -28,7 +28,7 @@ def tuned(analyze, tmp_path_factory):
     """One whole analysis, on a stand-in GPU, of an unbatched model that gains much from batching."""
     folder = tmp_path_factory.mktemp("tuned")
     config = "instance_group [ { count: 1 kind: KIND_GPU } ]  # And me.\n"
-    on_load = 'assert config["instance_group"][0]["count"] < 2, "out of memory"'
+    on_load = 'assert config["max_batch_size"] < 16, "out of memory"'
     model = write_sleepy(folder / "models", config=config, on_load=on_load)
     flags = [
         "--slo-p95",
@@ -37,6 +37,8 @@ def tuned(analyze, tmp_path_factory):
         "40s",
         "--max-batch-sizes",
         "8,16",
+        "--instances",
+        "1",
         "--max-gpu-memory",
         "1GiB",
         "--apply",

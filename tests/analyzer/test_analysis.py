@@ -19,7 +19,7 @@ def test_the_winner_batches_and_holds_more_than_one_at_a_time_could(tuned):
     best, own = tuned.result["best"], tuned.result["trials"][0]
     assert (own["origin"], own["settings"]["sleepy"]["batching"]) == ("yours", False)
     assert best["settings"]["sleepy"]["batching"]
-    assert 2 / 0.020 < best["max_rate_rps"] < 16 / 0.020
+    assert 2 / 0.020 < best["max_rate_rps"] < 8 / 0.020
     assert best["p95_ms"] == best["run"]["latency_ms"]["p95"] <= 300
     assert best["run"]["offered_rps"] == best["max_rate_rps"]
 
@@ -31,7 +31,7 @@ def test_a_confirmed_rate_comes_from_a_fresh_run(tuned):
 
 def test_a_config_that_does_not_load_is_a_failed_trial_with_its_cause(tuned):
     failed = [trial for trial in tuned.result["trials"] if trial["failure"]]
-    assert {trial["settings"]["sleepy"]["instances"] for trial in failed} == {2}
+    assert {trial["settings"]["sleepy"]["max_batch_size"] for trial in failed} == {16}
     assert all("out of memory" in trial["failure"] for trial in failed)
 
 
