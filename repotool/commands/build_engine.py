@@ -10,6 +10,7 @@ import typer
 from typer import Option
 
 from repotool.authoring.hints import parse_tensors
+from repotool.cloud import refuse_url
 from repotool.commands import engine_options as shared
 from repotool.commands.engine_display import print_quantization, print_refusal, print_verdict, progress_bars
 from repotool.console import stdout
@@ -30,7 +31,7 @@ _SHAPES = "NAME:D0xD1,..."
 
 def build_engine(
     model: Annotated[Path, typer.Argument(help="ONNX, TorchScript or an exported .pt2. It is never changed.")],
-    repo: Annotated[Path, Option(metavar="DIR", help="The model repository to install into.")],
+    repo: Annotated[str, Option(metavar="DIR", help="The model repository to install into.")],
     name: Annotated[str | None, Option(help="The model's name [default: MODEL_PRECISION].")] = None,
     fp8: shared.Fp8 = False,
     int8: shared.Int8 = False,
@@ -76,11 +77,12 @@ def build_engine(
     A rebuild adds a version, unless nothing has changed. Exits 1 if the accuracy gate refuses.
     """
     settings = shared.read_settings(locals())
+    refuse_url(repo, "build-engine")
     from repotool.engine.build import BuildRequest, BuildStatus, build_and_install
 
     request = BuildRequest(
         model=read_signature(model),
-        repository=repo,
+        repository=Path(repo),
         name=name,
         settings=settings,
         shapes=ShapeOptions.parse([min_shapes or (), opt_shapes or (), max_shapes or ()], max_batch_size),
@@ -127,6 +129,8 @@ def _print_installation(outcome: "BuildOutcome", request: "BuildRequest") -> Non
     stdout.print(f"Installed {outcome.plan} ({size}; {toolchain.runtime.label} {toolchain.version}, {targets})")
     for line in format_profile(outcome.profile):
         stdout.print(f"  {line}")
+    if outcome.note:
+        stdout.print(outcome.note)
     if not outcome.engine_check:
         above = " The accuracy above is that of the quantized graph, on the CPU." if outcome.quantization else ""
         stdout.print(f"The engine has not run: this machine has no such GPU.{above}")

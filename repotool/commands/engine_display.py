@@ -7,7 +7,7 @@ from typing import Any
 import rich.progress
 from rich.table import Table
 
-from repotool.console import stderr, stdout
+from repotool.console import show, stderr, stdout
 from repotool.engine.progress import Progress
 from repotool.units import format_size
 
@@ -76,11 +76,12 @@ def print_verdict(verdict: Mapping[str, Any]) -> None:
             _figure(output["top1_agreement"], ".1%"),
             "no classifier" if decided is None else f"{decided:.1%} of {output['decided_answers']}",
         )
-    stdout.print(table)
+    show(table)
     limits = verdict["thresholds"]
     if verdict["passed"]:
         stdout.print(
-            f"The gate passed: it asks a cosine of {limits['cosine']:g}, and a decided top-1 of {limits['top1']:.1%}."
+            f"The gate passed: it asks a cosine of {limits['cosine']:g}, and of a classifier a decided top-1 of "
+            f"{limits['top1']:.1%}."
         )
     for fault in verdict["faults"]:
         stdout.print(f"The gate FAILED: {fault}.")

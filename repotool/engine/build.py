@@ -59,6 +59,7 @@ class BuildOutcome:
     quantization: Mapping[str, Any] | None = None
     engine_check: Mapping[str, Any] | None = None
     plan: Path | None = None
+    note: str = ""
 
 
 def build_and_install(request: BuildRequest, scratch: Path, progress: Progress) -> BuildOutcome:
@@ -102,9 +103,9 @@ def build_and_install(request: BuildRequest, scratch: Path, progress: Progress) 
         engine_check=outcome.engine_check,
         settings=description,
     )
-    batching = choose_batching(signature) if source.batched else Batching(0, source.batching.reason)
+    batching = _choose_batching(signature, source, request.shapes.max_batch_size)
     destination.install(signature, batching, sidecar, version, scratch)
-    return replace(outcome, plan=plan)
+    return replace(outcome, plan=plan, note=destination.policy_note(version) or batching.advice)
 
 
 def _build_and_check(
@@ -135,6 +136,13 @@ def _build_and_check(
         if not check["passed"]:
             return outcome, None
     return replace(outcome, status=BuildStatus.INSTALLED), tensors
+
+
+def _choose_batching(engine: Signature, source: Source, requested: int | None) -> Batching:
+    if not source.batched:
+        return source.batching
+    batching = choose_batching(engine)
+    return replace(batching, max_batch_size=min(batching.max_batch_size, requested or batching.max_batch_size))
 
 
 def _as_onnx(original: Signature, request: BuildRequest, scratch: Path) -> tuple[Source, Profile]:

@@ -8,6 +8,7 @@ from repotool.authoring.batch_axis import Batching
 from repotool.authoring.configs import build_config
 from repotool.authoring.drafting import check_name
 from repotool.authoring.layout import install
+from repotool.authoring.versions import policy_note, version_numbers, written_config
 from repotool.config import ModelConfig, parse_config, read_config_text, render_config, rewrite_config
 from repotool.errors import RepotoolError
 from repotool.formats.sidecar import Sidecar, SidecarError, read_sidecar, sidecar_path
@@ -42,10 +43,13 @@ class Destination:
 
     @property
     def latest_version(self) -> int:
-        return max((int(path.name) for path in self.folder.glob("[0-9]*") if path.name.isdecimal()), default=0)
+        return max(version_numbers(self.folder), default=0)
 
     def plan_path(self, version: int) -> Path:
         return self.folder / str(version) / ((self.config and self.config.default_model_filename) or "model.plan")
+
+    def policy_note(self, version: int) -> str:
+        return policy_note(self.config, self.folder, version) if self.config is not None else ""
 
     def latest_sidecar(self) -> Sidecar | None:
         """None too if the config has gone, since then there is work to do."""
@@ -106,8 +110,7 @@ class Destination:
 
 
 def _read_config(folder: Path) -> ModelConfig | None:
-    path = folder / CONFIG_FILE
-    return parse_config(read_config_text(path), str(path)) if path.is_file() else None
+    return written_config(folder) if (folder / CONFIG_FILE).is_file() else None
 
 
 def _with_tensors_of(config: ModelConfig, wanted: ModelConfig) -> ModelConfig:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from repotool.engine.accuracy import Judge
+from repotool.engine.judge import Judge
 from repotool.engine.result import verdict_json
 from repotool.engine.samples import Batch
 from repotool.engine.settings import Thresholds

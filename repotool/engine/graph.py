@@ -16,7 +16,7 @@ from repotool.tensors.wire import Array
 SMALL_TENSOR_BYTES = 1024  # Shapes and axes stay in the graph, where shape inference can read them.
 ONNX_DOMAINS = ("", "ai.onnx")
 # ONNX Runtime would swap Q/DQ pairs for integer kernels of its own, whose rounding is not TensorRT's.
-FAITHFUL = OnnxOptions(session_entries={"session.disable_quant_qdq": "1"}, memory_pattern=False)
+_FAITHFUL = OnnxOptions(session_entries={"session.disable_quant_qdq": "1"}, memory_pattern=False, shares_cores=True)
 _serial_numbers = itertools.count()
 
 
@@ -90,8 +90,8 @@ class Graph:
         path.write_bytes(self.model.SerializeToString())
         return path
 
-    def open(self, options: OnnxOptions = FAITHFUL) -> OnnxRuntime:
-        return OnnxRuntime(self.write_beside_spool(), options)
+    def open(self) -> OnnxRuntime:
+        return OnnxRuntime(self.write_beside_spool(), _FAITHFUL)
 
 
 def point_to_file(tensor: TensorProto, location: str, offset: int, length: int) -> None:

@@ -1,6 +1,7 @@
 """The shapes that an engine will take: from flags, else from a config, else from the data."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -15,6 +16,7 @@ from repotool.tensors.spec import VARIABLE, Shape, format_shape, parse_shapes, s
 _FLAGS = ("--min-shapes", "--opt-shapes", "--max-shapes")
 _Bounds = tuple[int | None, int | None, int | None]  # The least, the usual and the greatest size of an axis.
 _Axis = str | tuple[str, int]  # Axes that must be equal share a key.
+_BATCH: _Axis = ("", 0)
 
 
 @dataclass(frozen=True)
@@ -54,21 +56,16 @@ def choose_profile(source: Source, options: ShapeOptions, known: KnownShapes) ->
     inputs = source.signature.required_inputs
     _check_flags(inputs, options)
     keys = {tensor.name: _axis_keys(tensor, source) for tensor in inputs}
-    bounds: dict[_Axis, tuple[int, int, int]] = {}
-    # Flags on one input also serve the inputs that share its axes.
-    for tensor in sorted(inputs, key=lambda each: not any(options.shapes_of(each.name))):
+    users: dict[_Axis, list[tuple[ModelTensor, int]]] = defaultdict(list)
+    for tensor in inputs:
         for axis, key in keys[tensor.name].items():
-            asked = [shape and shape[axis] for shape in options.shapes_of(tensor.name)]
-            if key in bounds and not any(asked):
-                continue
-            is_batch = source.batched and axis == 0
-            default = _batch_bounds(options, known) if is_batch else _known_bounds(tensor, axis, known)
-            chosen = _combine(asked, default, tensor, axis)
-            if bounds.setdefault(key, chosen) != chosen:
-                raise RepotoolError(
-                    f"Axis {axis} of input {tensor.name!r} is shared with another input, and was given other sizes.",
-                    "Give inputs that share an axis the same sizes on it, or name just one of them.",
-                )
+            users[key].append((tensor, axis))
+    bounds = {}
+    for key, places in users.items():
+        defaults = [_batch_bounds(options, known) if key == _BATCH else _known_bounds(*each, known) for each in places]
+        # A size that a config fixes, or that any input's data gives, holds for all that share the axis.
+        default = max(defaults, key=lambda each: (each[2] is not None, each[0] == each[2]))
+        bounds[key] = _combine(_asked_bounds(places, options), default, *places[0])
     profile = {}
     for tensor in inputs:
         axes = keys[tensor.name]
@@ -93,7 +90,7 @@ def _axis_keys(tensor: ModelTensor, source: Source) -> dict[int, _Axis]:
     for axis, size in enumerate(tensor.shape or ()):
         if size == VARIABLE:
             is_batch = source.batched and axis == 0
-            keys[axis] = ("", 0) if is_batch else tensor.axis_name(axis).strip("?") or (tensor.name, axis)
+            keys[axis] = _BATCH if is_batch else tensor.axis_name(axis).strip("?") or (tensor.name, axis)
     return keys
 
 
@@ -111,6 +108,21 @@ def _check_flags(inputs: Sequence[ModelTensor], options: ShapeOptions) -> None:
                     f"{format_shape(tensor.shape or ())}.",
                     "Give every axis, the batch axis too. Only those shown as -1 can vary.",
                 )
+
+
+def _asked_bounds(places: Sequence[tuple[ModelTensor, int]], options: ShapeOptions) -> list[int | None]:
+    """A flag for one input also serves those that share the axis."""
+    asked = []
+    for bound, flag in enumerate(_FLAGS):
+        sizes = {shape[axis] for tensor, axis in places if (shape := options.shapes_of(tensor.name)[bound])}
+        if len(sizes) > 1:
+            names = " and ".join(repr(tensor.name) for tensor, _ in places)
+            raise RepotoolError(
+                f"{flag} gives the sizes {format_shape(sorted(sizes))} to an axis that {names} share.",
+                "Give them the same size on it, or name just one of them.",
+            )
+        asked.append(next(iter(sizes), None))
+    return asked
 
 
 def _batch_bounds(options: ShapeOptions, known: KnownShapes) -> _Bounds:
@@ -133,10 +145,10 @@ def _known_bounds(tensor: ModelTensor, axis: int, known: KnownShapes) -> _Bounds
     return 1 if is_tokens else None, None, None
 
 
-def _combine(asked: Sequence[object], default: _Bounds, tensor: ModelTensor, axis: int) -> tuple[int, int, int]:
+def _combine(asked: Sequence[int | None], default: _Bounds, tensor: ModelTensor, axis: int) -> tuple[int, int, int]:
     """A default gives way to whatever the flags imply."""
-    least, usual, most = (size if isinstance(size, int) else None for size in asked)
-    given = [size for size in (least, usual, most) if size]
+    least, usual, most = asked
+    given = [size for size in asked if size]
     if given != sorted(given):
         raise RepotoolError(
             f"The sizes for axis {axis} of input {tensor.name!r} are out of order: {', '.join(map(str, given))}.",

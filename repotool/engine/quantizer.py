@@ -8,10 +8,11 @@ from pathlib import Path
 from onnx import TensorProto
 
 from repotool.engine import qdq
-from repotool.engine.accuracy import Accuracy, Judge
+from repotool.engine.accuracy import Accuracy
 from repotool.engine.graph import Graph, nested_graphs
 from repotool.engine.graph_files import load_graph, stored_size, upgrade_opset
 from repotool.engine.half import HALF_TYPES, soften_masks
+from repotool.engine.judge import Judge
 from repotool.engine.layers import Layer, find_layers
 from repotool.engine.outputs import find_classifiers
 from repotool.engine.progress import Progress
@@ -24,9 +25,11 @@ from repotool.engine.spool import Spool
 from repotool.engine.variants import Variants
 from repotool.engine.widen import HALVES, Widener
 from repotool.errors import RepotoolError
-from repotool.runtimes.base import Runtime
+from repotool.runtimes.base import ModelLoadError, ModelRunError, Runtime
+from repotool.tensors.spec import format_shape
 
 _QDQ_OPSET = 21
+_OUTPUTS = "outputs.bin"
 _QUANTIZED_OPS = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "MatMulNBits", "QLinearConv"}
 
 
@@ -55,13 +58,18 @@ def quantize_model(
     classifiers = find_classifiers(original, settings.classifiers)
     sets = samples.deal(counts_answers=bool(classifiers))
     # The reference is the graph as it came, so that the gate also covers the change of opset.
-    judge = _make_judge(widened, classifiers, progress)
+    judge = Judge(_open_original(widened, source, samples, settings), classifiers, Spool(scratch / _OUTPUTS), progress)
     variants = Variants(graph, layers, candidates, sets.calibration, settings, progress)
-    trials = _Trials(variants, judge)
+
+    def trial(quantized: Sequence[Layer], batches: Sequence[Batch], stage: str) -> Accuracy:
+        with variants.open(variants.render(quantized)[0], exact=False) as runtime:
+            return judge.measure(runtime, batches, stage)
+
     total = sum(layer.weight_count for layer in layers)
-    chosen = choose_layers(qdq.siblings(candidates), total, trials.run, sets, settings, progress)
-    accuracy = trials.run(chosen, sets.held_out, "Checking held-out samples")
+    chosen = choose_layers(qdq.siblings(candidates), total, trial, sets, settings, progress)
     final, converted = variants.render(chosen)
+    with variants.open(final, exact=True) as runtime:
+        accuracy = judge.measure(runtime, sets.held_out, "Checking held-out samples")
     reasons |= dict.fromkeys({*candidates} - {*chosen}, "sensitive")
     reasons |= dict.fromkeys({*chosen} - {*converted}, "needs the range of FP32")
     result = QuantizationResult(
@@ -84,27 +92,30 @@ def open_gate(source: Source, samples: Samples, settings: QuantizeSettings, scra
     """For an engine that is built from the graph as it is."""
     graph = load_graph(source.path, scratch)
     classifiers = find_classifiers(graph, settings.classifiers)
-    judge = _make_judge(Widener().widen(graph, rounding=False), classifiers, progress)
+    original = _open_original(Widener().widen(graph, rounding=False), source, samples, settings)
+    judge = Judge(original, classifiers, Spool(scratch / _OUTPUTS), progress)
     return Gate(judge, samples.deal(counts_answers=False).held_out)
 
 
-def _make_judge(original: Graph, classifiers: frozenset[str], progress: Progress) -> Judge:
-    return Judge(original.open(), classifiers, Spool(original.spool.path.with_name("outputs.bin")), progress)
-
-
-class _Trials:
-    """Keeps the last variant loaded, since the gate often runs the one that was just tried."""
-
-    def __init__(self, variants: Variants, judge: Judge) -> None:
-        self._variants, self._judge = variants, judge
-        self._layers: list[Layer] = []
-        self._runtime: Runtime | None = None
-
-    def run(self, layers: Sequence[Layer], batches: Sequence[Batch], stage: str) -> Accuracy:
-        if self._runtime is None or list(layers) != self._layers:
-            self._layers, self._runtime = list(layers), None  # So that two are never in memory together.
-            self._runtime = self._variants.open(self._variants.render(layers)[0])
-        return self._judge.measure(self._runtime, batches, stage)
+def _open_original(graph: Graph, source: Source, samples: Samples, settings: QuantizeSettings) -> Runtime:
+    """The largest sample is tried at once, so that a misfit is told as the data's fault, and early."""
+    try:
+        runtime = graph.open()
+    except ModelLoadError as error:
+        raise RepotoolError(
+            f"ONNX Runtime can't load {source.path}, so its accuracy can't be checked: {error.__cause__}",
+            "Export it again with standard operators. A TensorRT plugin can be built only as it is, with no precision.",
+        ) from error
+    largest = samples.largest().load()
+    try:
+        runtime.run(largest)
+    except ModelRunError as error:
+        shapes = ", ".join(f"{name} {format_shape(array.shape)}" for name, array in largest.items())
+        raise RepotoolError(
+            f"{source.path} can't run a sample of {settings.calibration or 'the synthetic data'} ({shapes}). {error}",
+            "Give real samples with --calibration, whose inputs agree in length and fit the model's limits.",
+        ) from error
+    return runtime
 
 
 def _sample_counts(sets: SampleSets) -> dict[str, int]:

@@ -63,6 +63,9 @@ class Samples:
         parts = self.chosen[:first], self.chosen[first:second], self.chosen[second:]
         return SampleSets(*(self._batches(part) for part in parts))
 
+    def largest(self) -> Batch:
+        return Batch((max(self.chosen, key=_cost),), self.stacked)
+
     def _batches(self, samples: Sequence[SpooledTensors]) -> list[Batch]:
         alike = defaultdict(list)
         for sample in samples:

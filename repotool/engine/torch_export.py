@@ -99,7 +99,7 @@ def _export_script(torch: Any, signature: Signature, shapes: ShapeOptions, targe
     other = inputs(_CHECKED_ROWS)
     with torch.no_grad():
         results = torch.utils._pytree.tree_leaves(module(*map(torch.from_numpy, other.values())))
-    _check_export(signature.path, target, other, [result.double().numpy() for result in results])
+    _check_export(signature.path, target, other, [result.detach().double().numpy() for result in results])
 
 
 def _example_of(tensor: ModelTensor, shapes: ShapeOptions, path: Path) -> tuple[TensorSpec, Shape]:

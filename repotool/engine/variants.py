@@ -3,13 +3,14 @@
 from collections.abc import Collection, Sequence
 
 from repotool.engine.calibration import observe
+from repotool.engine.fast_fp8 import with_fast_fp8
 from repotool.engine.graph import Graph
 from repotool.engine.half import HALF_TYPES, HalfConverter, find_overflows
 from repotool.engine.layers import Layer
 from repotool.engine.progress import Progress
 from repotool.engine.qdq import apply_patches, make_patches
 from repotool.engine.samples import Batch
-from repotool.engine.settings import QuantizeSettings
+from repotool.engine.settings import Precision, QuantizeSettings
 from repotool.engine.widen import Widener
 from repotool.runtimes.base import Runtime
 
@@ -27,6 +28,7 @@ class Variants:
         progress: Progress,
     ) -> None:
         self._graph, self._layers = graph, layers
+        self._is_fp8 = settings.precision is Precision.FP8
         self._patches = {}
         if settings.precision.is_quantized:
             self._patches = make_patches(graph, observe(graph, candidates, batches, progress), settings, progress)
@@ -49,6 +51,7 @@ class Variants:
         graph, converted = self._converter.convert(graph, {each.node.output[0] for each in {*self._layers} - {*chosen}})
         return graph, [layer for layer in chosen if layer.node.output[0] in converted]
 
-    def open(self, graph: Graph) -> Runtime:
+    def open(self, graph: Graph, *, exact: bool) -> Runtime:
         """A runtime that rounds wherever a GPU would."""
-        return (self._widener.widen(graph, rounding=True) if self._converter else graph).open()
+        graph = self._widener.widen(graph, rounding=True) if self._converter else graph
+        return (with_fast_fp8(graph) if self._is_fp8 and not exact else graph).open()

@@ -182,7 +182,7 @@ def wait_for_builder(command):
         ("--runtime rtx --sm 89 --max-shapes input_id:4x8", "input_ids"),
         ("--runtime rtx --sm 89 --max-shapes input_ids:8", "the batch axis too"),
         ("--runtime rtx --sm 89 --min-shapes *:8x8 --max-shapes *:4x8", "out of order"),
-        ("--runtime rtx --sm 89 --maxShapes input_ids:4x8,'attention_mask':4x9", "shared with another input"),
+        ("--runtime rtx --sm 89 --maxShapes input_ids:4x8,'attention_mask':4x9", "sizes [8, 9] to an axis"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_work(repotool, repository, tmp_path, flags, message):

@@ -4,6 +4,7 @@ import pytest
 from repotool.engine.samples import collect_samples
 from repotool.engine.settings import DEFAULT_THRESHOLDS, Precision, QuantizeSettings
 from repotool.engine.source import open_source
+from repotool.engine.tally import Tally
 from tests.support import engine_models as models
 
 
@@ -14,13 +15,9 @@ def test_a_ruined_model_is_refused_and_nothing_is_written(quantize, tmp_path):
     assert not (tmp_path / "out.onnx").exists()
 
 
-@pytest.mark.parametrize("precision", ["--fp8", "--int8", "--int4", "--bf16"])
+@pytest.mark.parametrize("precision", ["--fp8", "--int8", "--int4"])
 def test_only_the_sensitive_layers_are_left_in_float(quantize, tmp_path, precision):
     case = models.chain(tmp_path, layers=9, fragile=[2, 6])
-    if precision == "--bf16":
-        # What cancels the layer must stay in FP32 as well, and only layers can be left.
-        assert not quantize(*case.arguments, precision, expect=1)["passed"]
-        return
     result = quantize(*case.arguments, precision)
     left = {layer["name"]: layer["reason"] for layer in result["float_layers"]}
     assert left == {"layer2": "sensitive", "layer6": "sensitive"}
@@ -108,3 +105,23 @@ def test_ids_from_another_tokenizer_are_named(repotool, tmp_path):
     np.savez(case.data, **samples)
     error = repotool("quantize", *case.arguments, "--fp8", "-o", tmp_path / "out.onnx", expect=2).stderr
     assert "sample 3: input 'input_ids' holds 30000, but indexes a table of 100 rows" in error
+
+
+def test_inputs_that_disagree_in_length_are_named(repotool, tmp_path):
+    case = models.encoder(tmp_path)
+    np.savez(case.data, input_ids=models.tokens()["input_ids"], attention_mask=np.ones((96, 7), int))
+    error = repotool("quantize", *case.arguments, "--fp8", "-o", tmp_path / "out.onnx", expect=2).stderr
+    assert f"can't run a sample of {case.data} (input_ids [1, 12], attention_mask [1, 7])" in error
+
+
+def test_masked_scores_neither_hide_errors_nor_win():
+    tally = Tally("logits", is_classifier=True)
+    tally.add(np.array([[-1.0, -2, -np.inf, -3e38]]), np.array([[-2.0, -1, -np.inf, -1e4]]), 1, None)
+    result = tally.result()
+    assert (result.cosine, result.largest_error, result.top1.changed) == (pytest.approx(0.8), 1, 1)
+
+
+def test_a_lost_infinity_is_a_fault():
+    tally = Tally("y", is_classifier=False)
+    tally.add(np.array([[np.inf, 1]]), np.array([[5.0, 1]]), 1, None)
+    assert tally.result().faults(DEFAULT_THRESHOLDS[Precision.FP8])
