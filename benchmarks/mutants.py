@@ -125,7 +125,8 @@ class Mutant:
 def make_mutant(seed: int) -> Mutant:
     chance, mutant = random.Random(seed), Mutant(f"m{seed}")
     (_add_ensemble if seed % 2 else _add_lone_model)(mutant, chance)
-    kinds = chance.choices(["field", "text", "script", "layout"], [12, 3, 1, 2], k=chance.choice([1, 1, 2]))
+    most_changes = 1 if seed % 2 else 2  # An ensemble breaks so easily that with two, few would load.
+    kinds = chance.choices(["field", "text", "script", "layout"], [12, 3, 1, 2], k=chance.choice([1, 1, most_changes]))
     for _ in range(kinds.count("field")):
         name = chance.choice([*mutant.configs, *list(mutant.configs)[-1:] * 2])
         mutant.changes.append(f"{name}: {_change_field(mutant.configs[name], chance, [*_WORDS, *mutant.configs])}")

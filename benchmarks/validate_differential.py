@@ -1,6 +1,6 @@
 """Whether `validate` gives the real Triton's verdict on seeded, mutated repositories.
 
-python -m benchmarks.validate_differential [--count 600] [--first 0] [--cache FILE]
+python -m benchmarks.validate_differential [--count 750] [--first 0] [--cache FILE]
 """
 
 import argparse
@@ -17,9 +17,10 @@ from pathlib import Path
 
 from benchmarks.mutants import Mutant, make_mutant
 from benchmarks.triton_process import Triton, running_triton
-from repotool.repository import Severity, load_repository
+from repotool.repository import LoadOptions, Severity, load_repository
 
 HUNG = "Triton hung or died"
+_OPTIONS = LoadOptions(triton_release="24.10")  # Triton 2.51.0, the build that PyPI has in nvidia-pytriton.
 _FLAGS = ("--model-control-mode=explicit", "--strict-readiness=false", "--exit-timeout-secs=1")
 # Refusals that depend on the server's machine. docs/validate.md lists them.
 _OF_THE_MACHINE = {
@@ -56,7 +57,7 @@ def _load(server: Triton, mutant: Mutant, repository: Path, timeout: float) -> s
 def disagreement(mutant: Mutant, refusal: str | None, scratch: Path) -> str | None:
     repository = scratch / mutant.prefix
     mutant.write(repository)
-    errors = [each for each in load_repository(repository).diagnostics if each.severity is Severity.ERROR]
+    errors = [each for each in load_repository(repository, _OPTIONS).diagnostics if each.severity is Severity.ERROR]
     shutil.rmtree(repository)
     if bool(errors) == bool(refusal):
         return None
@@ -70,7 +71,7 @@ def _key(mutant: Mutant) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=600)
+    parser.add_argument("--count", type=int, default=750)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--timeout", type=float, default=30, help="seconds after which a load counts as hung")
     parser.add_argument("--cache", type=Path, help="keep Triton's verdicts here, to run again without waiting for it")

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable
 from difflib import SequenceMatcher
+from heapq import nsmallest
+from itertools import pairwise
 
 _NEAR = 0.6
 _LONGEST_COMPARED = 100
+_MOST_COMPARED = 40
 _MOST_LISTED = 8
 
 
@@ -22,7 +25,9 @@ def is_slip(word: str, other: str) -> bool:
 
 
 def nearest(word: str, choices: Iterable[str]) -> list[str]:
-    """Every choice, nearest first."""
+    """The choices, nearest first. Of very many, only the likeliest are compared in full."""
+    pairs = set(pairwise(word[:_LONGEST_COMPARED].lower()))
+    choices = nsmallest(_MOST_COMPARED, choices, key=lambda choice: len(pairs ^ set(pairwise(choice.lower()))))
     return sorted(choices, key=lambda choice: (-similarity(word, choice), choice))
 
 

@@ -1,12 +1,15 @@
 """A config's text together with the `ModelConfig` that it holds, and where each field is written."""
 
+from bisect import bisect_right
 from collections import deque
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
 
 from repotool.config.scalars import BadValueError, Value, read_scalar, scalar_from_text
-from repotool.config.schema import Field, FieldPath, Message, ModelConfig, is_map, is_repeated, is_set
+from repotool.config.schema import Field, FieldPath, Message, ModelConfig, is_map, is_map_entry, is_repeated, is_set
 from repotool.config.syntax import Block, Entry, Scalar, parse_tree
-from repotool.config.text import Edit, Problem, Span, line_and_column
+from repotool.config.text import Edit, Problem, Span
 from repotool.config.tokens import MAX_PROBLEMS, UnreadableError
 from repotool.errors import RepotoolError
 from repotool.spelling import did_you_mean, is_slip, near_miss, nearest
@@ -24,6 +27,19 @@ class Document:
     # Map entries that a later one with the same key replaces.
     shadowed: list[tuple[FieldPath, Span]] = field(default_factory=list)
 
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return list(accumulate((len(line) + 1 for line in self.lines), initial=0))
+
+    def position(self, offset: int) -> tuple[int, int]:
+        """The line and the column, both counted from 1."""
+        line = bisect_right(self._line_starts, offset)
+        return line, offset - self._line_starts[line - 1] + 1
+
     def span(self, path: FieldPath) -> Span:
         """Where `path` is written or, failing that, the nearest thing that holds it."""
         while path and path not in self.spans:
@@ -32,7 +48,7 @@ class Document:
 
     def require_valid(self, name: str) -> None:
         for problem in self.problems:
-            line, column = line_and_column(self.text, problem.span.start)
+            line, column = self.position(problem.span.start)
             raise RepotoolError(f"{name}:{line}:{column}: {problem.message}", problem.mend)
 
 
@@ -106,7 +122,7 @@ class _Binder:
 
     def _is_taken(self, entry: Entry, message: Message, field: Field) -> bool:
         if not is_repeated(field) and is_set(message, field):
-            in_map = message.DESCRIPTOR.GetOptions().map_entry
+            in_map = is_map_entry(message.DESCRIPTOR)
             mend = "Give each key and value a block of its own." if in_map else "Keep one of the two."
             self._report("duplicate-field", entry.name_span, f"{field.name} is given twice.", mend)
             return True

@@ -51,7 +51,12 @@ def is_repeated(field: Field) -> bool:
 
 
 def is_map(field: Field) -> bool:
-    return field.message_type is not None and bool(field.message_type.GetOptions().map_entry)
+    return field.message_type is not None and is_map_entry(field.message_type)
+
+
+def is_map_entry(descriptor: Any) -> bool:
+    # By its form: asking for the `map_entry` option would import protobuf's own large schema.
+    return bool(descriptor.name.endswith("Entry") and list(descriptor.fields_by_name) == ["key", "value"])
 
 
 def is_set(message: Message, field: Field) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from repotool.config.text import Edit, Problem, Span, line_and_column
+from repotool.config.text import Edit, Problem, Span
 from repotool.config.tokens import Token, UnreadableError, span_of, tokenize
 
 MAX_NESTING = 32
@@ -76,7 +76,8 @@ class _Parser:
             message = f"This '{opener.text}' is never closed."
             return UnreadableError(Problem("syntax-error", span_of(opener), message, f"Add the missing {wanted}."))
         if opener:
-            mend = f"The '{opener.text}' on line {line_and_column(self._text, opener.start)[0]} is still open."
+            line = self._text.count("\n", 0, opener.start) + 1
+            mend = f"The '{opener.text}' on line {line} is still open."
         found = "the end of the file" if token.kind == "end" else f"'{token.text[:40]}'"
         span = span_of(self._last if token.kind == "end" else token)
         return UnreadableError(Problem("syntax-error", span, f"Expected {wanted}, found {found}.", mend))

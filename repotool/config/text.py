@@ -68,11 +68,6 @@ def _wide_encoding(data: bytes) -> str | None:
     return None
 
 
-def line_and_column(text: str, offset: int) -> tuple[int, int]:
-    """Both count from 1."""
-    return text.count("\n", 0, offset) + 1, offset - line_start(text, offset) + 1
-
-
 def line_start(text: str, offset: int) -> int:
     return text.rfind("\n", 0, offset) + 1
 

@@ -8,6 +8,7 @@ from repotool.config import ModelConfig, copy_config, normalized, read_config_te
 from repotool.config.document import Document, parse_document
 from repotool.config.syntax import Block
 from repotool.config.text import ConfigTooLargeError, Span
+from repotool.config.tokens import MAX_PROBLEMS
 from repotool.repository.completion import with_backend
 from repotool.repository.versions import compare_with_file, open_version
 from repotool.validate.diagnostics import Diagnostic, Severity
@@ -112,6 +113,7 @@ def _read_config(model: Model) -> Findings:
 
 def _check_model(model: Model, listing: Listing) -> Findings:
     yield from backend.check_agents(model)
+    yield from backend.check_release_fields(model)
     if model.is_ensemble:
         yield from ensemble_graph.check_ensemble_fields(model)
     else:
@@ -139,10 +141,16 @@ def _has_lost_names(model: Model) -> bool:
 
 def _tidied(model: Model, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
     """In the order of the text, without repeats, and without what merely follows from a value that didn't parse."""
-    kept = [diagnostic for diagnostic in dict.fromkeys(diagnostics) if not _is_echo(model.document, diagnostic)]
-    if any(diagnostic.severity is Severity.ERROR for diagnostic in kept):  # Advice on speed can wait until it loads.
+    kept, errors = [], 0
+    for diagnostic in diagnostics:
+        if not _is_echo(model.document, diagnostic):
+            kept.append(diagnostic)
+            errors += diagnostic.severity is Severity.ERROR
+        if errors >= MAX_PROBLEMS:
+            break
+    if errors:  # Advice on speed can wait until it loads.
         kept = [diagnostic for diagnostic in kept if diagnostic.severity is not Severity.HINT]
-    return sorted(kept, key=lambda each: (str(each.file), each.line or 0, each.column or 0))
+    return sorted(dict.fromkeys(kept), key=lambda each: (str(each.file), each.line or 0, each.column or 0))
 
 
 def _is_echo(document: Document, diagnostic: Diagnostic) -> bool:

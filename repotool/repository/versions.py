@@ -63,6 +63,8 @@ def _open_file(model: Model, version: Version, file_format: ModelFormat) -> Find
     for fault in data_file_faults(version.signature):
         yield files.file_fault(model, fault)
     if model.options.auto_complete:
+        is_vague = any(tensor.shape is None for tensor in (*version.signature.inputs, *version.signature.outputs))
+        model.open_ended |= is_vague and depends_on_file(version.config)
         version.config = normalized(completed(version.config, version.signature, model.options.default_max_batch_size))
 
 

@@ -29,7 +29,7 @@ KINDS = (
     Kind("pytorch", "torch_aoti", "model.pt2", ModelFormat.TORCH_AOTI),
     Kind("python", "", "model.py", ModelFormat.PYTHON),
 )
-PLATFORM_BACKENDS = {kind.platform: kind.backend for kind in KINDS if kind.platform} | {"libtorch": "pytorch"}
+PLATFORM_BACKENDS = {kind.platform: kind.backend for kind in KINDS if kind.platform}
 # FIL's `model_type`: the file that it looks for, and its format where repotool reads it.
 FIL_TYPES = {
     "xgboost": ("xgboost.model", None),

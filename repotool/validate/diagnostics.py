@@ -1,6 +1,6 @@
 """What a rule found, where, and how to mend it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -24,7 +24,7 @@ class Place:
     line: int | None = None
     column: int | None = None
     width: int = 1
-    source_line: str = field(default="", compare=False)
+    source: Sequence[str] = field(default=(), compare=False, repr=False)  # The file's lines, where they are at hand.
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column}" if self.line else str(self.file)

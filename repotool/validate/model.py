@@ -7,7 +7,7 @@ from pathlib import Path
 from repotool.config import FieldPath, ModelConfig
 from repotool.config.document import Document
 from repotool.config.schema import Message
-from repotool.config.text import Span, line_and_column, line_end, line_start
+from repotool.config.text import Span
 from repotool.errors import RepotoolError
 from repotool.formats.signature import Signature
 from repotool.validate.diagnostics import Diagnostic, Place, Severity
@@ -94,8 +94,7 @@ class Model:
         """A field that is not written is placed at the block that lacks it."""
         if self.config_path is None:
             return Place(self.folder)
-        text, span = self.text, where if isinstance(where, Span) else self.document.span(where)
-        end = line_end(text, span.start)
-        source_line = text[line_start(text, span.start) : end].rstrip("\r")
-        width = max(1, min(span.end, end) - span.start)
-        return Place(self.config_path, *line_and_column(text, span.start), width, source_line)
+        span, lines = where if isinstance(where, Span) else self.document.span(where), self.document.lines
+        line, column = self.document.position(span.start)
+        width = max(1, min(span.end - span.start, len(lines[line - 1]) - column + 1))
+        return Place(self.config_path, line, column, width, lines)

@@ -11,6 +11,16 @@ _Fact = TypeVar("_Fact")
 OLDEST, NEWEST = "23.01", "26.09"
 TENSORFLOW_DROPPED = "25.03"
 
+# The first release whose config has the field, by the schema in that release's tritonclient.
+FIELDS_SINCE = {
+    "iterative_sequence": "23.11",
+    "use_growable_memory": "23.11",
+    "use_same_buffer_for_input_output": "23.11",
+    "runtime": "24.01",
+    "is_non_linear_format_io": "24.08",
+    "model_metrics": "24.11",
+    "max_inflight_requests": "25.11",
+}
 # Each entry holds from its release until the next entry.
 _ONNX_RUNTIME = {
     "23.01": "1.13",
@@ -83,6 +93,11 @@ def parse_release(text: str) -> str:
     if match[1] < OLDEST:
         raise RepotoolError(f"Triton {match[1]} is older than repotool knows.", f"Give {OLDEST} or later.")
     return match[1]
+
+
+def newest_known_onnx_limits() -> tuple[int, int]:
+    """What a release too new for the table reads at the least."""
+    return max(_ONNX_LIMITS.values())
 
 
 def find_release(name: str) -> Release:

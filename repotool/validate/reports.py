@@ -62,10 +62,10 @@ def _text_lines(diagnostic: Diagnostic, paint: Paint) -> list[str]:
 
 def _excerpt(place: Place) -> tuple[str, int, int] | None:
     """The source line, cut to fit, and where the caret starts and how wide it is, in terminal cells."""
-    source = place.source_line
-    if place.line and not source and place.file.suffix == ".py":
-        source = linecache.getline(str(place.file), place.line).rstrip()
-    if not source.strip() or not place.column:
+    if not place.line or not place.column:
+        return None
+    source = (place.source[place.line - 1] if place.source else linecache.getline(str(place.file), place.line)).rstrip()
+    if not source:
         return None
     first = max(0, place.column - _WIDEST_SOURCE // 2) if len(source) > _WIDEST_SOURCE else 0
     shown, start = printable(source[first : first + _WIDEST_SOURCE]), place.column - 1 - first

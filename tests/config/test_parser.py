@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from repotool.config import ModelConfig, config_from_json, config_to_json, parse_config, render_config
 from repotool.config.document import parse_document
-from repotool.config.text import decode_config_text, encode_config_text, line_and_column
+from repotool.config.text import decode_config_text, encode_config_text
 from repotool.errors import RepotoolError
 from tests.config.spellings import UNLIKE_PYTHON
 from tests.config.strategies import any_config, joined, randoms, tokens_of
@@ -77,7 +77,8 @@ def test_bad_json_is_refused(content):
 
 def test_every_fault_is_found_at_its_place():
     text = 'name = "m"\ninput [ {\n  dim: [ 1 2 ]\n  data_type: FP32\n}, ]\nmax_batch_size: ${size}\n'
-    places = [line_and_column(text, problem.span.start) for problem in parse_document(text).problems]
+    document = parse_document(text)
+    places = [document.position(problem.span.start) for problem in document.problems]
     assert places == [(1, 6), (3, 3), (3, 11), (4, 14), (5, 2), (6, 17)]
 
 

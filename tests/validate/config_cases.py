@@ -108,6 +108,9 @@ CONFIG_CASES = [
     adding("unknown-backend", 'runtime: "model.py"'),
     adding("unknown-agent", 'model_repository_agents { agents { name: "decrypt" } }'),
     adding("unknown-agent", "model_repository_agents { }"),
+    Case(
+        "not-in-release", python_model(PYTHON + "model_metrics { } # <"), "came in 24.11", {"triton_release": "24.10"}
+    ),
     adding("platform-mismatch", 'platform: "python"', 'backend: "python"', base=X + Y),
     adding("invalid-parameter", 'parameters { key: "FORCE_CPU_ONLY_INPUT_TENSORS" value { string_value: "true" } }'),
     adding("ignored-parameter", 'parameters { key: "EXECUTION_ENV_PATHS" value { string_value: "a" } }'),

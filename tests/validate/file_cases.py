@@ -10,7 +10,7 @@ from repotool.formats.sidecar import PlanRuntime, Sidecar, SourceFile, sidecar_p
 from repotool.formats.signature import ModelTensor, ShapeRange
 from repotool.tensors.datatypes import DataType
 from tests.support.model_files import node, value, write_dense, write_dense_with_external_data, write_onnx
-from tests.support.repositories import Case, X, Y
+from tests.support.repositories import Case, X, Y, ensemble, step
 
 ONNX = 'backend: "onnxruntime"\nmax_batch_size: 8\n'
 PLAN = 'platform: "tensorrt_plan"\nmax_batch_size: 8\n'
@@ -39,6 +39,12 @@ def adder(path, weights=None):
 def listing(path):
     result = helper.make_tensor_sequence_value_info("y", TensorProto.FLOAT, None)
     write_onnx(path, [node("SequenceConstruct", ["x"], ["y"])], [value("x", ["n", 4])], [result])
+
+
+def shapeless(path):
+    write_onnx(
+        path, [node("Own", ["x"], ["y"], domain="own")], [value("x", ["n", 4])], [value("y", None)], domains=["own"]
+    )
 
 
 def without_weights(path):
@@ -107,6 +113,11 @@ FILE_CASES = [
         "invalid-parameter",
         onnx_model(ONNX + 'optimization { execution_accelerators { gpu_execution_accelerator { name: "trt" } } }'),
     ),
+    Case("crowded-threads", onnx_model(ONNX + "instance_group { kind: KIND_CPU count: 4 } # <\n")),
+    Case(
+        "cold-start",
+        onnx_model(ONNX + 'optimization { execution_accelerators { gpu_execution_accelerator { name: "tensorrt" } } }'),
+    ),
     Case("batching-off", onnx_model((X + Y).replace("[ ", "[ -1, "))),
     Case("optimization-off", onnx_model(f"{ONNX}optimization {{ graph {{ level: 2 }} }} # <\n")),
     Case(
@@ -147,6 +158,12 @@ SOUND_FILES = {
     "an optional initializer": onnx_model(
         X.replace("4", "-1, 4") + X.replace('"x"', '"z" optional: true') + Y.replace("[ 3", "[ -1, 4"),
         partial(adder, weights={"z": [1.0] * 4}),
+    ),
+    "a member whose file states no shape": onnx_model(None, shapeless)
+    | ensemble(
+        step(),
+        head='platform: "ensemble"\nmax_batch_size: 2\n',
+        tensors=X.replace('"x"', '"in"') + Y.replace('"y"', '"out"').replace("[ 3", "[ 2, 2"),
     ),
     "another file name": {"m/config.pbtxt": f'{ONNX}default_model_filename: "a.onnx"', "m/1/a.onnx": write_dense},
     "a plan with names alone": plan('input { name: "x" }\noutput { name: "y" }'),

@@ -7,7 +7,7 @@ from repotool.spelling import did_you_mean, near_miss
 from repotool.validate.backends import CHECKED_BACKENDS, KINDS, OTHER_BACKENDS, PLATFORM_BACKENDS
 from repotool.validate.folders import Listing, exists, list_folder, version_number
 from repotool.validate.model import ENSEMBLE, Model
-from repotool.validate.releases import TENSORFLOW_DROPPED
+from repotool.validate.releases import FIELDS_SINCE, TENSORFLOW_DROPPED
 from repotool.validate.rule import ERROR, NOTE, WARNING, Findings, Rule, setting
 
 NO_BACKEND = Rule(
@@ -68,7 +68,13 @@ IGNORED_PARAMETER = Rule(
     "A parameter's key is close to one that the backend reads. Backends ignore unknown keys, so it has no effect.",
     "Correct the key.",
 )
-_SYNONYMS = {"onnx": "onnxruntime", "ort": "onnxruntime", "torch": "pytorch", "torchscript": "pytorch"}
+_SYNONYMS = {
+    "onnx": "onnxruntime",
+    "ort": "onnxruntime",
+    "torch": "pytorch",
+    "torchscript": "pytorch",
+    "libtorch": "pytorch",
+}
 _SYNONYMS |= {"trt": "tensorrt", "xgboost": "fil", "lightgbm": "fil", "py": "python", **PLATFORM_BACKENDS}
 _WHOLE = (r"\s*[+-]?\d+.*", "a whole number")
 _SWITCH = (r"(?i:true|false|on|off|1|0)", "true or false")
@@ -184,6 +190,15 @@ def _check_runtime(model: Model) -> Findings:
     elif not (runtime.endswith(".so") and _has_library(model, runtime)):
         message = f"The {backend} backend has no runtime '{runtime}'."
         yield UNKNOWN_BACKEND.at(model, ("runtime",), message, "Remove the field.")
+
+
+def check_release_fields(model: Model) -> Findings:
+    release = model.options.triton_release
+    for path in model.document.spans if release else ():
+        is_map_key = len(path) > 1 and (*path, "key") in model.document.spans
+        if release and (since := FIELDS_SINCE.get(str(path[-1]))) and release < since and not is_map_key:
+            message = f"Triton {release} has no field {path[-1]}: it came in {since}."
+            yield NOT_IN_RELEASE.at(model, path, message, "Remove it, or use a newer Triton.")
 
 
 def check_agents(model: Model) -> Findings:

@@ -1,12 +1,14 @@
 """An ensemble against the completed configs of its members."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from repotool.config import FieldPath, ModelConfig
 from repotool.config.schema import Message, batch_axis, enum_name, model_dims
 from repotool.spelling import did_you_mean
-from repotool.tensors.spec import Shape, format_shape
+from repotool.tensors.spec import VARIABLE, Shape, format_shape
 from repotool.validate.diagnostics import ChangeConfig, Diagnostic, Related
 from repotool.validate.model import Model
 from repotool.validate.rule import ERROR, WARNING, Findings, Rule, follow, quoted, setting
@@ -82,6 +84,15 @@ class _End:
     @property
     def shape(self) -> Shape:
         return (*batch_axis(self.model.config), *self.dims)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """With the batch axis, and also with the one that loading may yet add."""
+        return [self.shape, *[(VARIABLE, *self.dims)] * self.model.open_ended]
+
+    @property
+    def is_guessed(self) -> bool:
+        return self.model.open_ended and not getattr(self.model.written, str(self.path[0]))
 
     def __str__(self) -> str:
         return f"{self.path[0]} '{self.tensor.name}' of '{self.model.name}'"
@@ -169,44 +180,46 @@ def _swap(link: Link) -> ChangeConfig:
 
 def _check_ports(model: Model, step: Step, member: Model, ends: dict[str, _End]) -> Findings:
     for side, links in (("input", step.reads), ("output", step.writes)):
-        tensors = list(enumerate(getattr(member.config, side)))
-        mapped = {link.port for link in links}
-        unmapped = [tensor for _, tensor in tensors if tensor.name not in mapped]
-        unknown = [link for link in links if all(tensor.name != link.port for _, tensor in tensors)]
-        related = (Related(member.place((side,)), f"the {side}s of '{member.name}'"),)
-        for link in unknown if all(tensor.name for tensor in unmapped) else ():
-            if member.open_ended:
-                message = f"Whether '{member.name}' has the {side} '{link.port}' shows only when it loads."
-                yield AUTO_COMPLETE_UNCHECKED.at(model, (*link.path, "key"), message)
-            else:
-                mend = did_you_mean(link.port, [tensor.name for tensor in unmapped]) or "Remove the entry."
-                message = f"'{member.name}' has no {side} '{link.port}'."
-                yield MEMBER_TENSOR.at(model, (*link.path, "key"), message, mend, related=related)
-        required = [tensor.name for tensor in unmapped if side == "input" and not tensor.optional and tensor.name]
-        if links and len(required) > (0 if member.open_ended else len(unknown)):
-            message = f"Nothing feeds {quoted(required)}, which '{member.name}' requires."
-            yield MEMBER_TENSOR.at(
-                model, (*step.path, "input_map"), message, "Add an input_map for each.", related=related
-            )
+        ports = defaultdict(list)
+        for index, tensor in enumerate(getattr(member.config, side)):
+            ports[tensor.name].append(_End(member, (side, index), tensor, tuple(tensor.dims)))
+        if "" not in ports:  # An unnamed tensor is the member's fault.
+            yield from _check_keys(model, step, member, side, links)
         for link in links:
-            matches = [(index, tensor) for index, tensor in tensors if tensor.name == link.port]
-            if len(matches) > 1:
+            if len(matches := ports[link.port]) > 1:
                 message = f"'{member.name}' has two {side}s named '{link.port}'."
-                yield MEMBER_TENSOR.at(model, (*link.path, "key"), message, "Remove one of them.", related=related)
-            elif matches and is_well_formed(tensor := matches[0][1]):
-                end = _End(member, (side, matches[0][0]), tensor, tuple(tensor.dims))
-                yield from _compare_ends(model, link, ends.setdefault(link.tensor, end), end)
+                yield MEMBER_TENSOR.at(model, (*link.path, "key"), message, "Remove one of them.")
+            elif matches and is_well_formed(matches[0].tensor):
+                yield from _compare_ends(model, link, ends.setdefault(link.tensor, matches[0]), matches[0])
+
+
+def _check_keys(model: Model, step: Step, member: Model, side: str, links: Sequence[Link]) -> Findings:
+    unmapped = {tensor.name: tensor for tensor in getattr(member.config, side)}
+    unknown = [link for link in links if unmapped.pop(link.port, None) is None]
+    required = [name for name, tensor in unmapped.items() if side == "input" and not tensor.optional]
+    if not unknown and not required:
+        return
+    related = (Related(member.place((side,)), f"the {side}s of '{member.name}'"),)
+    for link in unknown:
+        if member.open_ended:
+            message = f"Whether '{member.name}' has the {side} '{link.port}' shows only when it loads."
+            yield AUTO_COMPLETE_UNCHECKED.at(model, (*link.path, "key"), message)
+        else:
+            mend = did_you_mean(link.port, unmapped) or "Remove the entry."
+            message = f"'{member.name}' has no {side} '{link.port}'."
+            yield MEMBER_TENSOR.at(model, (*link.path, "key"), message, mend, related=related)
+    # A misspelled key leaves an input unfed, and is the one fault.
+    if links and len(required) > (0 if member.open_ended else len(unknown)):
+        message = f"Nothing feeds {quoted(required)}, which '{member.name}' requires."
+        yield MEMBER_TENSOR.at(model, (*step.path, "input_map"), message, "Add an input_map for each.", related=related)
 
 
 def _compare_ends(model: Model, link: Link, first: _End, second: _End) -> Findings:
     differences = {}
     if first.tensor.data_type != second.tensor.data_type:
         differences["data_type"] = [enum_name(end.tensor, "data_type") for end in (first, second)]
-    # Where loading may turn batching on, the batch axis may yet appear.
-    shapes = [[end.shape, *([(-1, *end.dims)] if end.model.open_ended else [])] for end in (first, second)]
-    if not fits(first.dims, second.dims, overlaps) and not any(
-        fits(a, b, overlaps) for a in shapes[0] for b in shapes[1]
-    ):
+    candidates = [(first.dims, second.dims), *product(first.shapes, second.shapes)]
+    if not (first.is_guessed or second.is_guessed or any(fits(*pair, overlaps) for pair in candidates)):
         differences["dims"] = [format_shape(end.shape) for end in (first, second)]
     for field, (one, other) in differences.items():
         related = tuple(Related(end.model.place((*end.path, field)), f"the {end}") for end in (first, second))

@@ -6,7 +6,7 @@ from repotool.config import ModelConfig
 from repotool.config.schema import datatype_of, enum_name, model_dims
 from repotool.formats.signature import Signature
 from repotool.tensors.spec import VARIABLE, format_shape
-from repotool.validate.releases import find_release
+from repotool.validate.releases import find_release, newest_known_onnx_limits
 from repotool.validate.rule import HINT, Findings, Rule, quoted
 from repotool.validate.rules.backend import NOT_IN_RELEASE
 from repotool.validate.rules.files import UNREAD_SIGNATURE
@@ -36,6 +36,20 @@ OPTIMIZATION_OFF = Rule(
     HINT,
     "For ONNX Runtime, `optimization { graph { level: 2 } }` turns graph optimization off; it is not a higher level.",
     "Remove `level` to get every optimization.",
+)
+
+
+CROWDED_THREADS = Rule(
+    "crowded-threads",
+    HINT,
+    "Each CPU instance of an ONNX model has its own pool, with a thread for every core, so several compete.",
+    "Set the parameter `intra_op_thread_count` to the cores divided by the instances.",
+)
+COLD_START = Rule(
+    "cold-start",
+    HINT,
+    "ONNX Runtime's TensorRT accelerator builds its engine on the first request, which can take minutes.",
+    "Add `model_warmup`, or build the engine beforehand with `repotool build-engine`.",
 )
 
 
@@ -80,17 +94,13 @@ def _check_release(comparison: Comparison) -> Findings:
     if not model.options.triton_release:
         return
     release = find_release(model.options.triton_release)
-    if release.onnx_limits is None:
-        message = f"The IR version and opset were not checked: repotool doesn't know Triton {release.name}'s limits."
-        yield UNREAD_SIGNATURE.at(model, signature.path, message, "")
-        return
+    limits = release.onnx_limits or newest_known_onnx_limits()
     found = {"IR version": signature.ir_version or 0, "opset": signature.opsets.get("ai.onnx", 0)}
-    over = [
-        (what, found[what], limit)
-        for what, limit in zip(found, release.onnx_limits, strict=True)
-        if found[what] > limit
-    ]
-    if over:
+    over = [(what, found[what], limit) for what, limit in zip(found, limits, strict=True) if found[what] > limit]
+    if over and release.onnx_limits is None:
+        message = f"Whether Triton {release.name} reads {over[0][0]} {over[0][1]} is not known to this repotool."
+        yield UNREAD_SIGNATURE.at(model, signature.path, message, "")
+    elif over:
         has = " and ".join(f"{what} {value}" for what, value, _ in over)
         reads = " and ".join(f"{what} {limit}" for what, _, limit in over)
         runtime = f"Triton {release.name} has ONNX Runtime {release.onnx_runtime}"
@@ -199,5 +209,11 @@ def _advise(comparison: Comparison) -> Findings:
     is_plain = tensors and not config.WhichOneof("scheduling_choice") and config.max_batch_size == 0
     if is_plain and can_batch(comparison.signature) and all(tensor.dims[:1] == [VARIABLE] for tensor in tensors):
         yield BATCHING_OFF.at(model, ("max_batch_size",), "The model may be able to take batches, but they are off.")
+    on_cpu = sum(group.count for group in config.instance_group if group.kind == group.KIND_CPU)
+    if on_cpu > 1 and "intra_op_thread_count" not in config.parameters:
+        yield CROWDED_THREADS.at(model, ("instance_group",), f"Each of {on_cpu} CPU instances uses every core.")
+    accelerators = config.optimization.execution_accelerators.gpu_execution_accelerator
+    if any(each.name == "tensorrt" for each in accelerators) and not config.model_warmup:
+        yield COLD_START.at(model, ("optimization", "execution_accelerators"), "The first request builds the engine.")
     if config.optimization.graph.level == 2:
         yield OPTIMIZATION_OFF.at(model, ("optimization", "graph", "level"), "Level 2 turns graph optimization off.")

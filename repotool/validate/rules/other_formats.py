@@ -41,7 +41,7 @@ def check_fil_config(model: Model) -> Findings:
     elif old_name is None and release and release < _IS_CLASSIFIER_SINCE:
         message = f"FIL knows is_classifier only from Triton {_IS_CLASSIFIER_SINCE}."
         yield NOT_IN_RELEASE.at(model, ("parameters", "is_classifier", "key"), message, "Name it output_class.")
-    if (new_name or old_name or "").lower() == "true" and parameter(config, "threshold") is None:
+    if (old_name or new_name or "").lower() == "true" and parameter(config, "threshold") is None:
         mend = 'Add parameters { key: "threshold" value { string_value: "0.5" } }.'
         yield INVALID_PARAMETER.at(model, ("parameters",), "FIL needs a threshold for a classifier.", mend)
     if not (config.input and config.output):

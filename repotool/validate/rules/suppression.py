@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
-from repotool.config.text import Span, line_and_column, line_start
+from repotool.config.text import Span
 from repotool.config.tokens import find_strings
 from repotool.spelling import did_you_mean
 from repotool.validate.model import Model
@@ -24,12 +24,12 @@ def without_suppressed(model: Model, known: Collection[str]) -> Findings:
     text = model.text
     by_line: dict[int | None, set[str]] = defaultdict(set)
     comments = list(_COMMENT.finditer(text))
-    strings = find_strings(text) if comments else []
+    in_quotes = {offset for string in find_strings(text) for offset in range(*string)} if comments else ()
     for comment in comments:
-        if any(string.start < comment.start() < string.end for string in strings):
+        if comment.start() in in_quotes:
             continue
-        line, _ = line_and_column(text, comment.start())
-        stands_alone = not text[line_start(text, comment.start()) : comment.start()].strip()
+        line, _ = model.document.position(comment.start())
+        stands_alone = model.document.lines[line - 1].lstrip().startswith("#")
         for code in (comment[2] or "").replace(",", " ").split() or [""]:
             by_line[None if comment[1] else line + stands_alone].add(code)
             if code not in known:
