@@ -2,12 +2,15 @@
 
 import difflib
 import os
+import re
+import sys
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from repotool.cloud import local_repository, refuse_url
+from repotool.config import encode_config_text
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.repository import LoadOptions
 from repotool.repository.review import Repairs, Review, Scope, plan_repairs, review, with_settings
@@ -73,11 +76,13 @@ def _repair(scope: Scope, result: Review) -> Review:
 
 def _show_diff(repairs: Repairs) -> None:
     for path, text in sorted(repairs.after.items()):
-        before, after = (
-            [f"{line}\n" for line in each.removesuffix("\n").split("\n")] for each in (repairs.before[path], text)
-        )
+        before, after = (re.findall(r"[^\n]*\n|[^\n]+", each) for each in (repairs.before[path], text))
         for line in difflib.unified_diff(before, after, str(path), str(path)):
-            typer.echo(reports.printable(line.rstrip("\r\n")))
+            if sys.stdout.isatty():
+                typer.echo(reports.printable(line.rstrip("\r\n")))
+            else:  # Exact, for `patch -p0`.
+                ending = "" if line.endswith("\n") else "\n\\ No newline at end of file\n"
+                typer.echo(encode_config_text(line + ending), nl=False)
     for path in sorted(repairs.new_files):
         typer.echo(reports.printable(f"New empty file: {path}"))
     typer.echo(f"--fix would change {reports.counted(len(repairs.after) + len(repairs.new_files), 'file')}.", err=True)

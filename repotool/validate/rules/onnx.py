@@ -151,11 +151,14 @@ def _check_shapes(comparison: Comparison, pairs: list[Pair]) -> Findings:
                 )
         elif pair.is_input or name not in scattered:
             plain.append(pair)
-    if verdict := list(_check_batch_axis(comparison, plain)):
-        yield from verdict
-        return
+    axis_faults = list(_check_batch_axis(comparison, plain))
+    yield from axis_faults
     for pair in plain:
-        yield from comparison.check_shape(pair, accepts if pair.is_input else operator.eq)
+        is_right_but_for_batching = _lacks_first_axis(pair) or fits(
+            pair.actual.shape or (), model_dims(pair.configured), accepts
+        )
+        if not (axis_faults and is_right_but_for_batching):
+            yield from comparison.check_shape(pair, accepts if pair.is_input else operator.eq)
 
 
 def _check_batch_axis(comparison: Comparison, pairs: list[Pair]) -> Findings:
