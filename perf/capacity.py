@@ -72,7 +72,8 @@ class RateSearch:
                 break
             else:
                 barely_held = run if verdict(run, self.objectives) is Verdict.MET else barely_held
-                rate = ceiling = min(self.safe_rate(), rate * _STEP_DOWN)
+                # This run alone counts too: the machine may have slowed since the earlier ones.
+                rate = ceiling = min(self.safe_rate(), replace(self, runs=[run]).safe_rate(), rate * _STEP_DOWN)
             left = deadline - time.monotonic()
             duration = left * _FIRST_ATTEMPT_SHARE if left > seconds / 2 else left
         return held or barely_held

@@ -16,6 +16,7 @@ from analyzer.search.study import Proposal, Study
 from analyzer.search.survey import Survey
 from perf.capacity import RATE_MARGIN
 from perf.measurement import Measurement
+from perf.slo import Objective, within_limits
 from repotool.errors import RepotoolError
 
 _PROBES = {True: 2, False: 3}  # By whether the budget limits the search.
@@ -171,8 +172,16 @@ class Sweep:
         else:
             runs.append(bench.saturate(trial.settings, seconds / 2))
             confirmation = None if runs[-1].errors else runs[-1]
-        run = confirmation or next(each for each in trial.runs if rate_of(each) == trial.max_rate_rps)
+        rate = rate_of(confirmation or _unrefuted(runs, trial, bench.question.objectives))
         for load in _CURVE_LOADS if bench.question.objectives else ():
-            if bench.budget.left_for("curve") > (length := bench.budget.probe(load * rate_of(run))):
-                search.probe(load * rate_of(run), length, bench.seed)
+            if bench.budget.left_for("curve") > (length := bench.budget.probe(load * rate)):
+                search.probe(load * rate, length, bench.seed)
+        run = confirmation or _unrefuted(runs, trial, bench.question.objectives)
         return Winner(trial, run, sorted(runs, key=rate_of), confirmation is not None)
+
+
+def _unrefuted(runs: Sequence[Measurement], trial: Trial, objectives: Sequence[Objective]) -> Measurement:
+    """The highest rate that held and that lies below every rate that later failed; failing that, the lowest."""
+    held = [run for run in runs if within_limits(run, objectives)]
+    ceiling = min((rate_of(run) for run in runs[len(trial.runs) :] if run not in held), default=math.inf)
+    return max((run for run in held if rate_of(run) < ceiling), key=rate_of, default=min(held, key=rate_of))
