@@ -15,7 +15,7 @@ from repotool.spelling import near_miss
 from repotool.validate.model import CONFIG_FILE
 
 _MODEL_SUFFIXES = (".onnx", ".plan", ".engine", ".pt", ".pth", ".pt2", ".xml", ".ubj", ".savedmodel", ".graphdef")
-_LESS_TELLING_SUFFIXES = (".py", ".json", ".txt")
+_LESS_TELLING_SUFFIXES = (".py", ".json", ".txt", ".model")
 _NEARLY_THE_SAME = 0.85
 
 

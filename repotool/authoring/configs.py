@@ -88,6 +88,11 @@ def require_servable(signature: Signature) -> None:
             raise RepotoolError(f"{subject} of type {kind}, which Triton can't carry.", _mend_for(signature, tensor))
         if not tensor.name:
             raise RepotoolError(f"{signature.path} has an {side} without a name.", _naming_advice(side))
+        if signature.format is ModelFormat.ONNX and tensor in signature.required_inputs and tensor.shape is None:
+            raise RepotoolError(
+                f"{subject} with no declared rank, which Triton takes for a scalar.",
+                "Export the model again with a shape for it. Any of its sizes may be variable.",
+            )
         if 0 in (tensor.shape or ()) and not tensor.optional:
             raise RepotoolError(
                 f"{subject} of shape {format_shape(tensor.shape or ())}, and Triton allows no axis of size 0.",

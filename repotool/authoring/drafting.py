@@ -9,12 +9,14 @@ from repotool.authoring.batch_axis import Batching, choose_batching
 from repotool.authoring.configs import KIND_BY_FORMAT, config_text, require_servable, self_describing_config_text
 from repotool.authoring.hints import Hints, apply_hints, require_complete
 from repotool.errors import RepotoolError
-from repotool.formats.opening import data_file_faults
+from repotool.formats.errors import SignatureUnavailableError
+from repotool.formats.opening import data_file_faults, open_model_file
 from repotool.formats.python import CLASS_NAME, read_python_model
 from repotool.formats.reading import read_signature
-from repotool.formats.sidecar import sidecar_path
+from repotool.formats.sidecar import PlanRuntime, SidecarError, sidecar_path
 from repotool.formats.signature import ModelFormat, Signature
 from repotool.formats.tensorflow import CONVERSION_ADVICE
+from repotool.formats.tensorrt_plan import plan_runtime
 
 _LONGEST_NAME = 200
 
@@ -36,7 +38,13 @@ def draft_model(path: Path, name: str | None = None, hints: Hints | None = None)
 
 def read_model(path: Path) -> Signature:
     """The signature of a file that is whole, and of a kind that Triton has a backend for."""
-    signature = read_signature(path)
+    try:
+        signature = read_signature(path)
+    except SignatureUnavailableError as error:
+        if isinstance(error, SidecarError) or not _is_plan(path):
+            raise
+        # With no GPU to open it, flags or a config that is already there can still describe it.
+        return Signature(path, ModelFormat.TENSORRT, inputs_known=False, outputs_known=False)
     for fault in data_file_faults(signature):
         raise fault
     if signature.format is ModelFormat.TENSORFLOW:
@@ -66,6 +74,13 @@ def draft_from_signature(signature: Signature, name: str, hints: Hints, filename
     if _describes_itself(signature, hints):
         text = self_describing_config_text(name, hints.max_batch_size or 0, filename)
         return Draft(name, text, files, ("auto_complete_config in model.py is left to supply the tensors.",))
+    is_unread_plan = signature.format is ModelFormat.TENSORRT and not signature.inputs_known
+    if is_unread_plan and hints.max_batch_size is None:
+        raise RepotoolError(
+            f"{signature.path} is a TensorRT plan with no sidecar, and it can't be opened on this machine.",
+            "Run this with the GPU and the TensorRT that built it. Or describe it: --max-batch-size N, as in its "
+            "profile, with --input NAME:TYPE:DIMS and --output NAME:TYPE:DIMS for every tensor.",
+        )
     signature = apply_hints(signature, hints)
     if hints.trial_run:
         from repotool.authoring.torch_tools import with_observed_outputs
@@ -110,6 +125,11 @@ def check_name(name: str) -> None:
         )
 
 
+def _is_plan(path: Path) -> bool:
+    with open_model_file(path) as file:
+        return plan_runtime(file.read(4)) is not None
+
+
 def _describes_itself(signature: Signature, hints: Hints) -> bool:
     if signature.format is not ModelFormat.PYTHON or hints.inputs or hints.outputs or hints.example:
         return False
@@ -124,6 +144,8 @@ def _notes(signature: Signature, batching: Batching) -> tuple[str, ...]:
             f"The dims of {', '.join(guessed)} are those of one example. {assumption * bool(batching.max_batch_size)}"
             "Where a size varies, give --input with -1 there."
         )
+    if signature.details.get("runtime") == PlanRuntime.RTX:
+        notes.append("This is a TensorRT-RTX plan. `repotool serve` runs it; Triton is not expected to.")
     if signature.format is ModelFormat.PYTHON:
         notes.append("Only this one file is used. Any module of your own that it imports belongs beside model.py.")
     return tuple(filter(None, notes))

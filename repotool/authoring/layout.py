@@ -23,14 +23,18 @@ def contents_of(draft: Draft, repository: Path, version: int = 1) -> dict[Path, 
 
 def link_model(draft: Draft, repository: Path) -> Path:
     """Lay the draft out in a scratch repository, with links in place of copies. Returns the model's folder."""
-    for target, source in contents_of(draft, repository).items():
+    link_contents(contents_of(draft, repository))
+    return repository / draft.name
+
+
+def link_contents(contents: Contents) -> None:
+    for target, source in contents.items():
         target.parent.mkdir(parents=True, exist_ok=True)
         target.unlink(missing_ok=True)
         if isinstance(source, str):
             target.write_bytes(source.encode())
         else:
             target.symlink_to(source.resolve())
-    return repository / draft.name
 
 
 def install(contents: Contents, *, force: bool = False) -> list[Path]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from repotool.authoring.configs import KIND_BY_FORMAT
 from repotool.authoring.drafting import version_files
-from repotool.authoring.layout import holds
+from repotool.authoring.layout import holds, link_contents
 from repotool.config import ModelConfig, copy_config, parse_config, read_config_text
 from repotool.errors import RepotoolError
 from repotool.formats.signature import Signature
@@ -45,10 +45,8 @@ def require_fit(folder: Path, config: ModelConfig, files: Mapping[str, Path], so
     trial.ClearField("version_policy")
     with tempfile.TemporaryDirectory() as scratch:
         stand_in = Path(scratch) / folder.name
-        beside = {entry.name: entry for entry in folder.iterdir() if not entry.name[0].isdecimal()}
-        for place, target in (beside | {f"1/{place}": file for place, file in files.items()}).items():
-            (stand_in / place).parent.mkdir(parents=True, exist_ok=True)
-            (stand_in / place).symlink_to(target.resolve())
+        link_contents({stand_in / entry.name: entry for entry in folder.iterdir() if not entry.name[0].isdecimal()})
+        link_contents({stand_in / "1" / place: file for place, file in files.items()})
         errors = load_model(stand_in, LoadOptions(), trial).errors
     if errors:
         faults = "".join(f"\n  {error.message}" for error in errors)

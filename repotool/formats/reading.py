@@ -29,7 +29,7 @@ _MAGIC = {
     rb"(\xef\xbb\xbf)?\s*(<\?xml.*?)?<net\b": ModelFormat.OPENVINO,
     rb'\s*\{\s*("version"\s*:\s*\[[^\]]*\]\s*,\s*)?"learner"': ModelFormat.XGBOOST_JSON,
     rb"\{(L.{8}|[iU].)learner": ModelFormat.XGBOOST_UBJ,
-    rb"tree\r?\nversion=": ModelFormat.LIGHTGBM,
+    rb"tree\s+version=": ModelFormat.LIGHTGBM,
 }
 # Formats that have no magic number, or only an undocumented one: their names vouch for them.
 _SUFFIXES = {

@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 from repotool.authoring.drafting import draft_model
 from repotool.authoring.layout import install, link_model
 from repotool.formats.reading import read_signature
+from repotool.gpus import visible_gpus
 from tests.support.cli import run_repotool
 from tests.support.model_files import (
     config_of,
@@ -193,6 +194,29 @@ def test_a_compiled_export_validates_clean_and_has_the_same_signature(init, repo
             other.shape,
         )
     assert "wrote" not in init(package)
+
+
+def test_a_plan_brings_its_sidecar_and_its_profile(init, repository, files, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    flags = ["--runtime", "rtx", "--sm", 89, "--synthetic", "--max-batch-size", 12, "--name", "built"]
+    assert run_repotool("build-engine", files / "dense.onnx", "--repo", tmp_path, *flags).returncode == 0
+    plan = tmp_path / "built" / "1" / "model.plan"
+    init(plan)
+    assert config_of(repository / "built").max_batch_size == 12
+    (only_fault,) = strict_faults(repository)  # The one kind of plan that can be built without a GPU.
+    assert "TensorRT-RTX" in only_fault
+    if not visible_gpus():
+        alone = shutil.copy(plan, tmp_path / "alone.engine")
+        assert "--max-batch-size N" in init(alone, status=2)
+        init(alone, "--max-batch-size", 12, "--input", "x:FP32:4", "--output", "y:FP32:3")
+        assert tensors(config_of(repository / "alone")) == tensors(config_of(repository / "built"))
+        init(alone, "--name", "built", "--model-version", 2)
+
+
+@pytest.mark.parametrize(("shape", "words"), [(None, "no declared rank"), (["n", 0], "no axis of size 0")])
+def test_shapes_that_no_config_can_describe(init, tmp_path, shape, words):
+    path = write_onnx(tmp_path / "m.onnx", [node("Relu", ["x"], ["y"])], [value("x", shape)], [value("y", shape)])
+    assert words in init(path, status=2)
 
 
 def test_a_classifier_with_a_zipmap_is_told_how_to_export(init, tmp_path):
