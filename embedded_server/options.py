@@ -11,6 +11,11 @@ class ControlMode(StrEnum):
     EXPLICIT = "explicit"
 
 
+class GrpcTransport(StrEnum):
+    CORE = "core"
+    AIO = "aio"
+
+
 class Device(StrEnum):
     AUTO = "auto"
     CPU = "cpu"
@@ -49,3 +54,4 @@ class ServerOptions:
     exit_with_stdin: bool
     cache_bytes: int
     allow_shared_memory: bool
+    grpc_transport: GrpcTransport

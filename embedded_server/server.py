@@ -12,15 +12,18 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from embedded_server.control.manager import ModelManager
 from embedded_server.errors import ServerError
 from embedded_server.frontends.http.connection import Connection
 from embedded_server.frontends.http.routes import API_ROUTES, METRICS_ROUTES, Router
 from embedded_server.frontends.service import Service
-from embedded_server.options import ControlMode, Endpoint, ServerOptions
+from embedded_server.options import ControlMode, Endpoint, GrpcTransport, ServerOptions
 from repotool.errors import RepotoolError
+
+if TYPE_CHECKING:
+    from embedded_server.frontends.grpc.transport import Transport
 
 _log = logging.getLogger(__name__)
 _BACKLOG = 4096
@@ -34,7 +37,7 @@ class Server:
         self._service = Service(self._models, options)
         self._listeners: list[asyncio.Server] = []
         self._connections: set[Connection] = set()
-        self._grpc: Any = None
+        self._grpc: Transport | None = None
         self._signals: asyncio.Queue[None] = asyncio.Queue()
 
     async def run(self, on_ready: Callable[[Service], None]) -> bool:
@@ -75,9 +78,7 @@ class Server:
 
     async def _listen(self, protocol: str, endpoint: Endpoint) -> None:
         if protocol == "grpc":
-            from embedded_server.frontends.grpc.transport import start_grpc  # Slow to import, and may be off.
-
-            self._grpc = await start_grpc(self._service, endpoint)
+            self._grpc = await _start_grpc(self._service, endpoint, self._options.grpc_transport)
             return
         router = Router(self._service, API_ROUTES if protocol == "http" else METRICS_ROUTES)
         connect = partial(Connection, router, self._options.limits, self._connections)
@@ -128,6 +129,20 @@ class Server:
                 signal.signal(number, lambda *_: stop())
         if self._options.exit_with_stdin:
             threading.Thread(target=_call_when_stdin_closes, args=[stop], daemon=True).start()
+
+
+async def _start_grpc(service: Service, endpoint: Endpoint, transport: GrpcTransport) -> "Transport":
+    """The imports are here since they are slow, and gRPC may be off."""
+    if transport is GrpcTransport.CORE:
+        try:
+            from embedded_server.frontends.grpc.core_transport import CoreTransport
+
+            return CoreTransport(service, endpoint)
+        except (ImportError, AttributeError, TypeError) as error:
+            _log.warning("This release of grpcio has another core binding (%s); using the slower grpc.aio.", error)
+    from embedded_server.frontends.grpc.aio_transport import start_aio
+
+    return await start_aio(service, endpoint)
 
 
 def _call_when_stdin_closes(stop: Callable[[], object]) -> None:

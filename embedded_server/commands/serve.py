@@ -13,7 +13,7 @@ import psutil
 import typer
 
 from embedded_server.frontends.service import Service
-from embedded_server.options import ControlMode, Device, Endpoint, Limits, ServerOptions
+from embedded_server.options import ControlMode, Device, Endpoint, GrpcTransport, Limits, ServerOptions
 from embedded_server.server import Server
 from repotool.cloud import local_repository
 from repotool.console import stdout
@@ -75,6 +75,9 @@ def serve(
     max_request_size: Annotated[str, typer.Option(help="The largest request, over either protocol.")] = "1GiB",
     http_max_input_size: Annotated[str, typer.Option(help="The largest JSON, or body once decompressed.")] = "64MiB",
     max_queued_size: Annotated[str, typer.Option(help="The most that a model's waiting requests may hold.")] = "1GiB",
+    grpc_transport: Annotated[
+        GrpcTransport, typer.Option(help="aio is slower; see docs/serve.md.")
+    ] = GrpcTransport.CORE,
     log_verbose: Annotated[int, typer.Option(help="Above 0, show models' verbose log lines.", min=0)] = 0,
 ) -> None:
     """Serve a model repository over KServe v2, as Triton does, until interrupted.
@@ -106,6 +109,7 @@ def serve(
         exit_with_stdin=exit_with_stdin,
         cache_bytes=_cache_size(cache_config),
         allow_shared_memory=_TRUTH[allow_client_shm],
+        grpc_transport=grpc_transport,
     )
     named = [*filter(None, [repository]), *(model_repository or [])]
     _check(options, named)

@@ -1,47 +1,83 @@
-"""What an inference means under either protocol: its parameters, its input bytes, and how outputs are wanted."""
+"""An inference request under either protocol.
+
+A client repeats the same names, types, shapes and parameters, and reading them costs more than running a small model.
+So each protocol reads them into a *form*, which it can keep, and only the tensors are new each time.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.errors import invalid
+from embedded_server.frontends.delivery import Delivery
 from embedded_server.frontends.shared_memory import SharedMemory
 from embedded_server.messages import Parameters, Request
-from embedded_server.scheduling.model import ServedModel
+from embedded_server.scheduling.ordering import Respond
 from repotool.tensors.datatypes import DataType
-from repotool.tensors.wire import Array, decode_tensor, encode_tensor
+from repotool.tensors.spec import Shape
+from repotool.tensors.wire import Array, decode_tensor
 
+KEPT_FORMS = 1024
+MAX_KEPT_FORM_BYTES = 4096
 _DATATYPES = {datatype.value: datatype for datatype in DataType}
 _MAX_SEQUENCE_ID_LENGTH = 128
-wire_type = lru_cache(maxsize=64)(DataType.from_dtype)
 
 
-def input_type(model: ServedModel, name: str, datatype: str) -> DataType:
-    if datatype not in _DATATYPES:
-        raise invalid(f"inference input '{name}' of model '{model.name}' has the unknown data-type '{datatype}'")
-    return _DATATYPES[datatype]
+@dataclass(slots=True)
+class InputForm:
+    """One of the last three fields says where the data are."""
+
+    datatype: DataType
+    shape: Shape
+    place: int | slice | None = None  # In the request's binary part.
+    region: Parameters | None = None
+    array: Array | None = None
 
 
-def read_input(
-    model: ServedModel, name: str, datatype: DataType, shape: Sequence[int], data: bytes | memoryview
-) -> Array:
-    check_shape(name, shape)
-    try:
-        return decode_tensor(data, datatype, shape)
-    except ValueError as error:
-        raise invalid(f"input byte size mismatch for input '{name}' for model '{model.name}': {error}") from None
+@dataclass(slots=True)
+class RequestForm:
+    inputs: dict[str, InputForm] = field(default_factory=dict)
+    parameters: Parameters = field(default_factory=dict)
+    outputs: tuple[str, ...] = ()
+    special_outputs: dict[str, Parameters] = field(default_factory=dict)
 
+    def add_input(self, name: str, datatype: str, shape: Sequence[int]) -> InputForm:
+        if name in self.inputs:
+            raise invalid(f"input '{name}' already exists in request")
+        if datatype not in _DATATYPES:
+            raise invalid(f"inference input '{name}' has the unknown data-type '{datatype}'")
+        if shape and min(shape) < 0:
+            raise invalid(f"All input dimensions should be specified for input '{name}', got {list(shape)}")
+        self.inputs[name] = InputForm(_DATATYPES[datatype], tuple(shape))
+        return self.inputs[name]
 
-def check_shape(name: str, shape: Sequence[int]) -> None:
-    if shape and min(shape) < 0:
-        raise invalid(f"All input dimensions should be specified for input '{name}', got {list(shape)}")
+    def add_output(self, name: str, parameters: Parameters) -> None:
+        self.outputs += (name,)
+        if "classification" in parameters or "shared_memory_region" in parameters:
+            self.special_outputs[name] = parameters
 
+    def fill(self, model: str, binary: Any, shared_memory: SharedMemory, request_id: str, respond: Respond) -> Request:
+        """`binary` is whatever the inputs' places index: the rest of the body, or a list of buffers."""
+        inputs = {}
+        for name, form in self.inputs.items():
+            if form.array is not None:
+                inputs[name] = form.array
+                continue
+            data = binary[form.place] if form.region is None else shared_memory.view(form.region)
+            try:
+                inputs[name] = decode_tensor(data, form.datatype, form.shape)
+            except ValueError as error:
+                raise invalid(f"input byte size mismatch for input '{name}' for model '{model}': {error}") from None
+        request = Request(model, inputs, respond, "", request_id, self.outputs)
+        if self.parameters:
+            apply_parameters(request, self.parameters)
+        return request
 
-def repeated_input(name: str) -> ServerError:
-    return invalid(f"input '{name}' already exists in request")
+    def deliveries(self, shared_memory: SharedMemory) -> dict[str, Delivery]:
+        if not self.special_outputs:
+            return {}
+        asked = {name: Delivery.asked(parameters, shared_memory) for name, parameters in self.special_outputs.items()}
+        return {name: delivery for name, delivery in asked.items() if delivery}
 
 
 def apply_parameters(request: Request, parameters: dict[str, Any]) -> None:
@@ -70,54 +106,3 @@ def apply_parameters(request: Request, parameters: dict[str, Any]) -> None:
 def _require(valid: bool, name: str, expected: str) -> None:
     if not valid:
         raise invalid(f"invalid value for the '{name}' parameter: expected {expected}")
-
-
-@dataclass(slots=True)
-class Delivery:
-    """An output that is not simply sent back: it is turned into classes, or written to shared memory."""
-
-    classes: int = 0
-    region: memoryview | None = None
-
-    @classmethod
-    def asked(cls, parameters: Parameters, shared_memory: SharedMemory) -> "Delivery | None":
-        classes = parameters.get("classification", 0)
-        if not isinstance(classes, int) or classes < 0:
-            raise invalid("invalid value for the 'classification' parameter: expected a non-negative integer")
-        if "shared_memory_region" not in parameters:
-            return cls(classes) if classes else None
-        if classes:
-            raise invalid("Output can't set both 'shared_memory_region' and 'classification'")
-        return cls(region=shared_memory.view(parameters))
-
-    def apply(self, model: ServedModel, name: str, array: Array) -> Array:
-        if self.region is None:
-            return _classify(array, self.classes, model.batched, model.labels.get(name, ()))
-        data = encode_tensor(array)
-        if len(data) > len(self.region):
-            raise ServerError(
-                Status.INTERNAL,
-                f"shared memory size specified with the request for output '{name}' ({len(self.region)} bytes) "
-                f"should be at least {len(data)} bytes to hold the results",
-            )
-        self.region[: len(data)] = data
-        return array
-
-
-def _classify(scores: Array, count: int, batched: bool, labels: Sequence[str]) -> Array:
-    """The best classes of each row, as `score:index` or `score:index:label`."""
-    datatype = wire_type(scores.dtype)
-    if not (datatype.is_float or datatype.is_integer):
-        raise invalid(f"class result not available for output due to unsupported type '{datatype}'")
-    rows = scores.reshape(len(scores) if batched else 1, -1) if scores.size else scores.reshape(0, 0)
-    if datatype.is_float:
-        rows = rows.astype(np.float64)
-    count = min(count, rows.shape[1])
-    classes = np.empty((len(rows), count), object)
-    # `~` reverses the order of integers without overflow.
-    ranking = np.argsort(-rows if datatype.is_float else ~rows, axis=1, kind="stable")[:, :count]
-    for (row, rank), index in np.ndenumerate(ranking):
-        score = f"{rows[row, index]:f}" if datatype.is_float else str(rows[row, index])
-        label = f":{labels[int(index)]}" if index < len(labels) and labels[int(index)] else ""
-        classes[row, rank] = f"{score}:{index}{label}".encode(errors="surrogateescape")
-    return classes if batched else classes.reshape(-1)

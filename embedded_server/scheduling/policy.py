@@ -69,6 +69,8 @@ class BatchingPolicy(Generic[T]):
             return self._queue.push(ticket)
         if self.wake_at <= now:
             self._catch_up(now)
+        if self._open and not self._queue.size and self._grow(self._open, ticket):
+            return True
         self._queue.push(ticket)
         rows = self._held_rows + ticket.rows
         holding = self.wake_at != math.inf and ticket.shape_key == self._held_key
@@ -132,6 +134,17 @@ class BatchingPolicy(Generic[T]):
         """No more tickets are expected, so hold none back."""
         self._delay = 0.0
         self._form(now, self._slots)
+
+    def _grow(self, batch: _Batch[T], ticket: Ticket[T]) -> bool:
+        """A short cut for a busy server's commonest case, in which `_decide` would append the ticket and no more."""
+        rows, preferred = batch.rows + ticket.rows, self._preferred
+        if rows >= self._largest or rows in preferred or batch.rows in preferred:
+            return False
+        if ticket.shape_key != batch.shape_key or len(self._formed) >= self._slots:
+            return False
+        batch.tickets.append(ticket)
+        batch.rows = rows
+        return True
 
     def _catch_up(self, now: float) -> None:
         while self.wake_at <= now:

@@ -44,8 +44,8 @@ NOT_FOUND = {"http": "404", "grpc": "StatusCode.NOT_FOUND"}
 UNSUPPORTED = {"http": "501", "grpc": "StatusCode.UNIMPLEMENTED"}
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
+@pytest.fixture(scope="module", params=["core", "aio"])
+def server(tmp_path_factory, request):
     repository = tmp_path_factory.mktemp("protocol")
     config = write_workload(repository, "tiny") / "config.pbtxt"
     config.write_text(config.read_text().replace("{ }", "{ max_queue_delay_microseconds: 100000 }"))
@@ -71,9 +71,9 @@ def server(tmp_path_factory):
         'backend: "python" model_transaction_policy { decoupled: true } '
         'input { name: "x" data_type: TYPE_INT32 dims: 1 } output { name: "y" data_type: TYPE_INT32 dims: 1 }'
     )
-    with running_server(repository, "--allow-client-shm=true") as running:
+    with running_server(repository, "--allow-client-shm=true", f"--grpc-transport={request.param}") as running:
         yield running
-        assert "Traceback" not in running.log()
+        assert "Traceback" not in running.log() and "grpc.aio" not in running.log()
 
 
 def refusal(call, *arguments, **options):

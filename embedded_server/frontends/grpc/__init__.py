@@ -1,1 +1,1 @@
-"""KServe v2 over gRPC. Only `transport` knows grpcio; the handlers take and give bytes."""
+"""KServe v2 over gRPC. The handlers take and give bytes, and only the transports know grpcio."""

@@ -1,7 +1,8 @@
-"""The unary calls. Each takes a serialized request and returns a serialized response, or raises ServerError."""
+"""The unary calls, as any transport can make them: serialized bytes in, and bytes or an error out through `reply`."""
 
 import asyncio
 import inspect
+import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -11,48 +12,79 @@ from tritonclient.grpc import service_pb2
 from embedded_server.errors import ServerError, Status
 from embedded_server.frontends.grpc.infer import Inference, parse, read_parameters
 from embedded_server.frontends.service import Service
-from embedded_server.messages import Response
+from embedded_server.messages import Response, discard
 
-SERVICE_NAME = "inference.GRPCInferenceService"
-UnaryHandler = Callable[[bytes], Awaitable[bytes]]
+_log = logging.getLogger(__name__)
+
+_SERVICE = "/inference.GRPCInferenceService"
+STREAM_METHOD = f"{_SERVICE}/ModelStreamInfer"
+# grpc.health.v1.HealthCheckResponse, whose only field is its status. Kubernetes' gRPC probes ask for it.
+_SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"
+_under_way: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
+
+Reply = Callable[[bytes | ServerError], None]
+# It calls `reply` once, now or later, and may return the means to cancel the call.
+UnaryHandler = Callable[[bytes, Reply], Callable[[], None] | None]
 
 
 def unary_handlers(service: Service) -> dict[str, UnaryHandler]:
-    """By the name of the method. Cancelling a call's task cancels its request."""
-    calls = {name: partial(_call, service, name, answer) for name, answer in _ANSWERS.items()}
-    return {"ModelInfer": partial(_infer, service), **calls}
+    """By the method's full path."""
+    return {
+        f"{_SERVICE}/ModelInfer": partial(_infer, service),
+        "/grpc.health.v1.Health/Check": lambda data, reply: reply(_SERVING if service.is_ready else _NOT_SERVING),
+        **{f"{_SERVICE}/{method}": partial(_start, service, method) for method in _ANSWERS},
+    }
 
 
-async def _infer(service: Service, data: bytes) -> bytes:
-    message = parse(service_pb2.ModelInferRequest, data)
-    inference = Inference(service, message)
-    if inference.model.decoupled:
-        raise ServerError(Status.UNSUPPORTED, "ModelInfer RPC doesn't support models with decoupled transaction policy")
-    answered: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
-    request = inference.read(message, partial(_settle, answered))
-    del message  # It holds a copy of the tensors.
-    inference.model.submit(request)
+def _as_reply(error: Exception) -> ServerError:
+    if not isinstance(error, ServerError):
+        _log.error("Handling a gRPC call failed.", exc_info=error)
+    return ServerError.wrap(error)
+
+
+def _infer(service: Service, data: bytes, reply: Reply) -> Callable[[], None] | None:
     try:
-        response = await answered
-    except asyncio.CancelledError:
-        request.cancel()
-        raise
-    if response.error is not None:
-        raise ServerError(response.error.status, str(response.error))  # A whole batch may share one error.
-    return inference.write(response)
+        inference = Inference(service, parse(service_pb2.ModelInferRequest, data))
+        if inference.model.decoupled:
+            message = "ModelInfer RPC doesn't support models with decoupled transaction policy"
+            raise ServerError(Status.UNSUPPORTED, message)
+    except Exception as error:
+        reply(_as_reply(error))
+        return None
+    request = inference.request
+    request.respond = partial(_respond, inference, reply)
+    try:
+        inference.model.submit(request)
+    except Exception as error:
+        request.respond = discard  # Or the cycle would keep a refused request's tensors until the next collection.
+        reply(_as_reply(error))
+    return request.cancel
 
 
-def _settle(future: asyncio.Future[Response], response: Response) -> None:
-    if not future.done():
-        future.set_result(response)
+def _respond(inference: Inference, reply: Reply, response: Response) -> None:
+    try:
+        outcome = response.error or inference.write(response)
+    except Exception as error:
+        outcome = _as_reply(error)
+    reply(outcome)
 
 
-async def _call(service: Service, method: str, answer: Callable[[Service, Any], Any], data: bytes) -> bytes:
-    fields = answer(service, parse(getattr(service_pb2, f"{method}Request"), data))
-    if inspect.isawaitable(fields):
-        fields = await fields
-    serialized: bytes = getattr(service_pb2, f"{method}Response")(**(fields or {})).SerializeToString()
-    return serialized
+def _start(service: Service, method: str, data: bytes, reply: Reply) -> None:
+    """Not to be cancelled: a load goes on to its end, even if its client has gone."""
+    task = asyncio.create_task(_call(service, method, data, reply))
+    _under_way.add(task)
+    task.add_done_callback(_under_way.discard)
+
+
+async def _call(service: Service, method: str, data: bytes, reply: Reply) -> None:
+    try:
+        fields = _ANSWERS[method](service, parse(getattr(service_pb2, f"{method}Request"), data))
+        if inspect.isawaitable(fields):
+            fields = await fields
+        outcome = getattr(service_pb2, f"{method}Response")(**(fields or {})).SerializeToString()
+    except Exception as error:
+        outcome = _as_reply(error)
+    reply(outcome)
 
 
 def _unload(service: Service, call: Any) -> Awaitable[None]:

@@ -1,6 +1,7 @@
 """`ModelInferRequest` to a request, and responses to `ModelInferResponse`."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -9,18 +10,10 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from embedded_server.errors import ServerError, Status, invalid
-from embedded_server.frontends.inference import (
-    Delivery,
-    apply_parameters,
-    check_shape,
-    input_type,
-    read_input,
-    repeated_input,
-    wire_type,
-)
+from embedded_server.frontends.delivery import wire_type
+from embedded_server.frontends.inference import KEPT_FORMS, MAX_KEPT_FORM_BYTES, InputForm, RequestForm
 from embedded_server.frontends.service import Service
-from embedded_server.messages import Parameters, Request, Response
-from embedded_server.scheduling.ordering import Respond
+from embedded_server.messages import Parameters, Response, discard
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import Shape
 from repotool.tensors.wire import Array, encode_tensor
@@ -59,27 +52,27 @@ def _write_parameters(parameters: Parameters) -> dict[str, dict[str, Any]]:
     }
 
 
+@dataclass(slots=True)
+class _Form(RequestForm):
+    wants_empty_final: bool = False
+
+
 class Inference:
     """Reads one request, and remembers how its responses are to be written."""
 
-    __slots__ = ("_deliveries", "_id", "_service", "model", "wants_empty_final")
+    __slots__ = ("_deliveries", "model", "request", "wants_empty_final")
 
     def __init__(self, service: Service, message: Any) -> None:
-        self.model = service.find(message.model_name, message.model_version)
-        self.wants_empty_final = False
-        self._service = service
-        self._id = message.id
-        self._deliveries: dict[str, Delivery] = {}
-
-    def read(self, message: Any, respond: Respond) -> Request:
-        request = Request(self.model.name, self._read_inputs(message), respond, "", self._id)
-        if message.parameters:
-            parameters = read_parameters(message.parameters)
-            self.wants_empty_final = bool(parameters.pop("triton_enable_empty_final_response", False))
-            apply_parameters(request, parameters)
-        if outputs := message.outputs:
-            request.outputs = tuple([self._read_output(output) for output in outputs])
-        return request
+        """The caller sets `request.respond`. This takes the id and the tensors out of `message`."""
+        self.model = model = service.find(message.model_name, message.model_version)
+        request_id, raw = message.id, message.raw_input_contents[:]
+        message.ClearField("id")
+        message.ClearField("raw_input_contents")
+        rest = message.SerializeToString() if raw else b""
+        form = _kept_form(rest, len(raw)) if 0 < len(rest) <= MAX_KEPT_FORM_BYTES else _read_form(message, len(raw))
+        self.wants_empty_final = form.wants_empty_final
+        self.request = form.fill(model.name, raw, service.shared_memory, request_id, discard)
+        self._deliveries = form.deliveries(service.shared_memory)
 
     def write(self, response: Response, extra: Parameters | None = None) -> bytes:
         """The serialized `ModelInferResponse`."""
@@ -90,7 +83,7 @@ class Inference:
                 array = delivery.apply(self.model, name, array)
             layout.append((name, array.dtype, array.shape))
             contents.append(b"" if delivery and delivery.region is not None else encode_tensor(array))
-        message = service_pb2.ModelInferResponse(id=self._id, raw_output_contents=contents)
+        message = service_pb2.ModelInferResponse(id=self.request.id, raw_output_contents=contents)
         if response.parameters or extra:
             parameters = _write_parameters({**(response.parameters or {}), **(extra or {})})
             message.MergeFrom(service_pb2.ModelInferResponse(parameters=parameters))
@@ -98,49 +91,43 @@ class Inference:
         serialized: bytes = message.SerializeToString()
         return _describe_outputs(self.model.name, self.model.version, tuple(layout)) + serialized
 
-    def _read_inputs(self, message: Any) -> dict[str, Array]:
-        model = self.model
-        inputs: dict[str, Array] = {}
-        raw = message.raw_input_contents[:]
-        unread = iter(raw)
-        for tensor in message.inputs:
-            name, shape = tensor.name, tensor.shape[:]
-            datatype = input_type(model, name, tensor.datatype)
-            if name in inputs:
-                raise repeated_input(name)
-            if "shared_memory_region" in tensor.parameters:
-                region = self._service.shared_memory.view(read_parameters(tensor.parameters))
-                inputs[name] = read_input(model, name, datatype, shape, region)
-            elif tensor.HasField("contents"):
-                if raw:
-                    raise invalid(
-                        f"contents field must not be specified when using raw_input_contents for '{name}' "
-                        f"for model '{model.name}'"
-                    )
-                inputs[name] = _read_contents(name, datatype, shape, tensor.contents)
-            elif (data := next(unread, None)) is not None:
-                inputs[name] = read_input(model, name, datatype, shape, data)
-            else:
-                raise invalid(f"unable to find data for input tensor '{name}' for model '{model.name}' in request.")
-        return inputs
 
-    def _read_output(self, output: Any) -> str:
-        name: str = output.name
-        parameters = output.parameters
-        if parameters and (delivery := Delivery.asked(read_parameters(parameters), self._service.shared_memory)):
-            self._deliveries[name] = delivery
-        return name
+@lru_cache(maxsize=KEPT_FORMS)
+def _kept_form(serialized: bytes, raw_count: int) -> _Form:
+    return _read_form(service_pb2.ModelInferRequest.FromString(serialized), raw_count)
 
 
-def _read_contents(name: str, datatype: DataType, shape: list[int], contents: Any) -> Array:
-    if datatype not in _CONTENTS_FIELDS:
-        raise invalid(f"input '{name}' is {datatype}, which must be sent in raw_input_contents")
-    check_shape(name, shape)
-    field = _CONTENTS_FIELDS[datatype]
+def _read_form(message: Any, raw_count: int) -> _Form:
+    form = _Form(parameters=read_parameters(message.parameters))
+    form.wants_empty_final = bool(form.parameters.pop("triton_enable_empty_final_response", False))
+    places = iter(range(raw_count))
+    for tensor in message.inputs:
+        name = tensor.name
+        added = form.add_input(name, tensor.datatype, tensor.shape)
+        if "shared_memory_region" in tensor.parameters:
+            added.region = read_parameters(tensor.parameters)
+        elif not tensor.HasField("contents"):
+            added.place = next(places, None)
+            if added.place is None:
+                raise invalid(f"unable to find data for input tensor '{name}' for model '{message.model_name}'")
+        elif raw_count:
+            raise invalid(f"contents field must not be specified when using raw_input_contents for '{name}'")
+        else:
+            added.array = _read_contents(name, added, tensor.contents)
+    for output in message.outputs:
+        form.add_output(output.name, read_parameters(output.parameters))
+    return form
+
+
+def _read_contents(name: str, form: InputForm, contents: Any) -> Array:
+    field = _CONTENTS_FIELDS.get(form.datatype)
+    if field is None:
+        raise invalid(f"input '{name}' is {form.datatype}, which must be sent in raw_input_contents")
     try:
-        return np.array(getattr(contents, field)[:], datatype.dtype).reshape(shape)
+        return np.array(getattr(contents, field)[:], form.datatype.dtype).reshape(form.shape)
     except (ValueError, OverflowError) as error:
-        raise invalid(f"the {field} of input '{name}' are not a {datatype} tensor of shape {shape}: {error}") from None
+        tensor = f"{form.datatype} tensor of shape {list(form.shape)}"
+        raise invalid(f"the {field} of input '{name}' are not a {tensor}: {error}") from None
 
 
 @lru_cache(maxsize=1024)

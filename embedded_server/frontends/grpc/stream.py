@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2
 from embedded_server.errors import ServerError, Status
 from embedded_server.frontends.grpc.infer import Inference, parse
 from embedded_server.frontends.service import Service
-from embedded_server.messages import Request, Response, discard
+from embedded_server.messages import Request, Response
 from embedded_server.scheduling.ordering import ResponseOrder
 
 
@@ -41,7 +41,7 @@ class InferenceStream:
                 yield item
         finally:
             reader.cancel()
-            self._end(None)
+            self.end()
 
     async def _read(self, messages: AsyncIterator[bytes]) -> None:
         try:
@@ -50,17 +50,18 @@ class InferenceStream:
                     break
                 self._submit(parse(service_pb2.ModelInferRequest, data))
         except Exception as error:
-            self._end(ServerError.wrap(error))
+            self.end(ServerError.wrap(error))
         self._reading = False
         self._end_if_done()
 
     def _submit(self, message: Any) -> None:
+        request_id = message.id
         try:
             inference = Inference(self._service, message)
-            request = inference.read(message, discard)
         except ServerError as error:
-            self._order.reserve(partial(self._send_error, message.id))(Response(error=error))
+            self._order.reserve(partial(self._send_error, request_id))(Response(error=error))
             return
+        request = inference.request
         respond = partial(self._respond, inference, request)
         request.respond = respond if inference.model.decoupled else self._order.reserve(respond)
         self._unanswered.add(request)
@@ -86,7 +87,7 @@ class InferenceStream:
 
     def _send_error(self, request_id: str, response: Response) -> None:
         if self._errors_end_call:
-            self._end(response.error)
+            self.end(response.error)
             return
         failed = {"id": request_id, "parameters": {"triton_final_response": {"bool_param": response.final}}}
         self._send(service_pb2.ModelStreamInferResponse(error_message=str(response.error), infer_response=failed))
@@ -97,16 +98,17 @@ class InferenceStream:
         data = message.SerializeToString()
         limit = self._service.limits.queued_bytes
         if self._outbox_bytes > limit:
-            self._end(ServerError(Status.UNAVAILABLE, f"over {limit} bytes of this stream's responses are unread"))
+            self.end(ServerError(Status.UNAVAILABLE, f"over {limit} bytes of this stream's responses are unread"))
             return
         self._outbox_bytes += len(data)
         self._outbox.put_nowait(data)
 
     def _end_if_done(self) -> None:
         if not self._reading and not self._unanswered:
-            self._end(None)
+            self.end()
 
-    def _end(self, error: ServerError | None) -> None:
+    def end(self, error: ServerError | None = None) -> None:
+        """Send nothing beyond what is already waiting, and cancel the requests that are still unanswered."""
         if not self._ended:
             self._ended = True
             self._outbox.put_nowait(error)

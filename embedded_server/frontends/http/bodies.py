@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from embedded_server.errors import ServerError, Status, invalid
-from embedded_server.frontends.http.connection import Exchange
+from embedded_server.frontends.http.exchange import Exchange
 
 _WINDOW_BITS = {b"gzip": zlib.MAX_WBITS | 16, b"deflate": zlib.MAX_WBITS}
 _EITHER_FORMAT = zlib.MAX_WBITS | 32

@@ -1,74 +1,37 @@
 """HTTP/1.1 connections: requests in, one at a time, and replies out. It knows nothing of routes or models."""
 
 import asyncio
-import logging
 from collections import deque
 from collections.abc import Callable
-from http import HTTPStatus
+from dataclasses import dataclass
 from typing import cast
 
 import httptools
-import orjson
 
-from embedded_server.errors import ServerError, Status
+from embedded_server.frontends.http.exchange import JSON, STATUS_LINES, Exchange, error_body
 from embedded_server.options import Limits
 
-_log = logging.getLogger(__name__)
-
-JSON = b"Content-Type: application/json\r\n"
-HEADER_LENGTH = b"inference-header-content-length"
-_STATUS_CODES = {Status.INTERNAL: 500, Status.NOT_FOUND: 404, Status.UNAVAILABLE: 503, Status.UNSUPPORTED: 501}
-_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 _MAX_HEAD_BYTES = 64 * 1024
 _LINGER_SECONDS = 5
 
 
-def _error_body(message: str) -> bytes:
-    return orjson.dumps({"error": message.encode(errors="backslashreplace").decode()})
+@dataclass(frozen=True, slots=True)
+class _Head:
+    """The head of a request that arrived whole, and alone, in one read."""
 
+    text: bytes
+    request_size: int
+    method: bytes
+    url: bytes
+    headers: dict[bytes, bytes]
 
-class Exchange:
-    """One request, and the means to answer it, now or later. Header names are in lower case."""
-
-    __slots__ = ("_connection", "body", "headers", "keep_alive", "method", "on_hang_up", "url")
-
-    def __init__(
-        self, connection: "Connection", method: bytes, url: bytes, headers: dict[bytes, bytes], body: bytes
-    ) -> None:
-        self._connection = connection
-        self.method = method
-        self.url = url
-        self.headers = headers
-        self.body = body
-        self.keep_alive = True
-        self.on_hang_up: Callable[[], None] | None = None
-
-    def reply(self, code: int, body: bytes = b"", headers: bytes = b"") -> None:
-        if not self.keep_alive:
-            headers += b"Connection: close\r\n"
-        head = b"%b%bContent-Length: %d\r\n\r\n" % (_STATUS_LINES[code], headers, len(body))
-        self._connection.finish(self, head if self.method == b"HEAD" else head + body)
-
-    def reply_json(self, content: object) -> None:
-        self.reply(200, orjson.dumps(content), JSON)
-
-    def refuse(self, code: int, message: str) -> None:
-        self.reply(code, _error_body(message), JSON)
-
-    def fail(self, error: BaseException) -> None:
-        if not isinstance(error, ServerError):
-            _log.error("Handling %r failed.", self.url, exc_info=error)
-        error = ServerError.wrap(error)
-        self.refuse(_STATUS_CODES.get(error.status, 400), str(error))
-
-    def begin_stream(self, headers: bytes) -> None:
-        self._connection.write(self, b"%b%bTransfer-Encoding: chunked\r\n\r\n" % (_STATUS_LINES[200], headers))
-
-    def stream(self, chunk: bytes) -> None:
-        self._connection.write(self, b"%x\r\n%b\r\n" % (len(chunk), chunk))
-
-    def end_stream(self) -> None:
-        self._connection.finish(self, b"0\r\n\r\n")
+    @classmethod
+    def of(cls, exchange: Exchange, data: bytes) -> "_Head | None":
+        size = data.find(b"\r\n\r\n") + 4
+        is_plain = exchange.keep_alive and not exchange.headers.keys() & {b"transfer-encoding", b"expect"}
+        if not is_plain or size + len(exchange.body) != len(data):
+            return None
+        return cls(data[:size], len(data), exchange.method, exchange.url, exchange.headers)
 
 
 class Connection(asyncio.Protocol):
@@ -88,6 +51,11 @@ class Connection(asyncio.Protocol):
         self._pipelined: deque[Exchange] = deque()
         self._reading = self._writable = True
         self._refused = False
+        self._between_requests = True
+        self._requests_begun = 0
+        self._last: Exchange | None = None
+        # A client repeats its head byte for byte, and comparing it costs far less than parsing it again.
+        self._usual: _Head | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -110,6 +78,17 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._refused:
             return
+        usual = self._usual
+        if usual and len(data) == usual.request_size and self._between_requests and data.startswith(usual.text):
+            self._accept(Exchange(self, usual.method, usual.url, usual.headers, data[len(usual.text) :]))
+            return
+        began_cleanly, self._requests_begun = self._between_requests, 0
+        self._parse(data)
+        exchange, self._last = self._last, None
+        if exchange and began_cleanly and self._between_requests and self._requests_begun == 1:
+            self._usual = _Head.of(exchange, data)
+
+    def _parse(self, data: bytes) -> None:
         self._head_bytes += len(data)
         try:
             self._parser.feed_data(data)
@@ -119,6 +98,10 @@ class Connection(asyncio.Protocol):
             self._refuse(400, f"the request is not valid HTTP/1.1 ({error}); gRPC has a port of its own")
         if self._head_bytes > _MAX_HEAD_BYTES and self._room is None:
             self._refuse(431, f"the request's headers exceed {_MAX_HEAD_BYTES} bytes")
+
+    def on_message_begin(self) -> None:
+        self._between_requests = False
+        self._requests_begun += 1
 
     def on_url(self, part: bytes) -> None:
         self._url += part
@@ -150,6 +133,10 @@ class Connection(asyncio.Protocol):
         # An HTTP/1.0 client would wait for a Keep-Alive header, or else for the connection to close.
         exchange.keep_alive = parser.should_keep_alive() and parser.get_http_version() != "1.0"
         self._url, self._headers, self._chunks, self._room, self._head_bytes = b"", {}, [], None, 0
+        self._between_requests, self._last = True, exchange
+        self._accept(exchange)
+
+    def _accept(self, exchange: Exchange) -> None:
         if self._current is None and self._writable and self._reading:
             self._start(exchange)
             return
@@ -209,7 +196,7 @@ class Connection(asyncio.Protocol):
             return
         lines = [b"%b %b HTTP/1.1" % (self._parser.get_method(), self._url), *map(b": ".join, self._headers.items())]
         self._parser, self._url, self._headers = httptools.HttpRequestParser(self), b"", {}
-        self.data_received(b"\r\n".join([*lines, b"", rest]))
+        self._parse(b"\r\n".join([*lines, b"", rest]))
 
     def _refuse_size(self) -> None:
         self._refuse(413, f"the request exceeds --max-request-size ({self._limits.request_bytes} bytes)")
@@ -223,8 +210,8 @@ class Connection(asyncio.Protocol):
         if self._current is not None or self._pipelined:
             self.close()  # This answer would be taken for that of an earlier request.
             return
-        body = _error_body(message)
-        head = b"%b%bConnection: close\r\nContent-Length: %d\r\n\r\n" % (_STATUS_LINES[code], JSON, len(body))
+        body = error_body(message)
+        head = b"%b%bConnection: close\r\nContent-Length: %d\r\n\r\n" % (STATUS_LINES[code], JSON, len(body))
         self._transport.write(head + body)
         # Closing while the client still sends would reset the connection before it has read the answer.
         self._transport.write_eof()

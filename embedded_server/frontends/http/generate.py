@@ -7,7 +7,7 @@ import orjson
 
 from embedded_server.errors import ServerError, Status, invalid
 from embedded_server.frontends.http.bodies import member, parse_object, read_body
-from embedded_server.frontends.http.connection import JSON, Exchange
+from embedded_server.frontends.http.exchange import JSON, Exchange
 from embedded_server.frontends.http.json_tensors import flatten, from_json, to_json
 from embedded_server.frontends.inference import apply_parameters
 from embedded_server.frontends.service import Service

@@ -10,8 +10,8 @@ import numpy as np
 import orjson
 
 from embedded_server.errors import invalid
+from embedded_server.frontends.delivery import wire_type
 from embedded_server.frontends.http.bodies import malformed
-from embedded_server.frontends.inference import wire_type
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.wire import Array
 
@@ -42,9 +42,11 @@ def from_json(name: str, datatype: DataType, shape: Sequence[int], data: list[An
     try:
         if datatype is DataType.BYTES:
             elements = [text.encode(errors="surrogateescape") for text in elements]
-        return np.array(elements, datatype.dtype).reshape(shape)
+        array = np.array(elements, datatype.dtype).reshape(shape)
     except (OverflowError, ValueError) as error:
         raise invalid(f"input '{name}' is not a valid {datatype} tensor: {error}") from None
+    array.flags.writeable = False
+    return array
 
 
 def to_json(name: str, array: Array, *, unwrap_single: bool = False) -> orjson.Fragment:

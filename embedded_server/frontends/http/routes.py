@@ -13,7 +13,7 @@ from prometheus_client import generate_latest
 from embedded_server.errors import ServerError, Status, invalid
 from embedded_server.frontends import metrics
 from embedded_server.frontends.http.bodies import member, parse_object, read_body
-from embedded_server.frontends.http.connection import Exchange
+from embedded_server.frontends.http.exchange import Exchange
 from embedded_server.frontends.http.generate import generate, generate_stream
 from embedded_server.frontends.http.infer import infer
 from embedded_server.frontends.service import Service
