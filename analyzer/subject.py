@@ -40,12 +40,18 @@ def open_subject(path: Path, names: Sequence[str], scratch: Path) -> Subject:
         path, notes = link_model(draft, scratch / "drafted"), draft.notes
     repository = load_repository(path)
     entries = [repository.choose(name) for name in dict.fromkeys(names)] or [repository.choose(None)]
+    models = with_callees(entries, repository)
+    for model in models:
+        model.require_loadable()
+    return Subject(entries, models, from_file, notes)
+
+
+def with_callees(entries: Sequence[Model], repository: Repository) -> list[Model]:
+    """These models and all that they call, each after its callers."""
     models: dict[str, Model] = {}
     for entry in entries:
         _add_with_callees(entry, repository, models, callers=())
-    for model in models.values():
-        model.require_loadable()
-    return Subject(entries, list(models.values()), from_file, notes)
+    return list(models.values())
 
 
 def _add_with_callees(model: Model, repository: Repository, found: dict[str, Model], callers: Sequence[str]) -> None:

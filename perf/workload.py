@@ -32,6 +32,7 @@ class ModelInterface:
     batched: bool
     max_batch_size: int | None  # None where the server doesn't say.
     stateful: bool
+    decoupled: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,13 @@ def describe_model(client: Client, name: str, version: str = "") -> ModelInterfa
         config = client.model_config(name, version)
     except RefusedError:
         config = {}  # Triton's extension, which other KServe servers lack.
-    if config.get("model_transaction_policy", {}).get("decoupled"):
-        raise RepotoolError(f"{name!r} is decoupled, and only models that answer each request once can be measured.")
+    decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
     optional = {tensor["name"] for tensor in config.get("input", []) if tensor.get("optional")}
     inputs = [_spec(tensor, tensor["name"] in optional) for tensor in metadata.get("inputs", [])]
     limit = config.get("max_batch_size", 0) if config else None
     batched = all(spec.shape[:1] == (VARIABLE,) for spec in inputs) if limit is None else limit > 0
     outputs = [_spec(tensor, False) for tensor in metadata.get("outputs", [])]
-    return ModelInterface(name, version, inputs, outputs, batched, limit, "sequence_batching" in config)
+    return ModelInterface(name, version, inputs, outputs, batched, limit, "sequence_batching" in config, decoupled)
 
 
 def _spec(tensor: Json, optional: bool) -> TensorSpec:
@@ -79,6 +79,10 @@ def _spec(tensor: Json, optional: bool) -> TensorSpec:
 
 
 def build_workload(model: ModelInterface, choice: InputChoice, index_limits: Mapping[str, int]) -> Workload:
+    if model.decoupled:
+        raise RepotoolError(
+            f"{model.name!r} is decoupled, and only models that answer each request once can be measured."
+        )
     _check_rows(model, choice.rows)
     if choice.path is None:
         shapes = resolve_shapes(model.inputs, model.batched, choice.shapes)

@@ -25,6 +25,10 @@ COMMANDS = [
     ("analyze", "Find the config with the highest rate within an SLO.", "analyzer.commands.analyze:analyze"),
     ("report", "Render a saved analysis again.", "analyzer.commands.report:report"),
     ("compare", "Set two saved analyses side by side.", "analyzer.commands.report:compare"),
+    ("export", "Write what runs a repository on Docker or Kubernetes.", "analyzer.commands.export:export"),
+    ("golden", "Record requests with their answers, and check them.", "analyzer.commands.golden:golden"),
+    ("gate", "Check for CI that a change is not broken, wrong or slow.", "analyzer.commands.gate:gate"),
+    ("drill", "Rehearse rollouts, faults and a restart under load.", "analyzer.commands.drill:drill"),
     ("doctor", "Say what is installed, and which device will be used.", "repotool.commands.doctor:doctor"),
 ]
 

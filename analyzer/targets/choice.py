@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 
 from analyzer.subject import link_repository
@@ -16,6 +17,11 @@ from repotool.errors import RepotoolError
 from repotool.repository import Model
 
 _LOCAL_KINDS = ("embedded", "triton")
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
 
 
 @dataclass(frozen=True)

@@ -24,17 +24,21 @@ _START_TIMEOUT_S = 120.0
 _STOP_TIMEOUT_S = 10.0
 _POLL_S = 0.05
 _LOG_LINES_SHOWN = 3
+_EXPLICIT = ("--model-control-mode=explicit",)
 
 
 class LocalTarget(Target):
-    def __init__(self, kind: str, repository: Path, protocol: Protocol, on_cpu: bool, log: Path) -> None:
+    def __init__(
+        self, kind: str, repository: Path, protocol: Protocol, on_cpu: bool, log: Path, control: Sequence[str]
+    ) -> None:
+        """`control` holds the server's flags for when models are loaded."""
         self._log = log
         self._process: subprocess.Popen[bytes] | None = None
         ports = dict(zip(("http", "grpc", "metrics"), _free_ports(3), strict=True))
         self._command = [
             *_program(kind, on_cpu),
             f"--model-repository={repository}",
-            "--model-control-mode=explicit",
+            *control,
             *(f"--{service}-port={port}" for service, port in ports.items()),
         ]
         probe = None if on_cpu else NvmlProbe(lambda: self._process.pid if self._process else None)
@@ -70,7 +74,7 @@ class LocalTarget(Target):
         if self._process is None or self._process.poll() is not None:
             self.stop()
             self.start()
-        self._wait_until_live()
+        self.wait_until_live()
         try:
             super().deploy(configs)
         except UnreachableError as error:
@@ -94,7 +98,7 @@ class LocalTarget(Target):
         last_words = " | ".join(self._log.read_text(errors="replace").strip().splitlines()[-_LOG_LINES_SHOWN:])
         return f"The server exited with status {status}: {last_words}"
 
-    def _wait_until_live(self) -> None:
+    def wait_until_live(self) -> None:
         assert self._process is not None
         deadline = time.monotonic() + _START_TIMEOUT_S
         while not self.client.is_live():
@@ -104,8 +108,10 @@ class LocalTarget(Target):
 
 
 @contextmanager
-def local_target(kind: str, repository: Path, protocol: Protocol, on_cpu: bool, log: Path) -> Iterator[LocalTarget]:
-    target = LocalTarget(kind, repository, protocol, on_cpu, log)
+def local_target(
+    kind: str, repository: Path, protocol: Protocol, on_cpu: bool, log: Path, control: Sequence[str] = _EXPLICIT
+) -> Iterator[LocalTarget]:
+    target = LocalTarget(kind, repository, protocol, on_cpu, log, control)
     try:
         log.unlink(missing_ok=True)
         target.start()

@@ -1,15 +1,18 @@
 """What the HTTP and gRPC clients have in common."""
 
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from repotool.errors import RepotoolError
+from repotool.tensors.spec import TensorSpec
 from repotool.tensors.wire import Array
 
 Json = dict[str, Any]
+Parameters = Mapping[str, int | float | bool | str]
 CONTROL_TIMEOUT_S = 60.0
+ANSWER_TIMEOUT_S = 300.0
 LOAD_TIMEOUT_S = 900.0
 
 
@@ -32,10 +35,20 @@ class Request:
     model: str
     inputs: Mapping[str, Array]
     version: str = ""
-    parameters: Mapping[str, int | bool | str] = field(default_factory=dict)
+    parameters: Parameters = field(default_factory=dict)
     binary: bool = True  # False for an HTTP server that lacks the binary extension.
     outputs: tuple[str, ...] = ()
     shared: Mapping[str, Mapping[str, int | str]] = field(default_factory=dict)
+    classes: int = 0  # Ask for the best classes of `outputs`, with their labels, in place of their values.
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`responses` has one entry, but for a decoupled model, which sends any number."""
+
+    responses: Sequence[Mapping[str, Array]] = ()
+    version: str = ""
+    error: str | None = None
 
 
 class Client(typing.Protocol):
@@ -43,16 +56,24 @@ class Client(typing.Protocol):
 
     def server_metadata(self) -> Json: ...
     def is_live(self) -> bool: ...
-    def is_model_ready(self, model: str) -> bool: ...
+    def is_ready(self) -> bool: ...
+    def is_model_ready(self, model: str, version: str = "") -> bool: ...
     def model_metadata(self, model: str, version: str = "") -> Json: ...
     def model_config(self, model: str, version: str = "") -> Json: ...
     def statistics(self) -> Json: ...
+    def repository_index(self) -> list[Json]: ...
     def load(self, model: str, config: Json | None = None) -> None: ...
     def unload(self, model: str) -> None: ...
     def register_region(self, name: str, key: str, size: int) -> None: ...
     def unregister_region(self, name: str) -> None: ...
     def infer(self, request: Request) -> None: ...
     def close(self) -> None: ...
+
+    def exchange(self, requests: Sequence[Request]) -> list[Answer]:
+        """Send them all before reading any answer, so that they can share batches."""
+
+    def exchange_streams(self, requests: Sequence[Request], outputs: Sequence[TensorSpec]) -> list[Answer]:
+        """The same for a decoupled model. `outputs` gives the types that HTTP's events leave out."""
 
     def encode(self, request: Request) -> bytes:
         """All that this protocol's `Sender` needs to send the request."""

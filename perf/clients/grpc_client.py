@@ -1,6 +1,6 @@
 """KServe v2 over gRPC, on tritonclient's generated messages."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
@@ -8,11 +8,23 @@ import orjson
 from google.protobuf.json_format import MessageToDict
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from perf.clients.base import CONTROL_TIMEOUT_S, LOAD_TIMEOUT_S, Json, RefusedError, Request, UnreachableError
+from perf.clients.base import (
+    ANSWER_TIMEOUT_S,
+    CONTROL_TIMEOUT_S,
+    LOAD_TIMEOUT_S,
+    Answer,
+    Json,
+    Parameters,
+    RefusedError,
+    Request,
+    UnreachableError,
+)
+from perf.clients.grpc_answers import read_response, read_stream
 from perf.clients.grpc_channel import call_metadata, open_channel
 from perf.endpoint import Endpoint
 from repotool.config import config_to_json
 from repotool.tensors.datatypes import DataType
+from repotool.tensors.spec import TensorSpec
 from repotool.tensors.wire import encode_tensor
 
 
@@ -26,16 +38,13 @@ class GrpcClient:
         return _as_json(self._ask("ServerMetadata"))
 
     def is_live(self) -> bool:
-        try:
-            return bool(self._ask("ServerLive").live)
-        except (RefusedError, UnreachableError):
-            return False
+        return self._affirms("ServerLive", "live")
 
-    def is_model_ready(self, model: str) -> bool:
-        try:
-            return bool(self._ask("ModelReady", name=model).ready)
-        except (RefusedError, UnreachableError):
-            return False
+    def is_ready(self) -> bool:
+        return self._affirms("ServerReady", "ready")
+
+    def is_model_ready(self, model: str, version: str = "") -> bool:
+        return self._affirms("ModelReady", "ready", name=model, version=version)
 
     def model_metadata(self, model: str, version: str = "") -> Json:
         return _as_json(self._ask("ModelMetadata", name=model, version=version))
@@ -45,6 +54,9 @@ class GrpcClient:
 
     def statistics(self) -> Json:
         return _as_json(self._ask("ModelStatistics"))
+
+    def repository_index(self) -> list[Json]:
+        return list(_as_json(self._ask("RepositoryIndex"))["models"])
 
     def load(self, model: str, config: Json | None = None) -> None:
         parameters = {} if config is None else {"config": {"string_param": orjson.dumps(config).decode()}}
@@ -63,37 +75,69 @@ class GrpcClient:
     def infer(self, request: Request) -> None:
         self._call("ModelInfer", _inference(request))
 
+    def exchange(self, requests: Sequence[Request]) -> list[Answer]:
+        messages = [_inference(request) for request in requests]
+        calls = [self._stub.ModelInfer.future(message, **self._call_options(ANSWER_TIMEOUT_S)) for message in messages]
+        return [self._answer(call, lambda call: read_response(call.result())) for call in calls]
+
+    def exchange_streams(self, requests: Sequence[Request], outputs: Sequence[TensorSpec]) -> list[Answer]:
+        messages = [_inference(request) for request in requests]
+        # A stream for each, which the server closes after the request's last response.
+        options = self._call_options(ANSWER_TIMEOUT_S)
+        calls = [self._stub.ModelStreamInfer(iter([message]), **options) for message in messages]
+        return [self._answer(call, read_stream) for call in calls]
+
     def encode(self, request: Request) -> bytes:
         return bytes(_inference(request).SerializeToString())
 
     def close(self) -> None:
         self._channel.close()
 
+    def _affirms(self, method: str, answer: str, **fields: Any) -> bool:
+        try:
+            return bool(getattr(self._ask(method, **fields), answer))
+        except (RefusedError, UnreachableError):
+            return False
+
+    def _answer(self, call: Any, read: Callable[[Any], Answer]) -> Answer:
+        try:
+            return read(call)
+        except grpc.RpcError as error:
+            return Answer(error=self._refusal("ModelInfer", error))
+
+    def _call_options(self, timeout: float) -> Json:
+        return {"timeout": timeout, "metadata": call_metadata(self._endpoint)}
+
     def _ask(self, method: str, **fields: Any) -> Any:
         return self._call(method, getattr(service_pb2, f"{method}Request")(**fields))
 
     def _call(self, method: str, message: Any, timeout: float = CONTROL_TIMEOUT_S) -> Any:
         try:
-            return getattr(self._stub, method)(message, timeout=timeout, metadata=call_metadata(self._endpoint))
+            return getattr(self._stub, method)(message, **self._call_options(timeout))
         except grpc.RpcError as error:
-            details = error.details() or error.code().name
-            # UNAVAILABLE is both what a server says when it is busy, and what gRPC says when there is no server.
-            silent = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
-            if silent and (method == "ServerLive" or not self.is_live()):
-                raise UnreachableError(self._endpoint.address, "gRPC", details) from error
-            raise RefusedError(details) from error
+            raise RefusedError(self._refusal(method, error)) from error
+
+    def _refusal(self, method: str, error: Any) -> str:
+        """What the server said. Raises UnreachableError if it was not the server that spoke."""
+        details = str(error.details() or error.code().name)
+        # UNAVAILABLE is both what a server says when it is busy, and what gRPC says when there is no server.
+        silent = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+        if silent and (method == "ServerLive" or not self.is_live()):
+            raise UnreachableError(self._endpoint.address, "gRPC", details) from error
+        return details
 
 
 def _as_json(message: Any) -> Json:
     return MessageToDict(message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True)
 
 
-def _parameters(values: Mapping[str, int | bool | str]) -> Json:
-    fields = {bool: "bool_param", int: "int64_param", str: "string_param"}
+def _parameters(values: Parameters) -> Json:
+    fields = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
     return {name: {fields[type(value)]: value} for name, value in values.items()}
 
 
 def _inference(request: Request) -> Any:
+    usual = {"classification": request.classes} if request.classes else {}
     return service_pb2.ModelInferRequest(
         model_name=request.model,
         model_version=request.version,
@@ -107,7 +151,9 @@ def _inference(request: Request) -> Any:
             }
             for name, array in request.inputs.items()
         ],
-        outputs=[{"name": name, "parameters": _parameters(request.shared.get(name, {}))} for name in request.outputs],
+        outputs=[
+            {"name": name, "parameters": _parameters(request.shared.get(name, usual))} for name in request.outputs
+        ],
         raw_input_contents=[
             encode_tensor(array) for name, array in request.inputs.items() if name not in request.shared
         ],

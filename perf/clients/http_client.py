@@ -1,16 +1,27 @@
 """KServe v2 over HTTP. tritonclient's own is not used: it runs on gevent, which prints a traceback at Ctrl-C."""
 
 import http.client
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from urllib.parse import quote
 
 import orjson
 
-from perf.clients.base import CONTROL_TIMEOUT_S, LOAD_TIMEOUT_S, Json, RefusedError, Request, UnreachableError
+from perf.clients.base import (
+    ANSWER_TIMEOUT_S,
+    CONTROL_TIMEOUT_S,
+    LOAD_TIMEOUT_S,
+    Answer,
+    Json,
+    RefusedError,
+    Request,
+    UnreachableError,
+)
+from perf.clients.http_answers import read_events, read_response
 from perf.endpoint import Endpoint
 from repotool.tensors.datatypes import DataType
-from repotool.tensors.wire import encode_tensor
+from repotool.tensors.spec import TensorSpec
+from repotool.tensors.wire import Array, encode_tensor
 
 
 def error_text(status: int, body: bytes) -> str:
@@ -30,8 +41,11 @@ class HttpClient:
     def is_live(self) -> bool:
         return self._succeeds("/health/live")
 
-    def is_model_ready(self, model: str) -> bool:
-        return self._succeeds(f"{_model_path(model)}/ready")
+    def is_ready(self) -> bool:
+        return self._succeeds("/health/ready")
+
+    def is_model_ready(self, model: str, version: str = "") -> bool:
+        return self._succeeds(f"{_model_path(model, version)}/ready")
 
     def model_metadata(self, model: str, version: str = "") -> Json:
         return self._get(_model_path(model, version))
@@ -41,6 +55,9 @@ class HttpClient:
 
     def statistics(self) -> Json:
         return self._get("/models/stats")
+
+    def repository_index(self) -> list[Json]:
+        return list(orjson.loads(self._call("POST", "/repository/index", b"{}")))
 
     def load(self, model: str, config: Json | None = None) -> None:
         body = {} if config is None else {"parameters": {"config": orjson.dumps(config).decode()}}
@@ -59,14 +76,55 @@ class HttpClient:
     def infer(self, request: Request) -> None:
         self._call("POST", *_inference(request))
 
+    def exchange(self, requests: Sequence[Request]) -> list[Answer]:
+        return self._exchange([self.encode(request) for request in requests], read_response)
+
+    def exchange_streams(self, requests: Sequence[Request], outputs: Sequence[TensorSpec]) -> list[Answer]:
+        payloads = [self._post(*_generation(request)) for request in requests]
+        return self._exchange(payloads, lambda response: read_events(response, outputs))
+
     def encode(self, request: Request) -> bytes:
-        path, body, headers = _inference(request)
+        return self._post(*_inference(request))
+
+    def close(self) -> None:
+        """Nothing is held: each call has its own connection, so none can go stale between runs."""
+
+    def _post(self, path: str, body: bytes, headers: Mapping[str, str]) -> bytes:
         fields = self._headers({**headers, "Content-Length": str(len(body))})
         head = [f"POST {self._endpoint.path_prefix}/v2{path} HTTP/1.1", *map(": ".join, fields.items()), "", ""]
         return "\r\n".join(head).encode() + body
 
-    def close(self) -> None:
-        """Nothing is held: each call has its own connection, so none can go stale between runs."""
+    def _exchange(self, payloads: Sequence[bytes], read: Callable[[http.client.HTTPResponse], Answer]) -> list[Answer]:
+        with ExitStack() as held:
+            connections = [held.enter_context(self._connection(ANSWER_TIMEOUT_S)) for _ in payloads]
+            for connection, payload in zip(connections, payloads, strict=True):
+                connection.send(payload)
+            answers = []
+            for connection in connections:
+                response = held.enter_context(http.client.HTTPResponse(connection.sock))
+                response.begin()
+                refused = response.status != 200
+                answers.append(
+                    Answer(error=error_text(response.status, response.read())) if refused else read(response)
+                )
+        return answers
+
+    @contextmanager
+    def _connection(self, timeout: float) -> Iterator[http.client.HTTPConnection]:
+        endpoint = self._endpoint
+        connection = (
+            http.client.HTTPSConnection(endpoint.host, endpoint.port, timeout=timeout, context=endpoint.tls.context())
+            if endpoint.tls
+            else http.client.HTTPConnection(endpoint.host, endpoint.port, timeout=timeout)
+        )
+        try:
+            with closing(connection):
+                connection.connect()
+                yield connection
+        except OSError as error:
+            raise UnreachableError(endpoint.address, "HTTP", error.strerror or error) from error
+        except http.client.HTTPException as error:
+            raise UnreachableError(endpoint.address, "HTTP", "what it sent is not HTTP/1.1") from error
 
     def _headers(self, own: Mapping[str, str]) -> dict[str, str]:
         users = {name.title(): value for name, value in self._endpoint.headers}
@@ -93,21 +151,10 @@ class HttpClient:
         headers: Mapping[str, str] | None = None,
         timeout: float = CONTROL_TIMEOUT_S,
     ) -> bytes:
-        endpoint = self._endpoint
-        connection = (
-            http.client.HTTPSConnection(endpoint.host, endpoint.port, timeout=timeout, context=endpoint.tls.context())
-            if endpoint.tls
-            else http.client.HTTPConnection(endpoint.host, endpoint.port, timeout=timeout)
-        )
-        try:
-            with closing(connection):
-                connection.request(method, f"{endpoint.path_prefix}/v2{path}", body, self._headers(headers or {}))
-                response = connection.getresponse()
-                content = response.read()
-        except OSError as error:
-            raise UnreachableError(endpoint.address, "HTTP", error.strerror or error) from error
-        except http.client.HTTPException as error:
-            raise UnreachableError(endpoint.address, "HTTP", "what it sent is not HTTP/1.1") from error
+        with self._connection(timeout) as connection:
+            connection.request(method, f"{self._endpoint.path_prefix}/v2{path}", body, self._headers(headers or {}))
+            response = connection.getresponse()
+            content = response.read()
         if response.status != 200:
             raise RefusedError(error_text(response.status, content))
         return content
@@ -128,18 +175,31 @@ def _inference(request: Request) -> tuple[str, bytes, dict[str, str]]:
             blobs.append(encode_tensor(array))
             tensor["parameters"] = {"binary_data_size": len(blobs[-1])}
         else:
-            values = array.ravel().tolist()
-            tensor["data"] = [value.decode(errors="replace") if isinstance(value, bytes) else value for value in values]
+            tensor["data"] = _json_values(array)
         inputs.append(tensor)
     parameters = {**request.parameters, **({"binary_data_output": True} if request.binary else {})}
     document: Json = {"inputs": inputs, "parameters": parameters}
     if request.outputs:
+        usual = {"binary_data": request.binary, **({"classification": request.classes} if request.classes else {})}
         document["outputs"] = [
-            {"name": name, "parameters": request.shared.get(name, {"binary_data": request.binary})}
-            for name in request.outputs
+            {"name": name, "parameters": request.shared.get(name, usual)} for name in request.outputs
         ]
     head = orjson.dumps(document)
     headers = {"Content-Type": "application/json"}
     if blobs:
         headers = {"Content-Type": "application/octet-stream", "Inference-Header-Content-Length": str(len(head))}
     return f"{_model_path(request.model, request.version)}/infer", b"".join([head, *blobs]), headers
+
+
+def _generation(request: Request) -> tuple[str, bytes, dict[str, str]]:
+    """The same for `generate_stream`, which takes each input as a flat list and works out its shape."""
+    fields: Json = {"parameters": dict(request.parameters)} if request.parameters else {}
+    for name, array in request.inputs.items():
+        values = _json_values(array)
+        fields[name] = values[0] if len(values) == 1 else values
+    path = f"{_model_path(request.model, request.version)}/generate_stream"
+    return path, orjson.dumps(fields), {"Content-Type": "application/json"}
+
+
+def _json_values(array: Array) -> list[object]:
+    return [value.decode(errors="replace") if isinstance(value, bytes) else value for value in array.ravel().tolist()]

@@ -1,0 +1,41 @@
+"""Which of a repository's models a command is about."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from analyzer.subject import with_callees
+from repotool.errors import RepotoolError
+from repotool.repository import Model, load_repository
+from repotool.repository.discovery import EXPECTED_TREE
+from repotool.repository.review import Scope, with_settings
+from repotool.validate.rules.layout import STRAY_FOLDER
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`entries` are the models that were named or, where none was, those that no other model calls."""
+
+    root: Path
+    models: Sequence[Model]
+    entries: frozenset[str]
+    needs: Mapping[str, Sequence[Model]]  # For each of `models`: itself, then all that it calls.
+
+    @property
+    def everything(self) -> list[Model]:
+        return list({each.name: each for needed in self.needs.values() for each in needed}.values())
+
+
+def select_models(path: Path, names: Sequence[str]) -> Selection:
+    """Folders that the settings exclude from `validate` are left out here too."""
+    scope = with_settings(Scope(path, only=tuple(dict.fromkeys(names)) or None))
+    repository = load_repository(path, scope.options, scope.only)
+    models = [
+        model for model in repository.models.values() if all(each.code != STRAY_FOLDER.code for each in model.errors)
+    ]
+    if not models:
+        raise RepotoolError(f"{path} holds no models, so there is nothing to check.", EXPECTED_TREE)
+    needs = {model.name: with_callees([model], repository) for model in models}
+    called = {callee.name for needed in needs.values() for callee in needed[1:]}
+    entries = needs.keys() if names else (needs.keys() - called) or needs.keys()
+    return Selection(repository.root, models, frozenset(entries), needs)

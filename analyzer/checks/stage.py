@@ -1,0 +1,140 @@
+"""A server with a repository's models on it. One that somebody else started is only ever asked and sent requests."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from analyzer.checks.selection import Selection
+from analyzer.search.setting import moved_to_cpu
+from analyzer.targets.base import Target
+from analyzer.targets.choice import TargetChoice, open_target
+from analyzer.targets.local import LocalTarget
+from perf.clients.base import Client
+from perf.workload import ModelInterface, describe_model
+from repotool.config import ModelConfig, config_from_json, copy_config
+from repotool.errors import RepotoolError
+from repotool.repository import Model
+
+_PATIENT_DELAY_US = 100_000
+
+
+class NotServedError(RepotoolError):
+    """The model did not load, or is not ready."""
+
+
+@dataclass(frozen=True)
+class Served:
+    """A model as its server describes it."""
+
+    client: Client
+    interface: ModelInterface
+    configs: Sequence[ModelConfig]  # Its own and those of the models it calls, where the server gives them.
+    binary: bool  # The server takes binary tensors over HTTP.
+
+    @property
+    def name(self) -> str:
+        return self.interface.name
+
+
+def describe_server(target: Target) -> str:
+    server = target.client.server_metadata()
+    return f"{server.get('name')} {server.get('version')} ({target.kind}, {target.endpoint.protocol})"
+
+
+def describe_served(client: Client, name: str, callees: Sequence[str]) -> Served:
+    if not client.is_model_ready(name):
+        client.server_metadata()  # Raises if it is the server that is missing.
+        raise NotServedError(f"The server says that {name!r} is not ready.", "Check that it is loaded.")
+    configs = {each: config for each in [name, *callees] if (config := _served_config(client, each))}
+    interface = describe_model(client, name)
+    # An ensemble's own config doesn't show that a member keeps state.
+    interface = replace(interface, stateful=_keeps_state(name, configs))
+    binary = "binary_tensor_data" in client.server_metadata().get("extensions", [])
+    return Served(client, interface, list(configs.values()), binary)
+
+
+def _served_config(client: Client, name: str) -> ModelConfig | None:
+    try:
+        return config_from_json(client.model_config(name))
+    except RepotoolError:  # Other KServe servers have no such route.
+        return None
+
+
+def _keeps_state(name: str, configs: dict[str, ModelConfig]) -> bool:
+    config = configs.get(name, ModelConfig())
+    members = (step.model_name for step in config.ensemble_scheduling.step)
+    return config.HasField("sequence_batching") or any(_keeps_state(member, configs) for member in members)
+
+
+class Stage:
+    def __init__(self, target: Target, choice: TargetChoice, selection: Selection) -> None:
+        self.target = target
+        self.selection = selection
+        self.is_ours = choice.endpoint is None
+        self._moves_to_cpu = choice.on_cpu and choice.kind == "triton"  # The embedded server has a flag for it.
+
+    def describe(self) -> str:
+        if self.is_ours:
+            self.target.deploy({})
+        return describe_server(self.target)
+
+    def serve(self, name: str) -> Served:
+        """Raises NotServedError."""
+        needed = self.selection.needs[name]
+        if self.is_ours:
+            for model in needed:
+                if model.errors:
+                    raise NotServedError(f"Triton would refuse to load {model.name!r}: {model.errors[0]}")
+            try:
+                self._load(needed)
+            except RepotoolError as error:
+                raise NotServedError(self.target.death_notice() or f"It did not load: {error}") from error
+        return describe_served(self.target.client, name, [model.name for model in needed[1:]])
+
+    def restart(self, name: str) -> None:
+        """Serve the model from a new process, where the server is ours."""
+        if isinstance(self.target, LocalTarget):
+            self.target.stop()
+            self.serve(name)
+
+    @contextmanager
+    def holding_batches_open(self, configs: Sequence[ModelConfig]) -> Iterator[None]:
+        """Give these served configs a long queue delay, so that batches form however fast the models are."""
+        assert self.is_ours
+        self.target.deploy({config.name: _patient(config) for config in configs})
+        try:
+            yield
+        finally:
+            self.target.deploy({config.name: config for config in configs})
+
+    def _load(self, models: Sequence[Model]) -> None:
+        if self._moves_to_cpu:
+            self.target.deploy({model.name: moved_to_cpu(model.written) for model in models})
+            return
+        self.target.deploy({})  # Waits for the server, and starts it again if a model has brought it down.
+        for model in reversed(models):
+            if not self.target.client.is_model_ready(model.name):
+                self.target.client.load(model.name)
+
+
+def _patient(config: ModelConfig) -> ModelConfig:
+    config = copy_config(config)
+    sequences = config.sequence_batching
+    if config.HasField("dynamic_batching"):
+        batcher = config.dynamic_batching
+    elif sequences.HasField("oldest"):
+        batcher = sequences.oldest
+    else:
+        sequences.direct.minimum_slot_utilization = 1.0
+        sequences.direct.max_queue_delay_microseconds = _PATIENT_DELAY_US
+        return config
+    batcher.ClearField("preferred_batch_size")
+    batcher.max_queue_delay_microseconds = _PATIENT_DELAY_US
+    return config
+
+
+@contextmanager
+def open_stage(choice: TargetChoice, selection: Selection, log: Path) -> Iterator[Stage]:
+    with open_target(choice, selection.everything, log) as target:
+        yield Stage(target, choice, selection)

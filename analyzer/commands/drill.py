@@ -1,0 +1,76 @@
+"""`repotool drill`: rehearse rollouts, faults and a restart on a scratch copy, under load."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from analyzer.checks.selection import select_models
+from analyzer.checks.stage import describe_server
+from analyzer.commands import verdicts
+from analyzer.commands.verdicts import Format, Verdicts, show_status, workspace
+from analyzer.drill.run import ControlMode, DrillPlan, open_drill
+from analyzer.golden.requests import RequestChoice
+from analyzer.targets.choice import Device, parse_target
+from perf.commands import options
+from perf.endpoint import Tls
+from repotool.cloud import local_repository
+from repotool.errors import RepotoolError
+from repotool.repository import Model
+from repotool.tensors.synthetic import parse_shape_ranges
+from repotool.units import parse_duration
+
+
+def drill(
+    repo: verdicts.Repo,
+    model: Annotated[str | None, Option(help="The model that gets the traffic.")] = None,
+    member: Annotated[str | None, Option(help="The member of an ensemble to replace. [default: the largest]")] = None,
+    model_control_mode: Annotated[ControlMode, Option(help="How the server learns of changes.")] = ControlMode.POLL,
+    rate: Annotated[float, Option(min=1, max=10_000, help="Requests per second, at most.")] = 100,
+    input_data: Annotated[
+        Path | None, Option(help="Inputs, as for perf. [default: the goldens', or synthetic]")
+    ] = None,
+    shape: options.Shapes = None,
+    timeout: Annotated[str, Option(metavar="DURATION", help="The longest that a step may take.")] = "2min",
+    target: Annotated[str, Option(metavar="embedded|triton", help="The server to start.")] = "embedded",
+    protocol: options.ProtocolOption = None,
+    device: verdicts.DeviceOption = Device.AUTO,
+    form: verdicts.FormatOption = Format.TEXT,
+    junit: verdicts.Junit = None,
+    json: verdicts.JsonFile = None,
+    markdown: verdicts.Markdown = None,
+    server_log: verdicts.ServerLog = None,
+) -> None:
+    """Under load, roll out a good version, a bad config and a corrupt version, roll back, and restart the server.
+
+    It works on a scratch copy, and fails if a request is lost outside the restart.
+    """
+    result, names = Verdicts("drill", repo, form, junit, json, markdown), [model] if model else []
+    with (
+        result.reporting_errors(),
+        local_repository(repo, models=names) as path,
+        workspace(server_log) as (scratch, log),
+    ):
+        choice = parse_target(target, protocol, device is Device.CPU, [], Tls(), None)
+        if choice.endpoint:
+            raise RepotoolError(
+                "A drill breaks models and restarts the server, so it runs only on one that it starts.",
+                "Use --target embedded or --target triton.",
+            )
+        requests = RequestChoice(input_data, parse_shape_ranges(shape or []))
+        seconds = parse_duration(timeout, "--timeout")
+        plan = DrillPlan(_models(path, names), member, choice, model_control_mode, requests, rate, seconds)
+        with open_drill(plan, scratch, log, show_status) as running:
+            result.target = f"{describe_server(running.target)} in {model_control_mode} mode"
+            result.add(running.run())
+    result.conclude()
+
+
+def _models(path: Path, names: list[str]) -> list[Model]:
+    selection = select_models(path, names)
+    entry, *others = sorted(selection.entries)
+    if others:
+        raise RepotoolError(
+            f"{path} holds several models: {', '.join([entry, *others])}.", "Choose one with --model NAME."
+        )
+    return list(selection.needs[entry])

@@ -1,0 +1,99 @@
+"""`repotool gate`: every check that a model change should pass, with one exit status."""
+
+from contextlib import ExitStack
+from typing import Annotated
+
+from typer import Option
+
+from analyzer.checks.result import Check, Status
+from analyzer.checks.selection import select_models
+from analyzer.checks.stage import open_stage
+from analyzer.commands import verdicts
+from analyzer.commands.verdicts import Format, Verdicts, show_status, workspace
+from analyzer.gate.baseline import open_baseline
+from analyzer.gate.run import Gate, check_validity
+from analyzer.gate.settings import DEFAULT_BUDGET, DEFAULT_DURATION, DEFAULT_SLOWDOWN, Part, read_gate_settings
+from analyzer.golden.reading import find_golden_file
+from analyzer.targets.choice import Device, parse_target
+from perf.commands import options
+from perf.endpoint import Tls
+from repotool.cloud import local_repository
+
+_Limit = Annotated[str | None, Option(metavar="DURATION", help="A limit on that latency at --rate.")]
+
+
+def gate(
+    repo: verdicts.Repo,
+    model: verdicts.Models = None,
+    rate: Annotated[float | None, Option(help="The requests/s at which the SLO must hold.")] = None,
+    slo_p50: _Limit = None,
+    slo_p95: _Limit = None,
+    slo_p99: _Limit = None,
+    duration: Annotated[
+        str | None, Option("--duration", metavar="DURATION", help=f"Of a run at --rate. [default: {DEFAULT_DURATION}]")
+    ] = None,
+    max_gpu_memory: Annotated[str | None, Option(metavar="SIZE", help="A cap on the server's peak.")] = None,
+    baseline: Annotated[
+        str | None, Option(metavar="REPO|REVISION", help="A repository or git revision not to be slower than.")
+    ] = None,
+    max_slowdown: Annotated[
+        str | None, Option(metavar="PERCENT", help=f"Against the baseline. [default: {DEFAULT_SLOWDOWN}]")
+    ] = None,
+    budget: Annotated[
+        str | None, Option(metavar="DURATION", help=f"For each model's comparison. [default: {DEFAULT_BUDGET}]")
+    ] = None,
+    input_data: Annotated[
+        str | None, Option(metavar="FILE", help="Inputs for the load, as for perf. [default: the goldens']")
+    ] = None,
+    shape: options.Shapes = None,
+    skip: Annotated[list[Part] | None, Option(help="Leave a check out; may be repeated.")] = None,
+    target: verdicts.TargetOption = "embedded",
+    protocol: options.ProtocolOption = None,
+    device: verdicts.DeviceOption = Device.AUTO,
+    header: options.Headers = None,
+    tls_ca: options.TlsCa = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
+    metrics_url: options.MetricsUrl = None,
+    form: verdicts.FormatOption = Format.TEXT,
+    junit: verdicts.Junit = None,
+    json: verdicts.JsonFile = None,
+    markdown: verdicts.Markdown = None,
+    server_log: verdicts.ServerLog = None,
+) -> None:
+    """Check that a repository is valid, keeps its clients' contract, answers as recorded, and is fast enough.
+
+    Settings come from [gate] in repotool.toml. Exits with 0 if it passed, 1 if it failed, and 3 if it can't tell.
+    """
+    flags = {
+        "rate": rate,
+        "slo_p50": slo_p50,
+        "slo_p95": slo_p95,
+        "slo_p99": slo_p99,
+        "duration": duration,
+        "max_gpu_memory": max_gpu_memory,
+        "baseline": baseline,
+        "max_slowdown": max_slowdown,
+        "budget": budget,
+        "input_data": input_data,
+        "shapes": shape or None,
+        "skip": skip,
+    }
+    result, names = Verdicts("gate", repo, form, junit, json, markdown), model or []
+    with result.reporting_errors(), ExitStack() as stack:
+        tls = Tls(tls_ca, tls_cert, tls_key)
+        choice = parse_target(target, protocol, device is Device.CPU, header or [], tls, metrics_url)
+        path = stack.enter_context(local_repository(repo, models=names))
+        selection = select_models(path, names)
+        settings = read_gate_settings(selection, flags)
+        goldens = {each.name: find_golden_file(each) for each in selection.models}
+        scratch, log = stack.enter_context(workspace(server_log))
+        before = None
+        if settings.baseline and Part.REGRESSION not in settings.skip:
+            before = stack.enter_context(open_baseline(settings.baseline, selection, choice, scratch))
+        stage = stack.enter_context(open_stage(choice, selection, log))
+        skipped = Check("", Part.VALIDATE, Status.SKIPPED, "skipped, as asked")
+        result.add([skipped if Part.VALIDATE in settings.skip else check_validity(path, names)])
+        result.target = stage.describe()
+        result.add(Gate(stage, settings, goldens, before, scratch, show_status).run())
+    result.conclude()

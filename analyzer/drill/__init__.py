@@ -1,0 +1,1 @@
+"""A rehearsal of rollouts, faults and a restart, under load. See docs/drill.md."""

@@ -1,0 +1,86 @@
+"""The changes that a drill makes, to one model's folder in a scratch repository of links."""
+
+import shutil
+from pathlib import Path
+
+from repotool.config import ModelConfig, copy_config, render_config
+from repotool.repository import Model
+from repotool.validate.folders import list_folder, version_numbers
+from repotool.validate.model import CONFIG_FILE
+
+_KEPT_BYTES = 1 << 20
+
+
+def place_file(path: Path, text: str, staging: Path) -> None:
+    """Replaces a link, and never writes through it to the user's file."""
+    staged = staging / path.name
+    staged.write_text(text)
+    staged.replace(path)
+
+
+class Rollout:
+    """Each change appears all at once, as it should in a real deployment, so that a poll can't see half of it."""
+
+    def __init__(self, model: Model, config: ModelConfig, repository: Path, staging: Path) -> None:
+        self.name = model.name
+        self._source = model.versions[-1]
+        self._folder = repository / model.name
+        self._config = config
+        self._staging = staging
+        self.original = self._source.number
+        self.good = version_numbers(list_folder(self._folder))[-1] + 1
+        self.corrupt = self.good + 1
+        self._added: list[int] = []
+
+    def add_good_version(self) -> None:
+        (self._folder / str(self.good)).symlink_to(self._source.folder.resolve())
+        self._announce(self.good)
+
+    def add_corrupt_version(self) -> None:
+        """The model's file is cut short, as by an upload that broke off."""
+        file, staged = self._source.file, self._staging / "version"
+        assert file is not None
+        damaged = file.relative_to(self._source.folder).parts[0]
+        staged.mkdir()
+        for entry in self._source.folder.iterdir():
+            if entry.name not in (damaged, "__pycache__"):
+                (staged / entry.name).symlink_to(entry.resolve())
+        head = b""
+        if file.is_file():
+            with file.open("rb") as source:
+                head = source.read(min(_KEPT_BYTES, file.stat().st_size // 2))
+        (staged / damaged).write_bytes(head + b"\n)\n")  # Half of a Python file may well be valid without this.
+        staged.rename(self._folder / str(self.corrupt))
+        self._announce(self.corrupt)
+
+    def roll_back(self) -> None:
+        """Withdraw the newest version that was added."""
+        gone = self._staging / "gone"
+        (self._folder / str(self._added.pop())).rename(gone)
+        if gone.is_symlink():
+            gone.unlink()
+        else:
+            shutil.rmtree(gone)
+        self._follow_with_policy()
+
+    def break_config(self) -> None:
+        place_file(self._folder / CONFIG_FILE, self._config_text() + "\nmax_batch_size: {\n", self._staging)
+
+    def mend_config(self) -> None:
+        place_file(self._folder / CONFIG_FILE, self._config_text(), self._staging)
+
+    def _announce(self, version: int) -> None:
+        self._added.append(version)
+        self._follow_with_policy()
+
+    def _follow_with_policy(self) -> None:
+        if self._config.version_policy.HasField("specific"):
+            self.mend_config()
+
+    def _config_text(self) -> str:
+        """A policy that lists its versions gets the newest one in place of the original."""
+        config = copy_config(self._config)
+        if self._added and config.version_policy.HasField("specific"):
+            versions = config.version_policy.specific.versions
+            versions[:] = [self._added[-1] if each == self.original else each for each in versions]
+        return render_config(config)

@@ -1,0 +1,133 @@
+"""Whether a model has become slower than its baseline, from turns that the two take on the same machine."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+
+from analyzer.checks.result import Check, Status
+from analyzer.gate.pairs import Comparison, compare_pairs
+from analyzer.gate.settings import ModelSettings, Part
+from perf.figures import figure
+from perf.measurement import Measurement
+from perf.meter import Load, Meter
+from perf.workload import ModelInterface
+from repotool.errors import RepotoolError
+
+_TURN_S = 0.2
+_REQUESTS_IN_A_TURN = 4
+_FEWEST_PAIRS = 8
+_MOST_PAIRS = 20
+_MOST_IN_FLIGHT = 64
+_LONGEST_BACKLOG_S = 1.0
+# Below this, a server's figure for the model is mostly its own overhead, and no client would notice a change.
+_LEAST_COMPUTE_MS = 0.2
+_LATENCY, _COMPUTE, _SATURATED = "latency", "compute", "saturated"
+_TITLES = {
+    _LATENCY: "Median latency, one request at a time",
+    _COMPUTE: "The model's own time, one request at a time",
+    _SATURATED: "Time for each request when saturated",
+}
+
+
+class _FailedUnderLoadError(RepotoolError):
+    def __init__(self, side: "Side", run: Measurement) -> None:
+        super().__init__(f"{run.errors:,} requests failed under load: {next(iter(run.error_messages))}")
+        self.side = side
+
+
+@dataclass(frozen=True)
+class Side:
+    meter: Meter
+    restart: Callable[[], None]
+
+    def run(self, duration: float, concurrency: int, seed: int = 0) -> Measurement:
+        run = self.meter.measure(Load(duration, concurrency=concurrency, seed=seed))
+        if run.errors:
+            raise _FailedUnderLoadError(self, run)
+        return run
+
+
+def saturating_concurrency(model: ModelInterface, latency_s: float) -> int:
+    """Enough for one full batch to wait behind another, unless the model is too slow for a short turn of that."""
+    return max(2, min(_MOST_IN_FLIGHT, 2 * (model.max_batch_size or 2), int(_LONGEST_BACKLOG_S / latency_s)))
+
+
+def check_regression(
+    model: ModelInterface, baseline: Side, candidate: Side, settings: ModelSettings, against: str
+) -> Check:
+    """Two processes of one model can differ, by where their memory lies. So "slower" must be seen twice, with new
+    processes in between, and an undecided series is also tried again while time remains."""
+    limit, deadline = settings.max_slowdown, time.monotonic() + settings.budget_s
+    slower: list[bool] = []
+    try:
+        while True:
+            series = _take_turns(model, baseline, candidate, limit, deadline)
+            slower.append(any(each.exceeds(limit) for each in series.values()))
+            within = all(each.is_within(limit) for each in series.values())
+            if within or sum(slower) == 2 or time.monotonic() > deadline:
+                break
+            for side in (baseline, candidate):
+                side.restart()
+    except _FailedUnderLoadError as error:
+        status, who = (Status.FAILED, "") if error.side is candidate else (Status.INCONCLUSIVE, "in the baseline, ")
+        return Check(model.name, Part.REGRESSION, status, who + error.cause)
+    if sum(slower) == 2:
+        status, summary = Status.FAILED, f"more than {limit * 100:g}% slower than {against}, in two series of turns"
+    elif within and not any(slower):
+        status, summary = Status.PASSED, f"not more than {limit * 100:g}% slower than {against}"
+    else:
+        status = Status.INCONCLUSIVE
+        summary = f"too noisy, or too near the limit, to tell whether it is {limit * 100:g}% slower than {against}"
+    details = [_describe(_TITLES[key], each) for key, each in series.items()]
+    details += ["Run it again, on a quieter machine or with a longer --budget."] * (status is Status.INCONCLUSIVE)
+    figures = {"max_slowdown": limit, "series": len(slower), **{key: asdict(each) for key, each in series.items()}}
+    return Check(model.name, Part.REGRESSION, status, summary, details, figures)
+
+
+def _take_turns(
+    model: ModelInterface, baseline: Side, candidate: Side, limit: float, deadline: float
+) -> Mapping[str, Comparison]:
+    sides = (baseline, candidate)
+    for side in sides:  # Warms them up.
+        side.run(_TURN_S, 1)
+    latency_s = max(_time_for_each(side.run(_TURN_S, 1)) for side in sides) / 1e3
+    crowd, duration = saturating_concurrency(model, latency_s), max(_TURN_S, _REQUESTS_IN_A_TURN * latency_s)
+    for side in sides:
+        side.run(_TURN_S, crowd)
+    pairs: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for number in range(1, _MOST_PAIRS + 1):
+        # Who goes first alternates, so that a drift favours neither. One seed gives both the same requests.
+        order = 1 if number % 2 else -1
+        alone, saturated = (
+            [side.run(duration, each, number) for side in sides[::order]][::order] for each in (1, crowd)
+        )
+        costs: dict[str, list[float | None]] = {
+            _LATENCY: [run.latency_ms["p50"] for run in alone],
+            _COMPUTE: [run.server[model.name].compute_ms if model.name in run.server else None for run in alone],
+            _SATURATED: [_time_for_each(run) for run in saturated],
+        }
+        for key, (before, after) in costs.items():
+            pairs[key] += [(before, after)] if before and after else []
+        series = {key: compare_pairs(each) for key, each in pairs.items() if each}
+        if _COMPUTE in series and series[_COMPUTE].baseline < _LEAST_COMPUTE_MS:
+            del series[_COMPUTE]
+        decided = any(each.exceeds(limit) for each in series.values()) or all(
+            each.is_within(limit) for each in series.values()
+        )
+        if (decided and number >= _FEWEST_PAIRS) or time.monotonic() > deadline:
+            break
+    return series
+
+
+def _time_for_each(run: Measurement) -> float:
+    """Up to the last answer, since a short window would cut a batch in or out."""
+    return 1e3 * run.elapsed_s / run.samples
+
+
+def _describe(title: str, each: Comparison) -> str:
+    bounds = "" if each.low is None or each.high is None else f"between {each.low - 1:+.0%} and {each.high - 1:+.0%}, "
+    return (
+        f"{title}: {figure(each.baseline, 'ms')} before, {figure(each.candidate, 'ms')} now, "
+        f"{each.ratio - 1:+.0%} ({bounds}from {each.pairs} pairs)."
+    )

@@ -1,0 +1,166 @@
+"""A gate from start to end, cheapest check first."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from analyzer.checks.result import Check, OnStatus, Status
+from analyzer.checks.stage import Served, Stage, open_stage
+from analyzer.gate.baseline import Baseline
+from analyzer.gate.regression import Side, check_regression, saturating_concurrency
+from analyzer.gate.settings import GateSettings, Part
+from analyzer.gate.slo import check_slo
+from analyzer.golden.checking import CONTRACT, GoldenOptions, check_goldens, no_goldens, try_to_serve
+from analyzer.golden.reading import GoldenFile
+from analyzer.subject import table_sizes
+from perf.gpu_telemetry import GpuSample, gpu_use, sampling
+from perf.meter import Load, Meter, MeterOptions
+from perf.workload import InputChoice, Workload, build_workload
+from repotool.errors import RepotoolError
+from repotool.repository import Severity
+from repotool.repository.review import Scope, review, with_settings
+from repotool.units import format_size
+from repotool.validate.reports import summary
+
+_ASKED = "skipped, as asked"
+_SATURATION_S = 2.0
+# One process for each side, since a second on one side only would tilt a comparison.
+_ONE_PROCESS = MeterOptions(processes=1)
+
+
+def check_validity(path: Path, names: list[str]) -> Check:
+    scope = with_settings(Scope(path, only=tuple(names) or None))
+    result = review(scope)
+    faults = [str(each) for each in result.diagnostics if each.severity in (Severity.ERROR, Severity.WARNING)]
+    counts = summary(result.diagnostics, len(result.models)).partition(". ")[0].rstrip(".")
+    return Check("", Part.VALIDATE, Status.PASSED if result.passed else Status.FAILED, counts, faults)
+
+
+@dataclass(frozen=True)
+class Gate:
+    stage: Stage
+    settings: GateSettings
+    goldens: Mapping[str, GoldenFile | None]
+    baseline: Baseline | None
+    scratch: Path
+    on_status: OnStatus
+
+    def run(self) -> Iterator[Check]:
+        sound: dict[str, Served] = {}
+        caps_memory = self.settings.max_gpu_memory is not None and Part.GPU_MEMORY not in self.settings.skip
+        # The baseline starts only after this, since it would share the GPU.
+        with sampling(self.stage.target.gpu_probe if caps_memory else None) as samples:
+            for model in self.stage.selection.models:
+                if model.name in self.settings.models or self.goldens[model.name]:
+                    yield from self._check_answers(model.name, sound)
+            measured = [sound[name] for name in self.settings.models if name in sound]
+            for served in measured:
+                yield self._check_slo(served)
+            doubts = [doubt for served in measured if caps_memory and samples and (doubt := self._saturate(served))]
+        doubts += [f"{name!r} was not put under load." for name in self.settings.models if name not in sound]
+        yield self._check_memory(samples, doubts)
+        yield from self._check_regressions(measured)
+
+    def _check_answers(self, name: str, sound: dict[str, Served]) -> Iterator[Check]:
+        """Adds the model to `sound` if it can be put under load."""
+        self.on_status(f"Checking {name}")
+        ready, served = try_to_serve(self.stage, name)
+        yield ready
+        if served is None:
+            return
+        sound[name], skip, file = served, self.settings.skip, self.goldens[name]
+        yield from (Check(name, part, Status.SKIPPED, _ASKED) for part in (Part.CONTRACT, Part.GOLDENS) if part in skip)
+        if file is None:
+            yield from [] if Part.GOLDENS in skip else [no_goldens(name)]
+            return
+        options = GoldenOptions(check_contract=Part.CONTRACT not in skip, check_answers=Part.GOLDENS not in skip)
+        for check in check_goldens(self.stage, served, file, options):
+            if check.status is Status.FAILED and (check.name == CONTRACT or not served.client.is_live()):
+                sound.pop(name, None)
+            yield check
+
+    def _check_slo(self, served: Served) -> Check:
+        name, settings = served.name, self.settings.models[served.name]
+        if Part.SLO in self.settings.skip or not settings.objectives:
+            return Check(name, Part.SLO, Status.SKIPPED, _ASKED if settings.objectives else "none is set")
+        self.on_status(f"Measuring {name} at {settings.rate:g} requests/s")
+        try:
+            with Meter(self.stage.target.endpoint, [self._workload(served)], MeterOptions()) as meter:
+                return check_slo(name, meter, settings)
+        except RepotoolError as error:
+            return self._unmeasured(name, Part.SLO, error)
+
+    def _saturate(self, served: Served) -> str | None:
+        """Memory peaks with the largest batch. Returns why that could not be brought about, if so."""
+        self.on_status(f"Saturating {served.name}")
+        try:
+            with Meter(self.stage.target.endpoint, [self._workload(served)], MeterOptions()) as meter:
+                instances = max((group.count for each in served.configs for group in each.instance_group), default=1)
+                crowd = max(saturating_concurrency(served.interface, 1e-3), 2 * (served.interface.max_batch_size or 1))
+                run = meter.measure(Load(_SATURATION_S, concurrency=min(crowd * max(1, instances), 512)))
+        except RepotoolError as error:
+            return f"{served.name!r} was not put under load: {error}"
+        return f"{served.name!r} failed under load: {next(iter(run.error_messages))}" if run.errors else None
+
+    def _check_memory(self, samples: list[GpuSample], doubts: list[str]) -> Check:
+        cap, use = self.settings.max_gpu_memory, gpu_use(samples)
+        if cap is None or Part.GPU_MEMORY in self.settings.skip:
+            return Check("", Part.GPU_MEMORY, Status.SKIPPED, "no cap is set" if cap is None else _ASKED)
+        if use is None or use.memory_mib is None:
+            mend = "Run it on a GPU, give a running server's --metrics-url, or add --skip gpu-memory."
+            return Check("", Part.GPU_MEMORY, Status.INCONCLUSIVE, "no GPU memory could be measured", [mend])
+        peak = use.memory_mib * (1 << 20)
+        status = Status.FAILED if peak > cap else Status.INCONCLUSIVE if doubts else Status.PASSED
+        text = f"the peak is {format_size(peak)} ({use.memory_source}), and the cap is {format_size(cap)}"
+        return Check("", Part.GPU_MEMORY, status, text, doubts, {"gpu_memory_mib": use.memory_mib})
+
+    def _check_regressions(self, measured: list[Served]) -> Iterator[Check]:
+        baseline = self.baseline
+        if baseline is None:
+            yield Check("", Part.REGRESSION, Status.SKIPPED, _ASKED if self.settings.baseline else "no baseline is set")
+            return
+        with ExitStack() as stack:
+            other: Stage | None = None
+            for served in measured:
+                name = served.name
+                if baseline.selection is None or name not in baseline.selection.needs:
+                    yield Check(name, Part.REGRESSION, Status.SKIPPED, f"it is new since {baseline.name}")
+                elif served.interface.decoupled:
+                    yield Check(name, Part.REGRESSION, Status.SKIPPED, "streams are not timed")
+                else:
+                    self.on_status(f"Measuring {name} and its baseline in turns")
+                    log = self.scratch / "baseline.log"
+                    other = other or stack.enter_context(open_stage(baseline.target, baseline.selection, log))
+                    yield self._check_regression(served, other, baseline.name)
+
+    def _check_regression(self, served: Served, other: Stage, against: str) -> Check:
+        name, whose = served.name, ""
+        try:
+            workload = self._workload(served)
+            with ExitStack() as meters:
+                sides = []
+                for stage, whose in ((other, f"in {against}: "), (self.stage, "")):  # noqa: B007
+                    stage.serve(name)
+                    meter = meters.enter_context(Meter(stage.target.endpoint, [workload], _ONE_PROCESS))
+                    sides.append(Side(meter, partial(stage.restart, name)))
+                return check_regression(served.interface, sides[0], sides[1], self.settings.models[name], against)
+        except RepotoolError as error:
+            return self._unmeasured(name, Part.REGRESSION, RepotoolError(whose + error.cause, error.mend))
+
+    def _unmeasured(self, name: str, part: Part, error: RepotoolError) -> Check:
+        if notice := self.stage.target.death_notice():
+            return Check(name, part, Status.FAILED, notice)
+        return Check(name, part, Status.INCONCLUSIVE, "it could not be measured", [str(error)])
+
+    def _workload(self, served: Served) -> Workload:
+        """The goldens' inputs, unless the settings give others."""
+        model, choice, file = served.interface, self.settings.models[served.name].inputs, self.goldens[served.name]
+        cases = file.read(model).cases if file and choice is None and not model.decoupled else []
+        if not cases:
+            needed = self.stage.selection.needs[model.name]
+            limits = {} if any(each.errors for each in needed) else table_sizes(needed[0], needed)
+            return build_workload(model, choice or InputChoice(), limits)
+        sequences = [[step.inputs for step in case.steps] for case in cases]
+        return Workload(model, sequences if model.stateful else [[steps[0] for steps in sequences]], "the goldens")

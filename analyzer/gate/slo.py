@@ -1,0 +1,47 @@
+"""Whether a model holds its SLO at the stated rate. One bad run on a shared machine is not enough to fail."""
+
+from analyzer.checks.result import Check, Status
+from analyzer.gate.settings import ModelSettings, Part
+from perf.figures import figure
+from perf.measurement import Measurement
+from perf.meter import Load, Meter
+from perf.percentiles import samples_needed
+from perf.slo import Verdict, verdict
+
+_RUNS = 3
+_WARMUP_S = 0.5
+_LONGEST_UNASKED_S = 120.0
+_SPARE_SAMPLES = 1.25
+# A request that has waited this many times the loosest limit, and at least a second, ends the run.
+_HOPELESS = 20
+
+
+def check_slo(name: str, meter: Meter, settings: ModelSettings) -> Check:
+    rate, objectives = settings.rate, settings.objectives
+    assert rate is not None
+    needed_s = _SPARE_SAMPLES * max(samples_needed(each.percentile) for each in objectives) / rate
+    duration = max(settings.duration_s, min(needed_s, _LONGEST_UNASKED_S))
+    patience = max(1.0, _HOPELESS * max(each.limit_ms for each in objectives) / 1e3)
+    runs: list[Measurement] = []
+    while len(runs) < _RUNS and not (runs and verdict(runs[0], objectives) is Verdict.MET):
+        runs.append(meter.measure(Load(duration, rate, warmup=_WARMUP_S, seed=len(runs), abandon_after=patience)))
+    verdicts = [verdict(run, objectives) for run in runs]
+    asked = f"{', '.join(map(str, objectives))} at {rate:g} requests/s"
+    details = [f"Run {number}: {_describe(run, settings)}." for number, run in enumerate(runs, 1)]
+    figures = {"rate_rps": rate, "runs": [{"latency_ms": run.latency_ms, "errors": run.errors} for run in runs]}
+    if 2 * verdicts.count(Verdict.MET) > len(runs) and not any(run.errors for run in runs):
+        summary = f"holds {asked}: {_describe(runs[-1], settings)}"
+        return Check(name, Part.SLO, Status.PASSED, summary, details if len(runs) > 1 else (), figures)
+    if set(verdicts) == {Verdict.MISSED}:
+        return Check(name, Part.SLO, Status.FAILED, f"misses {asked}, in each of {_RUNS} runs", details, figures)
+    doubts = list(dict.fromkeys(doubt for run in runs for doubt in run.inconclusive))[:_RUNS]
+    return Check(name, Part.SLO, Status.INCONCLUSIVE, f"can't tell whether it holds {asked}", details + doubts, figures)
+
+
+def _describe(run: Measurement, settings: ModelSettings) -> str:
+    parts = [f"{each.percentile} {figure(each.latency_in(run), 'ms')}" for each in settings.objectives]
+    if run.errors:
+        parts.append(f"{run.errors:,} failed ({next(iter(run.error_messages))})")
+    elif run.overloaded:
+        parts.append(f"a growing queue at {figure(run.throughput_rps)} answers/s")
+    return ", ".join(parts)

@@ -1,0 +1,75 @@
+"""Fitting each output's comparison to how much the model's own answers vary."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from analyzer.golden.cases import Case
+from analyzer.golden.comparing import shared_prefix
+from analyzer.golden.rules import Rule, round_up, typical_size
+from perf.clients.base import Answer
+from repotool.tensors.compare import comparable
+from repotool.tensors.datatypes import DataType
+from repotool.tensors.wire import Array
+
+# A few runs don't show the worst that later ones will.
+_HEADROOM = 4
+# Batching may change the rounding. More than this times the default tolerance is a leak, and must not be allowed for.
+_MOST_BATCH_NOISE = 10
+# An output that varies by more than this share of its typical size can't be told from a wrong one.
+_MOST_NOISE = 0.25
+
+Runs = Iterable[tuple[Case, Sequence[Answer]]]
+
+
+def fit_to_noise(name: str, rule: Rule, repeats: Runs, batched: Runs) -> tuple[Rule, str | None]:
+    """`rule` is the default for the output's type. Returns the fitted rule and, if it is another, why."""
+    alone, together = list(_pairs(name, repeats)), list(_pairs(name, batched))
+    if not alone:
+        return rule, None
+    varies = f"{name!r} differs from run to run, and is not compared."
+    datatype = DataType.from_dtype(alone[0][0][0].dtype)
+    if datatype is DataType.BYTES and any(shared_prefix(*pair) is not None for pair in alone):
+        return Rule(ignore=True), varies
+    if rule.joins_text:
+        return rule, None
+    if not all(_alike(*pair) for pair in alone):
+        return Rule(ignore=True), varies
+    if not datatype.is_float:
+        same = all(np.array_equal(*arrays) for pair in alone for arrays in zip(*pair, strict=True))
+        return (rule, None) if same else (Rule(ignore=True), varies)
+    assert rule.atol is not None
+    noise = _excess(alone, rule)
+    if noise > _MOST_NOISE * typical_size([array for expected, _ in alone for array in expected]):
+        return Rule(ignore=True), varies
+    batch_noise = _excess([pair for pair in together if _alike(*pair)], rule)
+    if batch_noise <= _MOST_BATCH_NOISE * max(rule.atol, noise):
+        noise = max(noise, batch_noise)
+    if _HEADROOM * noise <= rule.atol:
+        return rule, None
+    atol = round_up(_HEADROOM * noise)
+    return replace(rule, atol=atol), f"{name!r} varies by up to {noise:.2g} by itself, so its atol is {atol:g}."
+
+
+def _pairs(name: str, runs: Runs) -> Iterator[tuple[list[Array], list[Array]]]:
+    """The recorded values and those of another run, response by response."""
+    for case, answers in runs:
+        for step, answer in zip(case.steps, answers, strict=True):
+            expected = [response[name] for response in step.responses or () if name in response]
+            if expected and answer.error is None:
+                yield expected, [response[name] for response in answer.responses if name in response]
+
+
+def _alike(expected: Sequence[Array], actual: Sequence[Array]) -> bool:
+    return [array.shape for array in expected] == [array.shape for array in actual]
+
+
+def _excess(pairs: Sequence[tuple[list[Array], list[Array]]], rule: Rule) -> float:
+    """The largest error beyond what the relative tolerance covers with headroom."""
+    worst, share = 0.0, (rule.rtol or 0.0) / _HEADROOM
+    for left, right in (comparable(*arrays) for pair in pairs for arrays in zip(*pair, strict=True)):
+        with np.errstate(invalid="ignore"):
+            errors = np.abs(left - right) - share * np.abs(left)
+        worst = max(worst, float(np.max(errors, initial=0.0, where=np.isfinite(errors))))
+    return worst

@@ -1,0 +1,162 @@
+"""How each output is compared: as a file or `--compare` says, or else by its type."""
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from repotool.errors import RepotoolError
+from repotool.settings import check_keys
+from repotool.spelling import did_you_mean
+from repotool.tensors.datatypes import DataType
+from repotool.tensors.spec import TensorSpec
+from repotool.tensors.wire import Array
+
+# Enough for another kernel or batch size, which sums in another order, and little more.
+RELATIVE_TOLERANCE = {DataType.FP64: 1e-9, DataType.FP32: 1e-4, DataType.FP16: 1e-2, DataType.BF16: 5e-2}
+_VARIANT_COSINE = 0.99
+_VARIANT_TOLERANCE = 0.1
+_SCORES = re.compile(r"logit|prob|score|class", re.IGNORECASE)
+_KEYS = {
+    **dict.fromkeys(["exact", "text", "ignore", "allow_nan"], bool),
+    **dict.fromkeys(["atol", "rtol", "cosine", "tie"], float),
+    **dict.fromkeys(["top_k", "prefix"], int),
+}
+_FOR_STRINGS = {"text", "prefix"}
+_FOR_ANY = {"exact", "ignore"}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Every test that is set must hold."""
+
+    exact: bool = False
+    atol: float | None = None
+    rtol: float | None = None
+    cosine: float | None = None
+    top_k: int | None = None
+    tie: float | None = None  # For top_k: a class counts as among the best if it was within this of them.
+    text: bool = False  # The strings of all the responses, joined, are equal.
+    prefix: int | None = None  # The same, for their first characters.
+    ignore: bool = False
+    allow_nan: bool = False
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {key: value for key, value in values.items() if value is not None and value is not False}
+
+    @property
+    def joins_text(self) -> bool:
+        return self.text or self.prefix is not None
+
+    @property
+    def is_blank(self) -> bool:
+        return not self.settings.keys() - {"allow_nan", "tie"}
+
+    def suits(self, datatype: DataType) -> bool:
+        keys = self.settings.keys() - _FOR_ANY
+        return keys <= _FOR_STRINGS if datatype is DataType.BYTES else not keys & _FOR_STRINGS
+
+    def __str__(self) -> str:
+        return ",".join(key if value is True else f"{key}={value:g}" for key, value in self.settings.items())
+
+
+def read_rule(settings: Mapping[str, Any], where: str) -> Rule:
+    check_keys(settings, _KEYS, where)
+    for key, value in settings.items():
+        if key == "cosine" and not 0 < value <= 1:
+            raise RepotoolError(
+                f"{where} gives cosine = {value}.", "Write a number above 0 and up to 1, such as 0.999."
+            )
+        if _KEYS[key] is not bool and not (_KEYS[key] is int) <= value < math.inf:
+            least = "1" if _KEYS[key] is int else "0"
+            raise RepotoolError(f"{where} gives {key} = {value}.", f"Write a finite number, {least} or more.")
+    return Rule(**settings)
+
+
+def parse_rule_options(options: Sequence[str]) -> dict[str, Rule]:
+    """Read `[OUTPUT:]KEY=VALUE,KEY` options. The rule that names no output is under the empty name."""
+    rules = {}
+    for option in options:
+        name, _, text = option.rpartition(":")
+        settings = {}
+        for key, _, value in (part.strip().partition("=") for part in text.split(",")):
+            try:
+                settings[key.replace("-", "_")] = json.loads(re.sub(r"^\.", "0.", value) or "true")
+            except ValueError:
+                raise RepotoolError(
+                    f"--compare {option!r} is not understood.", "Write, for example, logits:cosine=0.999,top_k=1."
+                ) from None
+        rules[name] = read_rule(settings, f"--compare {option!r}")
+    return rules
+
+
+def check_rules(rules: Mapping[str, Rule], outputs: Sequence[TensorSpec], where: str) -> None:
+    types = {spec.name: spec.datatype for spec in outputs}
+    for name, rule in rules.items():
+        if name not in types:
+            raise RepotoolError(f"{where} names {name!r}, which is no output.", did_you_mean(name, types))
+        if not rule.suits(types[name]):
+            raise RepotoolError(
+                f"{where} gives {name!r} the comparison {rule}, and its type is {types[name]}.",
+                "Strings take exact, text or prefix; numbers take exact, atol, rtol, cosine or top_k.",
+            )
+
+
+def applicable(options: Mapping[str, Rule], outputs: Sequence[TensorSpec]) -> dict[str, Rule]:
+    """`--compare` for one model. A rule without a name is for each float or string output that it suits."""
+    names = {spec.name for spec in outputs}
+    named = {name: rule for name, rule in options.items() if name in names}
+    check_rules(named, outputs, "--compare")
+    general = options.get("")
+    takers = (spec for spec in outputs if spec.datatype.is_float or spec.datatype is DataType.BYTES)
+    return {spec.name: general for spec in takers if general and general.suits(spec.datatype)} | named
+
+
+def complete_rules(
+    given: Mapping[str, Rule], expected: Mapping[str, Sequence[Array]], *, for_variant: bool = False
+) -> dict[str, Rule]:
+    """A rule for each output in `expected`."""
+    rules = {}
+    for name, arrays in expected.items():
+        rule = given.get(name, Rule())
+        default = _variant_rule(name, arrays) if for_variant else _default_rule(arrays)
+        rules[name] = replace(default, allow_nan=rule.allow_nan) if rule.is_blank else rule
+    return rules
+
+
+def _default_rule(arrays: Sequence[Array]) -> Rule:
+    relative = RELATIVE_TOLERANCE.get(DataType.from_dtype(arrays[0].dtype))
+    if relative is None:
+        return Rule(exact=True)
+    return Rule(atol=round_up(relative * typical_size(arrays)), rtol=relative)
+
+
+def _variant_rule(name: str, arrays: Sequence[Array]) -> Rule:
+    """A quantized build moves every value. A cosine alone can stay high while a classifier's answers change."""
+    if not DataType.from_dtype(arrays[0].dtype).is_float:
+        return Rule(exact=True)
+    slack = round_up(_VARIANT_TOLERANCE * typical_size(arrays))
+    if any(array.shape[-1:] in ((), (1,)) for array in arrays):
+        return Rule(atol=slack, rtol=_VARIANT_TOLERANCE)
+    return Rule(cosine=_VARIANT_COSINE, top_k=1, tie=slack) if _SCORES.search(name) else Rule(cosine=_VARIANT_COSINE)
+
+
+def typical_size(arrays: Sequence[Array]) -> float:
+    """The median, since a few masked scores such as -1e9 would drown a mean."""
+    sizes = np.abs(np.concatenate([np.asarray(array, np.float64).ravel() for array in arrays]))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    return float(np.median(sizes)) if sizes.size else 0.0
+
+
+def round_up(value: float) -> float:
+    """To two significant digits."""
+    if not 0 < value < math.inf:
+        return value
+    nearest = float(f"{value:.1e}")
+    return nearest if nearest >= value else float(f"{nearest + 10 ** (math.floor(math.log10(value)) - 1):.1e}")
