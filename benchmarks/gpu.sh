@@ -46,7 +46,7 @@ can_start() {
     "$python" -c "import analyzer.commands.analyze, embedded_server.server, hypothesis, optuna, pytest_timeout, torch"
 }
 if ! can_start 2>/dev/null && compgen -G ".whl/*.whl" >/dev/null; then
-    "$python" -m pip install --quiet --no-index --no-deps --no-compile --target "$scratch/site" .whl/*.whl
+    "$python" -m pip install --quiet --root-user-action=ignore --no-index --no-deps --no-compile --target "$scratch/site" .whl/*.whl
     PYTHONPATH+=":$scratch/site"
 fi
 if ! can_start; then

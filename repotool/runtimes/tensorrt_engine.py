@@ -65,7 +65,8 @@ class Engine:
 
     def __init__(self, trt: Any, path: Path, allow_host_code: bool) -> None:
         self._runtime = trt.Runtime(_logger(trt))  # It must outlive the engine.
-        self._runtime.engine_host_code_allowed = allow_host_code
+        if allow_host_code:
+            self._runtime.engine_host_code_allowed = True
         self.cuda_engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
         if self.cuda_engine is None:
             raise ModelLoadError(

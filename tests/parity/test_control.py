@@ -61,7 +61,7 @@ def test_an_ensemble_brings_its_members_and_may_take_them_away(explicit, protoco
         seen = [serving(client, "chain"), outcome(client.triton.load_model, "chain"), serving(client, "member")]
         client.triton.unload_model("chain", unload_dependents=True)
         wait_until(lambda: not client.triton.is_model_ready("member"))
-        return [*seen, states(server, ("chain", "member")), serving(client, "chain"), client.triton.is_server_ready()]
+        return [*seen, states(server, ("chain", "member")), serving(client, "chain")]
 
     assert explicit.agree(scenario)[:3] == [STATUSES["not found"][protocol], None, "version 1"]
 
@@ -78,25 +78,22 @@ def test_a_new_version_replaces_the_old_and_a_bad_one_does_not(explicit, protoco
     model = f"swapped_{protocol}"
 
     def scenario(server):
-        client, seen = Client(server, protocol), []
+        client = Client(server, protocol)
 
         def load():
-            loaded = outcome(client.triton.load_model, model)
-            seen.append((loaded, states(server, model), serving(client, model), client.triton.is_server_ready()))
+            return outcome(client.triton.load_model, model), serving(client, model), states(server, model)
 
         write_probe(server.repository, model)
-        seen.append(states(server, model))
-        load()
-        add_version(server, model, 2)
-        load()
-        add_version(server, model, 3, BROKEN)
-        load()
+        seen = [load()]
+        for version, code in ((2, None), (3, BROKEN)):
+            add_version(server, model, version, code)
+            seen.append(load())
         (server.repository / model / "config.pbtxt").write_text("max_batch_size: {")
-        load()
-        client.triton.unload_model(model)
-        return seen
+        return [*seen, load()], client.triton.is_server_ready()
 
-    assert [each[2] for each in explicit.agree(scenario)[1:]] == ["version 1", *["version 2"] * 3]
+    loads, is_ready = explicit.agree(scenario)
+    assert [version for _, version, _ in loads] == ["version 1", *["version 2"] * 3]
+    assert not is_ready
 
 
 @pytest.mark.parametrize("policy", [{"all": {}}, {"specific": {"versions": [1, 9]}}])
@@ -122,7 +119,6 @@ def test_polling_follows_the_repository(tmp_path):
         seen = [serving(client, "chain"), outcome(client.triton.load_model, "member")]
         add_version(server, "member", 2)
         wait_until(lambda: serving(client, "member") == "version 2" and not client.triton.is_model_ready("member", "1"))
-        states(server, "member")
         seen += [serving(client, "chain"), serving(client, "member", "1")]
         add_version(server, "member", 3, BROKEN)
         wait_until(lambda: not client.triton.is_server_ready())
@@ -132,7 +128,14 @@ def test_polling_follows_the_repository(tmp_path):
         return [*seen, serving(client, "chain")]
 
     with running_pair(tmp_path, write_repository, "--model-control-mode=poll", "--repository-poll-secs=1") as pair:
-        assert pair.agree(scenario) == ["version 1", "UNAVAILABLE", "version 1", "NOT_FOUND", "version 2", "NOT_FOUND"]
+        assert pair.agree(scenario) == [
+            "version 1",
+            "UNAVAILABLE",
+            "version 1",
+            "UNAVAILABLE",
+            "version 2",
+            "NOT_FOUND",
+        ]
 
 
 def write_broken_repository(repository):

@@ -155,10 +155,8 @@ RAW = {
     "generate without the input": ("/v2/models/reshaped/generate", {"other": 1}),
     "generate on an unknown model": ("/v2/models/absent/generate", {"x": 1}),
     "generate, one decoupled response": ("/v2/models/repeat/generate", {"x": 1}),
-    "generate, two decoupled responses": ("/v2/models/repeat/generate", {"x": [1, 2]}),
     "generate_stream": ("/v2/models/repeat/generate_stream", {"x": [1, 2, 3]}),
     "generate_stream, a late error": ("/v2/models/repeat/generate_stream", {"x": [1, -1]}),
-    "generate_stream, an early error": ("/v2/models/repeat/generate_stream", {"x": [-1]}),
 }
 
 

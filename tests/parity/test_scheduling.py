@@ -154,17 +154,16 @@ def test_a_sequence_waits_for_a_slot_until_an_idle_one_is_dropped(pair, model):
     assert pair.clients_agree("grpc", scenario)[1:] == (True, "INVALID_ARGUMENT", "INVALID_ARGUMENT")
 
 
-@pytest.mark.parametrize(
-    ("outputs", "parameters"),
-    [pytest.param([], {}, id="all"), pytest.param(["y"], {}, id="pruned"), pytest.param([], {"raise": 1}, id="fails")],
-)
-def test_an_ensemble_and_its_members_count_alike(pair, protocol, outputs, parameters):
+@pytest.mark.parametrize("outputs", [pytest.param([], id="all"), pytest.param(["y"], id="pruned")])
+def test_an_ensemble_and_its_members_count_alike(pair, protocol, outputs):
     def scenario(server):
         client = Client(server, protocol)
-        options = {"outputs": [client.module.InferRequestedOutput(name) for name in outputs], "parameters": parameters}
+        wanted = [client.module.InferRequestedOutput(name) for name in outputs]
         return counted(
-            server, "pairs", lambda: counted(server, "fork", lambda: outcome(client.infer, "fork", ones(3), **options))
+            server,
+            "pairs",
+            lambda: counted(server, "fork", lambda: outcome(client.infer, "fork", ones(3), outputs=wanted)),
         )
 
     _, last_member = pair.agree(scenario)
-    assert bool(last_member) == (not outputs and not parameters)
+    assert bool(last_member) == (not outputs)

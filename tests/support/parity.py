@@ -50,11 +50,12 @@ def running_pair(folder, write_repository, *flags):
     triton = program_or_skip("tritonserver")
     for name in ("triton", "embedded"):
         write_repository(folder / name)
-    with ExitStack() as servers:
-        yield Pair(
-            servers.enter_context(running_server(folder / "triton", *flags, "--exit-timeout-secs=1", command=[triton])),
-            servers.enter_context(running_server(folder / "embedded", *flags, "--exit-timeout-secs=1")),
-        )
+    flags = (*flags, "--exit-timeout-secs=1")
+    servers = [running_server(folder / "triton", *flags, command=[triton]), running_server(folder / "embedded", *flags)]
+    with ExitStack() as running:
+        with ThreadPoolExecutor(2) as threads:
+            pair = Pair(*threads.map(running.enter_context, servers))
+        yield pair
 
 
 def outcome(call, *arguments, **options):
