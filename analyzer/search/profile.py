@@ -1,4 +1,4 @@
-"""What a batch costs at one placement of the models, fitted to a few short closed-loop runs.
+"""What a batch costs at one placement of the models, fitted to a few short runs.
 
 The runs use the real requests, with every instance busy. So the costs include the work for each request, and the
 instances' competition with one another, with the server's front end and with the load generator.
@@ -17,6 +17,7 @@ from perf.measurement import Measurement, ServerSide
 
 _P90_IN_SIGMAS = 1.28
 _MOST_JITTER = 0.3
+_MOST_INTERFERENCE = 1.3
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class CostCurve:
     rows: list[float]
     milliseconds: list[float]
 
-    def seconds(self, sizes: Iterable[int]) -> Times:
+    def seconds(self, sizes: Iterable[float]) -> Times:
         rows, costs = np.array(self.rows), np.array(self.milliseconds)
         # Beyond the sizes measured, follow the slope of their upper half; with one size, assume no gain from batching.
         near = max(0, int(np.searchsorted(rows, rows[-1] / 2, side="right")) - 1)
@@ -57,8 +58,9 @@ def fit_profile(
     instances: Mapping[str, int],
     routes: Mapping[str, Route],
     runs: Sequence[Measurement],
+    open_run: Measurement | None,
 ) -> Profile:
-    """`runs` are at rising concurrency, the first with one request at a time."""
+    """`runs` are closed loops at rising concurrency, the first with one request at a time."""
     lone, heaviest = runs[0], runs[-1]
     busy = {
         name: _executions(side) * _batch_ms(side) / (instances[name] * heaviest.elapsed_s * 1e3)
@@ -67,15 +69,10 @@ def fit_profile(
     }
     on_routes = {stop.model for route in routes.values() for stop in route}
     bottleneck = max(busy.keys() & on_routes, key=busy.__getitem__, default=None)
-    costs = {}
-    for name in busy:
-        points = [
-            _cost_point(run, name, instances[name] if name == bottleneck and run is not lone else None)
-            for run in runs[len(runs) > 1 :]
-            if name in run.server and run.server[name].batches
-        ]
-        rows, milliseconds = zip(*sorted(points), strict=True)
-        costs[name] = CostCurve(list(rows), np.maximum.accumulate(milliseconds).tolist())
+    loaded = runs[len(runs) > 1 :]
+    costs = {
+        name: _cost_curve(name, loaded, open_run, instances[name] if name == bottleneck else None) for name in busy
+    }
     inside = {name: heaviest.server[name].queue_ms + _request_ms(heaviest.server[name]) for name in busy}
     median, p90 = lone.latency_ms["p50"] or 0.0, lone.latency_ms["p90"] or 0.0
     return Profile(
@@ -92,14 +89,33 @@ def fit_profile(
     )
 
 
-def _cost_point(run: Measurement, name: str, saturated_instances: int | None) -> tuple[float, float]:
+def _cost_curve(
+    name: str, runs: Sequence[Measurement], open_run: Measurement | None, saturated_instances: int | None
+) -> CostCurve:
+    sides = [run.server[name] for run in runs if name in run.server and run.server[name].batches]
+    rows, milliseconds = np.array(sorted((_batch_rows(side), _batch_ms(side)) for side in sides)).T
+    milliseconds = np.maximum.accumulate(milliseconds)
+    if open_run and name in open_run.server and (side := open_run.server[name]).batches:
+        # Requests that arrive one by one interrupt the instances more often than a closed loop's bunches do.
+        expected_ms = 1e3 * CostCurve(rows.tolist(), milliseconds.tolist()).seconds([_batch_rows(side)])[0]
+        milliseconds *= np.clip(_batch_ms(side) / expected_ms, 1.0, _MOST_INTERFERENCE)
+    if saturated_instances:
+        milliseconds += rows * min(_gap_ms(name, run, saturated_instances) for run in runs if name in run.server)
+    return CostCurve(rows.tolist(), milliseconds.tolist())
+
+
+def _gap_ms(name: str, run: Measurement, instances: int) -> float:
+    """For each row, the time between an instance's batches, which the server's statistics leave out.
+
+    It is a cost only where the instance had work waiting, so each run gives an upper bound.
+    """
     side = run.server[name]
-    size = sum(rows * cost.executions for rows, cost in side.batches.items()) / _executions(side)
-    if saturated_instances is None:
-        return size, _batch_ms(side)
-    # The time between a saturated instance's batches is a cost too, and the server's statistics leave it out.
     batches_per_second = run.throughput_rps * _executions(side) / _requests(run)
-    return size, max(_batch_ms(side), saturated_instances * 1e3 / batches_per_second)
+    return max(0.0, instances * 1e3 / batches_per_second - _batch_ms(side)) / _batch_rows(side)
+
+
+def _batch_rows(side: ServerSide) -> float:
+    return sum(rows * cost.executions for rows, cost in side.batches.items()) / _executions(side)
 
 
 def _requests(run: Measurement) -> int:

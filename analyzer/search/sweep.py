@@ -20,7 +20,7 @@ from perf.slo import Objective, within_limits
 from repotool.errors import RepotoolError
 
 _PROBES = {True: 2, False: 3}  # By whether the budget limits the search.
-_HOPELESS = 0.75  # Of the best prediction.
+_HOPELESS = 0.7  # Of the best prediction.
 _MOST_IDLE_PROPOSALS = 25
 _MOST_GRID_POINTS = 5000
 _CURVE_LOADS = (0.3, 0.6)
