@@ -1,5 +1,6 @@
 """Repositories in object stores. A local path costs nothing here: the stores' packages are imported only for a URL."""
 
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,8 +31,10 @@ def local_repository(argument: str, *, lazy: bool = False, models: Collection[st
         yield path
 
 
-def refuse_url(argument: str, action: str) -> None:
+def refuse_url(argument: str | Path, action: str) -> None:
     """For whatever would change the user's files."""
+    if isinstance(argument, Path):
+        argument = re.sub(r"^(s3|gs|as):/", r"\1://", argument.as_posix())
     if is_url(argument):
         raise RepotoolError(
             f"{action} changes files, and repotool never writes to {argument}.",

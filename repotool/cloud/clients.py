@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,11 @@ def _azure(url: CloudUrl) -> Any:
     adlfs = require("adlfs", "azure", "An as:// repository")
     entry = _credential_entry(url, dict) or {}
     account, is_host, _ = str(url.host).partition(".")
+    # A connection string overrides the URL's account, and would have another account's models pass for these.
+    connected = re.search(r"AccountName=([^;]+)", os.environ.get("AZURE_STORAGE_CONNECTION_STRING", ""))
+    if connected and connected[1] != account:
+        cause = f"AZURE_STORAGE_CONNECTION_STRING is for the account '{connected[1]}', and {url} is not in it."
+        raise RepotoolError(cause, "Unset it, or correct the URL.")
     return adlfs.AzureBlobFileSystem(
         account_name=account,
         account_host=url.host if is_host else None,

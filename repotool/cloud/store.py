@@ -79,7 +79,9 @@ class Store:
 
 def _entry(details: Mapping[str, Any]) -> tuple[str, Entry]:
     name = details["name"]
-    if details["type"] == "directory" or name.endswith("/"):
+    # adlfs drops the slash from a folder's marker. Only an empty version folder needs one.
+    is_marker = "etag" in details and not details["size"] and name.rpartition("/")[2].isdecimal()
+    if details["type"] == "directory" or name.endswith("/") or is_marker:
         return name.removesuffix("/") + "/", Entry(0, "")
     revision = next((details[field] for field in ("ETag", "generation", "etag") if details.get(field)), "")
     return name, Entry(int(details["size"]), str(revision))

@@ -1,5 +1,4 @@
 import json
-import os
 import sys
 
 import pytest
@@ -19,6 +18,10 @@ from tests.support.model_files import write_dense, write_dense_with_external_dat
 
 def tree(folder):
     return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
 
 
 def refusal(url, **options):
@@ -141,9 +144,9 @@ def test_odd_names_and_folder_markers(s3, bucket, url):
 def test_only_the_models_that_are_needed_are_downloaded(s3, bucket, url):
     s3.client.put_object(Bucket=bucket, Key="team/models/repotool.toml", Body=b"# settings")
     with local_repository(url, models=["one"]) as path:
-        assert sorted(os.listdir(path)) == ["one", "repotool.toml"]
+        assert names(path) == ["one", "repotool.toml"]
     with local_repository(f"{url}/one") as path:
-        assert sorted(os.listdir(path.parent)) == ["one", "repotool.toml"]
+        assert names(path.parent) == ["one", "repotool.toml"]
     assert not s3.bytes_read("ten/1/model.onnx")
     with local_repository(f"{url}/chain") as path:
         assert not load_repository(path).choose(None).errors
@@ -179,7 +182,7 @@ def test_a_refresh_follows_the_store_and_touches_nothing_else(s3, bucket, url):
         for key in ("ten/config.pbtxt", "ten/1/model.onnx"):
             client.delete_object(Bucket=bucket, Key=f"team/models/{key}")
         refresh_copies()
-        assert sorted(os.listdir(path)) == ["chain", "one"]
+        assert names(path) == ["chain", "one"]
         assert [(path / name).read_bytes() for name in ("one/config.pbtxt", "one/2/model.onnx")] == [b"# new", b"two"]
         assert (path / "one/1/model.onnx").stat().st_ctime_ns == untouched.st_ctime_ns
 

@@ -1,0 +1,171 @@
+"""Which of NVIDIA's images holds a repository's backends, and in which release."""
+
+import ast
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from repotool.config.schema import parameter
+from repotool.errors import RepotoolError
+from repotool.formats.errors import ModelFileError
+from repotool.formats.sidecar import PlanRuntime, read_sidecar
+from repotool.repository import Model
+from repotool.validate import releases
+from repotool.validate.model import ENSEMBLE
+
+_REGISTRY = "nvcr.io/nvidia/tritonserver"
+_LATENCY_SUMMARIES_SINCE = "23.04"
+_OWN_IMAGE = "Export each with --model, or build an image that has them all and give it with --image."
+
+
+class Flavor(NamedTuple):
+    suffix: str
+    backends: frozenset[str]
+    packages: frozenset[str]  # That a Python model can count on, beside numpy.
+    first: str
+    last: str
+
+
+_GENERAL_BACKENDS = frozenset({"onnxruntime", "tensorrt", "pytorch", "openvino", "fil", "dali", "tensorflow", "python"})
+_LLM_PACKAGES = frozenset({"torch", "transformers", "tokenizers", "yaml"})
+_GENERAL = Flavor("py3", _GENERAL_BACKENDS, frozenset(), _LATENCY_SUMMARIES_SINCE, releases.NEWEST)
+_VLLM = Flavor("vllm-python-py3", frozenset({"vllm", "python"}), _LLM_PACKAGES | {"vllm"}, "24.04", releases.NEWEST)
+_TENSORRT_LLM = Flavor(
+    "trtllm-python-py3", frozenset({"tensorrtllm", "python"}), _LLM_PACKAGES | {"tensorrt_llm"}, "24.04", "26.07"
+)
+
+
+class Image(NamedTuple):
+    reference: str
+    release: str | None  # None for an image of the user's own whose tag doesn't tell.
+    notes: Sequence[str] = ()
+
+
+def choose_image(models: Sequence[Model], release: str | None, own: str | None) -> Image:
+    if own:
+        return _own_image(own, release)
+    flavor = _choose_flavor(models)
+    plans = _plan_versions(models)
+    if release and release < flavor.first:
+        raise RepotoolError(
+            f"export writes for the {flavor.suffix} image of Triton {flavor.first} and later, not {release}.",
+            "Give a newer --triton-release.",
+        )
+    release = release or _newest_fitting(flavor, models, plans)
+    _require_same_tensorrt(plans, release)
+    notes = list(_missing_packages(models, flavor))
+    if release > flavor.last:
+        notes.append(f"repotool knows the {flavor.suffix} image up to {flavor.last}: check that {release} has one.")
+    if plans:
+        notes.append(
+            "A TensorRT plan loads only on the kind of GPU, and the exact version of TensorRT, that built it. "
+            f"Compare both with the nodes, and with the release notes of Triton {release}."
+        )
+    return Image(f"{_REGISTRY}:{release}-{flavor.suffix}", release, notes)
+
+
+def _own_image(reference: str, release: str | None) -> Image:
+    name, _, tag = reference.rpartition("/")[2].partition(":")
+    if not re.fullmatch(r"[A-Za-z0-9][\w./:@-]*", reference, re.ASCII):
+        raise RepotoolError(f"--image {reference!r} is not an image's name.", "Write REGISTRY/NAME:TAG.")
+    if not name or tag in ("", "latest"):
+        raise RepotoolError(f"--image {reference} is not pinned.", "Add the tag of one build, or its @sha256: digest.")
+    with suppress(RepotoolError):
+        release = release or releases.parse_release(tag)
+    return Image(reference, release)
+
+
+def _choose_flavor(models: Sequence[Model]) -> Flavor:
+    needs = {model.name: _needed_backend(model) for model in models if model.backend != ENSEMBLE}
+    needs = {name: backend for name, backend in needs.items() if backend}
+    for flavor in (_GENERAL, _VLLM, _TENSORRT_LLM):
+        if flavor.backends.issuperset(needs.values()):
+            return flavor
+    examples = {backend: name for name, backend in needs.items() if backend != "python"}
+    listed = " and ".join(f"{backend} (for '{name}')" for backend, name in examples.items())
+    mend = _OWN_IMAGE if len(examples) > 1 else "Build an image that has it, and give that with --image."
+    raise RepotoolError(f"None of NVIDIA's Triton images has the backend{'s' * (len(examples) > 1)} {listed}.", mend)
+
+
+def _needed_backend(model: Model) -> str | None:
+    folders = [model.folder, *(version.folder for version in model.versions)]
+    if any(entry.name == f"libtriton_{model.backend}.so" for folder in folders for entry in folder.iterdir()):
+        return None
+    imports = _imported_packages(model)
+    return "tensorrtllm" if "tensorrt_llm" in imports else "vllm" if "vllm" in imports else model.backend
+
+
+def _plan_versions(models: Sequence[Model]) -> dict[str, str | None]:
+    """For each plan, the TensorRT that built it, such as 10.13, or None if no sidecar says."""
+    versions: dict[str, str | None] = {}
+    plans = [version.file for model in models if model.backend == "tensorrt" for version in model.versions]
+    for plan in filter(None, plans):
+        sidecar = None
+        with suppress(ModelFileError):
+            sidecar = read_sidecar(plan)
+        if sidecar and sidecar.runtime is PlanRuntime.RTX:
+            raise RepotoolError(
+                f"{plan} is a TensorRT-RTX plan, which Triton's images have no runtime for.",
+                "Build it again with `repotool build-engine --runtime tensorrt`.",
+            )
+        versions[str(plan)] = ".".join(sidecar.tensorrt_version.split(".")[:2]) if sidecar else None
+    return versions
+
+
+def _newest_fitting(flavor: Flavor, models: Sequence[Model], plans: dict[str, str | None]) -> str:
+    """An engine fits one release at most, so that is never guessed."""
+    ask = "Give the release whose TensorRT built it with --triton-release, or an image with --image."
+    backends = {model.backend for model in models}
+    if "tensorrtllm" in backends:
+        raise RepotoolError("A TensorRT-LLM engine loads only in the release that built it.", ask)
+    years = range(int(flavor.first[:2]), int(flavor.last[:2]) + 1)
+    names = [f"{year}.{month:02}" for year in years for month in range(1, 13)]
+    names = [name for name in names if flavor.first <= name <= flavor.last]
+    if "tensorflow" in backends:
+        names = [name for name in names if name < releases.TENSORFLOW_DROPPED]
+    for plan, version in plans.items():
+        if version is None:
+            raise RepotoolError(f"{plan} has no sidecar to say which TensorRT built it.", ask)
+        names = [name for name in names if releases.find_release(name).tensorrt == version]
+        if not names:
+            fault = f"{plan} was built by TensorRT {version}, and repotool knows no release that has it"
+            raise RepotoolError(f"{fault}{' and fits the other models' * (len(models) > 1)}.", ask)
+    return names[-1]
+
+
+def _require_same_tensorrt(plans: dict[str, str | None], release: str) -> None:
+    held = releases.find_release(release).tensorrt
+    for plan, version in plans.items():
+        if held and version and version != held:
+            raise RepotoolError(
+                f"{plan} was built by TensorRT {version}, and Triton {release} has {held}.",
+                "Give another release, or build the plan again. For a version-compatible plan, use --image.",
+            )
+
+
+def _missing_packages(models: Sequence[Model], flavor: Flavor) -> Iterator[str]:
+    for model in models:
+        if missing := sorted(_imported_packages(model) - flavor.packages):
+            yield (
+                f"'{model.name}' imports {', '.join(missing)}, which NVIDIA's image may lack. "
+                "Build an image from it that adds them, and give that with --image."
+            )
+
+
+def _imported_packages(model: Model) -> set[str]:
+    """What a Python model needs from its image."""
+    if model.backend != "python" or parameter(model.config, "EXECUTION_ENV_PATH"):
+        return set()
+    names, present = set(), {*sys.stdlib_module_names, "numpy", "triton_python_backend_utils"}
+    for version in model.versions:
+        present |= {entry.stem for entry in version.folder.iterdir()}
+        for source in version.folder.glob("*.py"):
+            with suppress(SyntaxError, ValueError):
+                for node in ast.walk(ast.parse(source.read_bytes())):
+                    if isinstance(node, ast.Import):
+                        names |= {alias.name for alias in node.names}
+                    elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                        names.add(node.module)
+    return {name.partition(".")[0] for name in names} - present

@@ -1,0 +1,164 @@
+"""A Deployment, with its Service, autoscaler and disruption budget."""
+
+import posixpath
+from collections.abc import Iterator
+from math import ceil
+from typing import Any
+
+from analyzer.export.plan import DRAIN_SECONDS, GRPC_PORT, HTTP_PORT, METRICS_PORT, SHARED_MEMORY_MIB, Plan, Volume
+from analyzer.export.text import as_comment, as_yaml, without_variables
+from repotool.cloud.urls import CloudUrl
+
+Manifest = dict[str, Any]
+NAME_LABEL = "app.kubernetes.io/name"
+GPU = "nvidia.com/gpu"
+UNROUTING_SECONDS = 10  # A pod that is told to stop is still sent requests, until every node has heard of it.
+GRACE_SECONDS = UNROUTING_SECONDS + DRAIN_SECONDS + 5
+SHARED_MEMORY_VOLUME = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{SHARED_MEMORY_MIB}Mi"}}
+SHARED_MEMORY_MOUNT = {"name": "shm", "mountPath": "/dev/shm"}
+OPEN_CONTROL_ADVICE = "Triton serves part of a repository only in explicit mode, where any client can load models."
+_PORTS = {"http": HTTP_PORT, "grpc": GRPC_PORT, "metrics": METRICS_PORT}
+_PROBE_SECONDS = 10
+
+
+def kubernetes(plan: Plan) -> str:
+    documents = [_deployment(plan), _service(plan)]
+    documents += [_autoscaler(plan)] if is_autoscaled(plan) else []
+    documents += [_disruption_budget(plan)] if plan.size.max_replicas > 1 else []
+    return as_comment(_advice(plan)) + as_yaml(*documents)
+
+
+def is_autoscaled(plan: Plan) -> bool:
+    return plan.size.max_replicas > plan.size.replicas
+
+
+def queue_metric(plan: Plan) -> str:
+    return f"{plan.name.replace('-', '_')}_queue_microseconds"
+
+
+def manifest(plan: Plan, api_version: str, kind: str, spec: Manifest, **metadata: Any) -> Manifest:
+    names = {"name": plan.name, "namespace": plan.namespace, "labels": {NAME_LABEL: plan.name}, **metadata}
+    return {"apiVersion": api_version, "kind": kind, "metadata": names, "spec": spec}
+
+
+def selector(plan: Plan) -> Manifest:
+    return {"matchLabels": {NAME_LABEL: plan.name}}
+
+
+def requests(plan: Plan) -> Manifest:
+    return {"cpu": f"{plan.size.cores:g}", "memory": f"{plan.size.memory_mib}Mi", GPU: plan.size.gpus or None}
+
+
+def probes(plan: Plan, port: int) -> Manifest:
+    def probe(state: str, failures: int) -> Manifest:
+        get = {"path": f"/v2/health/{state}", "port": port}
+        return {"httpGet": get, "periodSeconds": _PROBE_SECONDS, "timeoutSeconds": 5, "failureThreshold": failures}
+
+    return {
+        "startupProbe": probe("ready", ceil(plan.size.load_seconds / _PROBE_SECONDS)),
+        "readinessProbe": probe("ready", 3),
+        "livenessProbe": probe("live", 6),
+    }
+
+
+def placement(plan: Plan) -> Manifest:
+    """GPU memory can't be requested. The nearest thing is the label of NVIDIA's GPU Feature Discovery."""
+    if not plan.size.gpus:
+        return {}
+    fields: Manifest = {"tolerations": [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]}
+    if plan.size.gpu_memory_mib:
+        each_mib = ceil(plan.size.gpu_memory_mib / plan.size.gpus)
+        enough = {"key": f"{GPU}.memory", "operator": "Gt", "values": [str(each_mib)]}
+        unlabelled = {"key": f"{GPU}.memory", "operator": "DoesNotExist"}
+        either = {"nodeSelectorTerms": [{"matchExpressions": [term]} for term in (enough, unlabelled)]}
+        fields["affinity"] = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": either}}
+    return fields
+
+
+def _advice(plan: Plan) -> Iterator[str]:
+    if is_autoscaled(plan):
+        yield (
+            f"The autoscaler keeps {plan.size.replicas} to {plan.size.max_replicas} replicas. The Deployment states no "
+            "count, which each apply would restore. To scale up, it needs prometheus-adapter with the adapter rule."
+        )
+    if isinstance(plan.storage, CloudUrl):
+        yield f"The store's credentials go in the Secret {plan.name}-storage, as Triton's environment variables."
+        yield from [OPEN_CONTROL_ADVICE] * bool(plan.only)
+    elif plan.size.max_replicas > 1:
+        yield f"Replicas on several nodes need {plan.storage.claim} to be ReadOnlyMany or ReadWriteMany."
+
+
+def _deployment(plan: Plan) -> Manifest:
+    volumes: list[Manifest] = [SHARED_MEMORY_VOLUME] * plan.uses_shared_memory
+    if isinstance(plan.storage, Volume):
+        volumes.append({"name": "models", "persistentVolumeClaim": {"claimName": plan.storage.claim, "readOnly": True}})
+    pod = {
+        "containers": [_container(plan)],
+        "volumes": volumes or None,
+        "terminationGracePeriodSeconds": GRACE_SECONDS,
+        "enableServiceLinks": False,  # A Service named vllm would set VLLM_PORT to a URL.
+        **placement(plan),
+    }
+    scraping = {"prometheus.io/scrape": "true", "prometheus.io/port": str(METRICS_PORT)}
+    spec = {
+        "replicas": None if is_autoscaled(plan) else plan.size.replicas,
+        "selector": selector(plan),
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}},
+        "progressDeadlineSeconds": plan.size.load_seconds + 900,  # The image is many gigabytes.
+        "template": {"metadata": {"labels": {NAME_LABEL: plan.name}, "annotations": scraping}, "spec": pod},
+    }
+    return manifest(plan, "apps/v1", "Deployment", spec)
+
+
+def _container(plan: Plan) -> Manifest:
+    url = plan.storage if isinstance(plan.storage, CloudUrl) else None
+    mounts: list[Manifest] = [SHARED_MEMORY_MOUNT] * plan.uses_shared_memory
+    if isinstance(plan.storage, Volume):
+        for folder, target in plan.mounts():
+            within = posixpath.join(plan.storage.path, folder).strip("/")
+            mounts.append({"name": "models", "mountPath": target, "subPath": within or None, "readOnly": True})
+    return {
+        "name": "triton",
+        "image": plan.image,
+        "args": list(map(without_variables, plan.command(url))),
+        "ports": [{"name": name, "containerPort": port} for name, port in _PORTS.items()],
+        "envFrom": [{"secretRef": {"name": f"{plan.name}-storage", "optional": True}}] if url else None,
+        # No limit on CPU, since throttling is what a tail latency is made of, nor on memory that was only estimated.
+        "resources": {"requests": requests(plan), "limits": {GPU: plan.size.gpus} if plan.size.gpus else None},
+        **probes(plan, HTTP_PORT),
+        "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(UNROUTING_SECONDS)]}}},
+        "securityContext": {"allowPrivilegeEscalation": False},
+        "volumeMounts": mounts or None,
+    }
+
+
+def _service(plan: Plan) -> Manifest:
+    spec = {
+        "selector": {NAME_LABEL: plan.name},
+        "sessionAffinity": "ClientIP" if plan.has_sequences else None,
+        "ports": [{"name": name, "port": port, "targetPort": name} for name, port in _PORTS.items()],
+    }
+    return manifest(plan, "v1", "Service", spec)
+
+
+def _autoscaler(plan: Plan) -> Manifest:
+    target = {"type": "AverageValue", "averageValue": str(plan.size.queue_target_us)}
+    spec = {
+        "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": plan.name},
+        "minReplicas": plan.size.replicas,
+        "maxReplicas": plan.size.max_replicas,
+        "metrics": [{"type": "Pods", "pods": {"metric": {"name": queue_metric(plan)}, "target": target}}],
+        # Queue time is far from proportional to load, which the autoscaler assumes: it must move in small steps.
+        "behavior": {
+            "scaleUp": {"policies": [{"type": "Percent", "value": 50, "periodSeconds": 60}]},
+            "scaleDown": {
+                "stabilizationWindowSeconds": 600,
+                "policies": [{"type": "Pods", "value": 1, "periodSeconds": 300}],
+            },
+        },
+    }
+    return manifest(plan, "autoscaling/v2", "HorizontalPodAutoscaler", spec)
+
+
+def _disruption_budget(plan: Plan) -> Manifest:
+    return manifest(plan, "policy/v1", "PodDisruptionBudget", {"maxUnavailable": 1, "selector": selector(plan)})

@@ -1,0 +1,235 @@
+"""From the user's request to a plan: which models, image, size and storage."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from analyzer.export import evidence
+from analyzer.export.image import Image, choose_image
+from analyzer.export.plan import Plan, Volume
+from analyzer.export.sizing import Wishes, choose_size, count_gpus, sizing_notes
+from analyzer.result import Result, load_result
+from analyzer.subject import with_callees
+from perf.slo import Metric, Objective, parse_objectives
+from repotool.cloud.urls import CloudUrl, is_url, parse_url
+from repotool.errors import RepotoolError
+from repotool.repository import LoadOptions, Model, load_repository
+from repotool.repository.discovery import EXPECTED_TREE, locate
+from repotool.repository.review import Scope, with_settings
+from repotool.validate.folders import list_folder
+
+_LABEL = re.compile(r"[a-z]([-a-z0-9]*[a-z0-9])?")
+_LONGEST_NAME = 40  # KServe builds host names of at most 63 characters from it and the namespace.
+_CACHE_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Request:
+    repo: str  # As the user wrote it.
+    models: Sequence[str] = ()
+    analysis: Path | None = None
+    wishes: Wishes = field(default_factory=Wishes)
+    slo: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    name: str | None = None
+    namespace: str | None = None
+    image: str | None = None
+    release: str | None = None
+    storage: str | None = None
+    force: bool = False
+
+
+def make_plan(path: Path, request: Request) -> Plan:
+    """`path` is the repository, or its local copy."""
+    root, lone = locate(path)
+    entries = list(dict.fromkeys(request.models)) or ([lone] if lone else [])
+    models, image = _load(root, entries, request)
+    only = [model.name for model in models] if lone or len(models) < len(list_folder(root).folders) else []
+    source = _source(request.repo, root, lone)
+    name = _check_name(request.name, "--name", _LONGEST_NAME) or _default_name(entries, models, source)
+    storage = _storage(request.storage, source, name)
+
+    notes = list(image.notes)
+    found = _find_analysis(request, models, source, notes)
+    gpus = count_gpus(models, request.wishes, found)
+    result = _trusted(found, models, gpus, request, notes)
+    objectives = _objectives(request, entries, models, found)
+    size = choose_size(models, request.wishes, gpus, result, objectives)
+    notes += sizing_notes(models, request.wishes, size, result)
+    notes += _alert_notes(objectives)
+    flags = ["--metrics-config=summary_latencies=true"]  # The alerts' percentiles, which are off by default.
+    if any(model.config.response_cache.enable for model in models):
+        flags.append(f"--cache-config=local,size={_CACHE_BYTES}")  # Without it, Triton caches nothing.
+    plan = Plan(
+        name=name,
+        namespace=_check_name(request.namespace, "--namespace", 63),
+        image=image.reference,
+        source=source,
+        storage=storage,
+        only=only,
+        flags=flags,
+        size=size,
+        objectives=[each for each in objectives if each.metric is Metric.LATENCY],
+        measured_models=list(result.question.shares) if result else [],
+        ensembles=[model.name for model in models if model.is_ensemble],
+        uses_shared_memory=any(model.backend in ("python", "vllm", "tensorrtllm") for model in models),
+        has_sequences=any(model.config.HasField("sequence_batching") for model in models),
+    )
+    return replace(plan, notes=[*notes, *_storage_notes(plan, models, request)])
+
+
+def _load(root: Path, entries: Sequence[str], request: Request) -> tuple[list[Model], Image]:
+    """The models choose the release, and must then load in it."""
+    options = with_settings(Scope(root, LoadOptions(triton_release=request.release))).options
+    models = _models(root, entries, options)
+    _require_loadable([model for model in models if model.backend != "tensorflow"])  # Older releases have that.
+    image = choose_image(models, options.triton_release, request.image)
+    if image.release != options.triton_release:
+        models = _models(root, entries, replace(options, triton_release=image.release))
+    _require_loadable(models)
+    return models, image
+
+
+def _models(root: Path, entries: Sequence[str], options: LoadOptions) -> list[Model]:
+    repository = load_repository(root, options, entries or None)
+    if not repository.models:
+        raise RepotoolError(f"{root} holds no models.", EXPECTED_TREE)
+    return with_callees(list(repository.models.values()), repository)
+
+
+def _require_loadable(models: Sequence[Model]) -> None:
+    for model in models:
+        model.require_loadable()
+        if not model.name.isprintable():
+            raise RepotoolError(f"The model name {model.name!r} has characters that can't be printed.", "Rename it.")
+
+
+def _source(repo: str, root: Path, lone: str | None) -> str | CloudUrl:
+    if not is_url(repo):
+        return str(root.resolve())
+    url = parse_url(repo)
+    key = url.key.removesuffix("/config.pbtxt").rpartition("/")[0] if lone else url.key
+    if not key:
+        raise RepotoolError(f"The bucket {url} is one model, not a repository.", "Move it into a folder of its name.")
+    return url._replace(key=key)
+
+
+def _check_name(name: str | None, flag: str, longest: int) -> str | None:
+    if name is not None and not (_LABEL.fullmatch(name) and len(name) <= longest):
+        raise RepotoolError(
+            f"{flag} {name!r} is not a name that Kubernetes takes.",
+            f"Use at most {longest} lower-case letters, digits and hyphens, beginning with a letter.",
+        )
+    return name
+
+
+def _default_name(entries: Sequence[str], models: Sequence[Model], source: str | CloudUrl) -> str:
+    served = entries or _uncalled(models)
+    text = served[0] if len(served) == 1 else f"triton-{Path(str(source)).name}"
+    label = re.sub("[^a-z0-9]+", "-", text.lower()).strip("-")
+    return (label if label[:1].isalpha() else f"triton-{label}")[:_LONGEST_NAME].strip("-")
+
+
+def _uncalled(models: Sequence[Model]) -> list[str]:
+    members = {name for model in models for name in model.member_names}
+    return [model.name for model in models if model.name not in members]
+
+
+def _storage(given: str | None, source: str | CloudUrl, name: str) -> Volume | CloudUrl:
+    if given is None:
+        return source if isinstance(source, CloudUrl) else Volume(f"{name}-models")
+    if is_url(given) and not given.startswith("pvc://"):
+        return parse_url(given)
+    match = re.fullmatch(r"pvc://([a-z0-9](?:[-a-z0-9.]*[a-z0-9])?)(/.*)?", given)
+    if not match or ".." in given.split("/"):
+        mend = "Write pvc://CLAIM, pvc://CLAIM/FOLDER, or an s3://, gs:// or as:// URL."
+        raise RepotoolError(f"--storage {given!r} is no place that a cluster can read.", mend)
+    return Volume(match[1], (match[2] or "").strip("/"))
+
+
+def _find_analysis(
+    request: Request, models: Sequence[Model], source: str | CloudUrl, notes: list[str]
+) -> Result | None:
+    if request.analysis:
+        found = {request.analysis: load_result(request.analysis)}
+    else:
+        found = evidence.find_analyses(models, [Path(), *([Path(source).parent] if isinstance(source, str) else [])])
+    if len(found) == 1:
+        [(path, result)] = found.items()
+        evidence.require_same_models(result, path, models)
+        notes.append(f"The analysis is {path}, of {result.created}.")
+        return result
+    if found:
+        cause = f"There are {len(found)} analyses, and rates measured apart don't add up: {', '.join(map(str, found))}."
+        fault = RepotoolError(cause, "Choose one with --analysis, or analyze the models together.")
+    else:
+        fault = RepotoolError(
+            "No analysis was found, so what a replica can carry is not known.",
+            "Run `repotool analyze`, give its folder with --analysis, or set --replicas.",
+        )
+    if request.wishes.rate_rps:
+        raise fault
+    notes.append(str(fault))
+    return None
+
+
+def _trusted(
+    result: Result | None, models: Sequence[Model], gpus: int, request: Request, notes: list[str]
+) -> Result | None:
+    """An analysis that can't size the deployment is an error where a rate rests on it, and else is set aside."""
+    if result is None:
+        return None
+    objection = next(evidence.objections(result, models, gpus, request.force), None)
+    if objection and (request.wishes.rate_rps or (request.analysis and result.question.rate_rps)):
+        raise objection
+    if objection:
+        notes.append(f"Nothing was sized from it. {objection}")
+        return None
+    notes += [f"Used under --force: {each.cause}" for each in evidence.objections(result, models, gpus, force=False)]
+    return result
+
+
+def _objectives(
+    request: Request, entries: Sequence[str], models: Sequence[Model], result: Result | None
+) -> list[Objective]:
+    named = list(entries or (result.question.shares if result else _uncalled(models)))
+    given = parse_objectives(request.slo, named)
+    measured = result.question.objectives if result else []
+    by_figure = {_figure(each): each for each in measured}
+    stricter = [
+        each for each in given if _figure(each) not in by_figure or each.limit_ms < by_figure[_figure(each)].limit_ms
+    ]
+    if stricter and request.wishes.rate_rps and not request.force:
+        raise RepotoolError(
+            f"The analysis did not measure the rate at which '{stricter[0].model}' keeps {stricter[0]}.",
+            "Analyze with that SLO, or add --force.",
+        )
+    return list((by_figure | {_figure(each): each for each in given}).values())
+
+
+def _figure(objective: Objective) -> tuple[str, str, Metric]:
+    return objective.model, objective.percentile, objective.metric
+
+
+def _alert_notes(objectives: Sequence[Objective]) -> Iterator[str]:
+    if on_tokens := [str(each) for each in objectives if each.metric is not Metric.LATENCY]:
+        yield f"There is no alert on {' or '.join(on_tokens)}, since Triton's own metrics have no such percentile."
+    elif not objectives:
+        yield "With no SLO there is no alert on latency; --slo-p95 gives one."
+
+
+def _storage_notes(plan: Plan, models: Sequence[Model], request: Request) -> Iterator[str]:
+    if isinstance(plan.storage, Volume) and not request.storage:
+        yield f"A cluster reads the repository from the claim {plan.storage.claim}: copy it there, or give --storage."
+    if isinstance(plan.source, str) and (link := next(_links_out(plan, models), None)):
+        yield f"{link} is a link that won't lead anywhere in a container. Put the file itself in its place."
+    if plan.has_sequences and plan.size.max_replicas > 1:
+        yield "A sequence lives in one replica. The Service keeps a client's address on one; an ingress must do so too."
+
+
+def _links_out(plan: Plan, models: Sequence[Model]) -> Iterator[Path]:
+    for model in models:
+        mounted = (model.folder if plan.only else model.folder.parent).resolve()
+        for path in [*([] if plan.only else [model.folder]), *model.folder.rglob("*")]:
+            if path.is_symlink() and (path.readlink().is_absolute() or not path.resolve().is_relative_to(mounted)):
+                yield path
