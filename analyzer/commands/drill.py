@@ -26,6 +26,7 @@ def drill(
     model: Annotated[str | None, Option(help="The model that gets the traffic.")] = None,
     member: Annotated[str | None, Option(help="The member of an ensemble to replace. [default: the largest]")] = None,
     model_control_mode: Annotated[ControlMode, Option(help="How the server learns of changes.")] = ControlMode.POLL,
+    strict_readiness: Annotated[bool, Option(help="As Triton's flag: not ready while any version is not.")] = True,
     rate: Annotated[float, Option(min=1, max=10_000, help="Requests per second, at most.")] = 100,
     input_data: Annotated[
         Path | None, Option(help="Inputs, as for perf. [default: the goldens', or synthetic]")
@@ -59,7 +60,9 @@ def drill(
             )
         requests = RequestChoice(input_data, parse_shape_ranges(shape or []))
         seconds = parse_duration(timeout, "--timeout")
-        plan = DrillPlan(_models(path, names), member, choice, model_control_mode, requests, rate, seconds)
+        plan = DrillPlan(
+            _models(path, names), member, choice, model_control_mode, strict_readiness, requests, rate, seconds
+        )
         with open_drill(plan, scratch, log, show_status) as running:
             result.target = f"{describe_server(running.target)} in {model_control_mode} mode"
             result.add(running.run())

@@ -38,6 +38,7 @@ class DrillPlan:
     member: str | None
     target: TargetChoice
     mode: ControlMode
+    strict_readiness: bool
     requests: RequestChoice
     rate: float
     timeout_s: float
@@ -54,7 +55,7 @@ def open_drill(plan: DrillPlan, scratch: Path, log: Path, on_status: OnStatus) -
     rollout = Rollout(changed, configs[changed.name], repository, scratch)
     polls = plan.mode is ControlMode.POLL
     flags = [f"--repository-poll-secs={POLL_S}"] if polls else ["--load-model=*"]
-    control = [f"--model-control-mode={plan.mode}", *flags]
+    control = [f"--model-control-mode={plan.mode}", f"--strict-readiness={str(plan.strict_readiness).lower()}", *flags]
     on_status("Starting the server")
     with local_target(choice.kind, repository, choice.protocol, choice.on_cpu, log, control) as target:
         target.wait_until_live()
@@ -83,7 +84,7 @@ def _size(folder: Path) -> int:
 
 
 def _traffic(served: Served, plan: DrillPlan) -> list[Case]:
-    """The user's data, or else the goldens' requests, or else synthetic ones. Each must work before anything is changed."""
+    """The user's data, or else the goldens' requests, or else synthetic ones. Each is tried first."""
     entry, choice = plan.models[0], plan.requests
     file = None if choice.path or choice.shapes else find_golden_file(entry)
     cases = list(file.read(served.interface).cases) if file else []

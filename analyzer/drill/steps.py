@@ -1,37 +1,21 @@
-"""The steps of a drill, and what each did to clients."""
+"""The steps of a drill, and taking them."""
 
-import itertools
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
-from analyzer.checks.result import Check, OnStatus, Status
+from analyzer.checks.result import Check, OnStatus
+from analyzer.drill.findings import Step, Taken, judge
 from analyzer.drill.rollout import Rollout
-from analyzer.drill.watch import PROBE_INTERVAL_S, Probe, Reply, Watch
+from analyzer.drill.watch import PROBE_INTERVAL_S, Watch
 from analyzer.targets.local import LocalTarget
 from perf.clients.base import RefusedError, UnreachableError
-from perf.figures import figure
 from repotool.errors import RepotoolError
 from repotool.units import format_duration
 
 POLL_S = 1
 _SETTLE_S = 0.7
-_NOT_READY = (
-    "While the server is not ready, Kubernetes takes every replica that sees this repository out of service, though "
-    "they still answer. Probe the model's own readiness, or start Triton with --strict-readiness=false."
-)
-
-
-@dataclass(frozen=True)
-class Step:
-    name: str
-    act: Callable[[], object]
-    is_done: Callable[[], bool] = lambda: True
-    outcome: str = ""  # What `is_done` shows.
-    recovers: bool = True  # It should leave the server well, so its time to recover means something.
-    lingers_s: float = _SETTLE_S
-    may_lose: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,8 +38,6 @@ class Drill:
     def _steps(self) -> list[Step]:
         """Each fault is undone before the next, so that what is seen belongs to one of them."""
         rollout = self.rollout
-        # A refused config leaves no trace to wait for, so a polling server is given time for two looks.
-        unseen_s = _SETTLE_S + 2 * POLL_S * self.polls
 
         def serving(version: int) -> str:
             return f"version {version} of {rollout.name} serves"
@@ -68,8 +50,8 @@ class Drill:
                 self._serves(rollout.good),
                 serving(rollout.good),
             ),
-            Step("bad config", self._then_load(rollout.break_config), recovers=False, lingers_s=unseen_s),
-            Step("config mended", self._then_load(rollout.mend_config), self._serves(rollout.good), lingers_s=unseen_s),
+            Step("bad config", self._then_load(rollout.break_config), recovers=False, is_unseen=True),
+            Step("config mended", self._then_load(rollout.mend_config), self._serves(rollout.good), is_unseen=True),
             Step(
                 "corrupt version",
                 self._then_load(rollout.add_corrupt_version),
@@ -81,7 +63,7 @@ class Drill:
                 "corrupt version withdrawn",
                 self._then_load(rollout.roll_back),
                 self._serves(rollout.good),
-                lingers_s=unseen_s,
+                is_unseen=True,
             ),
             Step("roll back", self._then_load(rollout.roll_back), self._has_rolled_back, serving(rollout.original)),
             Step("restart", self._restart, self._serves(rollout.original), serving(rollout.original), may_lose=True),
@@ -121,69 +103,35 @@ class Drill:
         except RepotoolError as error:
             notes.append(error.cause)
         done = self._wait(step.is_done)
-        if done is not None:
-            time.sleep(step.lingers_s)
-            self._wait(lambda: any(reply.at - reply.latency_s > done for reply in self.watch.replies[-1:]))
+        if done is None:
+            waited = f"{format_duration(self.timeout_s)} passed, and not yet: {step.outcome or 'the model serves'}."
+            notes.append(self.target.death_notice() or waited)
+        else:
+            time.sleep(_SETTLE_S + 2 * POLL_S * (self.polls and step.is_unseen))
+            if step.recovers:
+                self._wait(lambda: self.target.client.is_ready() or self._is_at_rest())
+            self._wait_for_news()
         ended = time.monotonic()
         replies = [reply for reply in self.watch.replies if started < reply.at <= ended]
         probes = [probe for probe in self.watch.probes if started < probe.at <= ended]
-        return self._judge(step, replies, probes, (acted, done), notes), ended
+        return judge(self.entry, step, Taken(acted, done, replies, probes, notes)), ended
+
+    def _is_at_rest(self) -> bool:
+        return not any(each.get("state") in ("LOADING", "UNLOADING") for each in self.target.client.repository_index())
+
+    def _wait_for_news(self) -> None:
+        """So that a step's last reply and last probe show how it ended."""
+        now, watch = time.monotonic(), self.watch
+        self._wait(lambda: any(reply.at - reply.latency_s > now for reply in watch.replies[-1:]))
+        self._wait(lambda: any(probe.at > now for probe in watch.probes[-1:]))
 
     def _wait(self, condition: Callable[[], bool]) -> float | None:
         deadline = time.monotonic() + self.timeout_s
         while time.monotonic() < deadline:
-            try:
+            with suppress(RefusedError, UnreachableError):
                 if condition():
                     return time.monotonic()
-            except (RefusedError, UnreachableError):
-                pass
             if self.target.death_notice():
                 break
             time.sleep(PROBE_INTERVAL_S)
         return None
-
-    def _judge(
-        self,
-        step: Step,
-        replies: Sequence[Reply],
-        probes: Sequence[Probe],
-        times: tuple[float, float | None],
-        notes: list[str],
-    ) -> Check:
-        (acted, done), lost = times, Counter(reply.error for reply in replies if reply.error is not None)
-        server, model = (
-            _course([getattr(probe, each) for probe in probes]) for each in ("server_ready", "model_ready")
-        )
-        troubles = [reply.at for reply in replies if reply.error is not None]
-        troubles += [probe.at for probe in probes if not (probe.server_ready and probe.model_ready)]
-        answering = bool(replies) and replies[-1].error is None
-        well = answering and server[-1:] == model[-1:] == ["ready"]
-        recovery_s = max([done, *troubles]) - acted if done is not None and step.recovers and well else None
-        slowest_ms = max((reply.latency_s * 1e3 for reply in replies if reply.error is None), default=None)
-        parts = [step.outcome] if step.outcome and done is not None else []
-        parts += [f"lost {lost.total():,} of {len(replies):,} requests", f"server {' > '.join(server)}"]
-        parts += [f"model {' > '.join(model)}", f"slowest answer {figure(slowest_ms, 'ms')}"]
-        if step.recovers:
-            parts.append("did not recover" if recovery_s is None else f"well after {format_duration(recovery_s)}")
-        notes += [f"{count:,} failed: {error}" for error, count in lost.most_common(3)]
-        if done is None:
-            waited = (
-                f"After {format_duration(self.timeout_s)}, it was not so that {step.outcome or 'the model serves'}."
-            )
-            notes.append(self.target.death_notice() or waited)
-        elif answering and server[-1:] == ["not ready"] and not step.recovers:
-            notes.append(_NOT_READY)
-        sound = done is not None and answering and (step.may_lose or not lost)
-        figures = {
-            "requests": len(replies),
-            "lost": lost.total(),
-            "server_readiness": server,
-            "model_readiness": model,
-            "recovery_s": recovery_s,
-            "slowest_ms": slowest_ms,
-        }
-        return Check(self.entry, step.name, Status.PASSED if sound else Status.FAILED, "; ".join(parts), notes, figures)
-
-
-def _course(readings: Sequence[bool]) -> list[str]:
-    return ["ready" if ready else "not ready" for ready, _ in itertools.groupby(readings)]
