@@ -73,14 +73,15 @@ step() {
 : >"$out/gpu.log"
 # Only the files that have such tests: the others may import packages that this machine lacks.
 mapfile -t gpu_tests < <(grep -rl --include='test_*.py' 'mark\.gpu' tests)
-step "GPU tests" -m pytest -m gpu -q -rsfE --timeout 240 -p no:cacheprovider "${gpu_tests[@]}"
+step "GPU tests$([[ $device == cpu ]] && echo ' (collected, and skipped without a card)')" \
+    -m pytest -m gpu -q -rsfE --timeout 240 -p no:cacheprovider "${gpu_tests[@]}"
 step "PyTorch backend" -m benchmarks.pytorch_backend --device "$device" --repo "$scratch/models"
 if [[ $device == cuda ]]; then
     step "PyTorch backend with CUDA graphs" -m benchmarks.pytorch_backend --graphs --rounds 1
 fi
 step "analyze" -m repotool analyze "$scratch/models" --slo-p95 100ms --budget 60s --out "$scratch/analyze"
 if [[ -d $scratch/analyze ]]; then
-    cp "$scratch"/analyze/{result.json,report.html} "$out" || status=1
+    cp "$scratch"/analyze/{result.json,report.html,best/config.pbtxt} "$out" || status=1
 fi
 
 printf '\n' && printf '%s\n' "${summary[@]}" "The log and the report are in $out." | tee -a "$out/gpu.log"

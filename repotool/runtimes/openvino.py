@@ -45,6 +45,7 @@ class OpenVinoRuntime(Runtime):
         except RuntimeError as error:
             raise ModelLoadError(f"OpenVINO could not load {path}: {_reason(error)}") from error
         self._request = compiled.create_infer_request()
+        self._has_strings = any(port.element_type == self._openvino.Type.string for port in compiled.outputs)
         shape = compiled.inputs[0].partial_shape
         self._fixed_rows = shape[0].get_length() if options.pad_batches and shape[0].is_static else 0
 
@@ -56,7 +57,7 @@ class OpenVinoRuntime(Runtime):
         try:
             for name, array in inputs.items():
                 self._request.set_tensor(name, self._to_tensor(array))
-            self._request.infer(share_outputs=True)
+            self._request.infer(share_outputs=not self._has_strings)
             return {name: self._to_array(self._request.get_tensor(name)) for name in outputs or self._output_names}
         except RuntimeError as error:
             raise ModelRunError(f"OpenVINO failed: {_reason(error)}") from error

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -36,7 +37,7 @@ class TorchOptions:
     optimized_execution: bool = True
     share_weights: bool = False
     clean_cache: bool = False
-    cudnn: bool = True  # This and the thread counts are settings of the whole process.
+    cudnn: bool = True  # This and `inter_op_threads` are settings of the whole process.
     intra_op_threads: int = 0
     inter_op_threads: int = 0
 
@@ -117,10 +118,16 @@ def _device(torch: Any, path: Path, gpu: int | None) -> Any:
     return torch.device("cuda", gpu)
 
 
+@cache
+def _default_threads(torch: Any) -> int:
+    """A new thread inherits the count that was set last, which would carry one config's setting into the next."""
+    return int(torch.get_num_threads())
+
+
 def _configure(torch: Any, options: TorchOptions) -> None:
-    if options.intra_op_threads > 0:
-        torch.get_num_threads()  # A thread's first use of the pool resets its count, so get that over with.
-        torch.set_num_threads(options.intra_op_threads)
+    default = _default_threads(torch)
+    torch.get_num_threads()  # A thread's first use of the pool resets its count, so get that over with.
+    torch.set_num_threads(options.intra_op_threads if options.intra_op_threads > 0 else default)
     if options.inter_op_threads > 0:
         with suppress(RuntimeError):  # It can be set only once.
             torch.set_num_interop_threads(options.inter_op_threads)

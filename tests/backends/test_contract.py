@@ -256,7 +256,8 @@ def test_closing_a_pytorch_instance_returns_its_gpu_memory(tmp_path):
 def test_every_backend_is_under_contract():
     writers = {"onnxruntime": write_onnx, "pytorch": write_torchscript, "tensorrt": write_plan}
     writers |= {"openvino": write_openvino, "fil": write_forest, "python": write_python}
-    assert {writers[name] for name in BACKENDS} <= {*ON_THE_CPU, *ON_A_GPU}
+    # vllm takes text and has no tensors of its own to hold to this contract: see tests/llm/test_serving.py.
+    assert {writers[name] for name in BACKENDS.keys() - {"vllm"}} <= {*ON_THE_CPU, *ON_A_GPU}
 
 
 @pytest.mark.parametrize(

@@ -146,6 +146,19 @@ def test_torchscript_strings_are_lists(tmp_path, placement):
     assert answers(source, {"words": words}, placement=placement) == [{"loud": [b"A", b"BC"], "count": [2]}]
 
 
+def test_a_thread_count_does_not_carry_over_to_the_next_model(tmp_path):
+    torch = pytest.importorskip("torch")
+    config = tensors("input", "INT64", 1, "x") + tensors("output", "INT64", 1, "y")
+    torch_source(tmp_path, "x):\n    return x", config)
+
+    def threads_of(setting):
+        with loaded(source_of(tmp_path, f'backend: "pytorch" {config} {setting}')):
+            return torch.get_num_threads()
+
+    default = threads_of("")
+    assert [threads_of(parameters(INTRA_OP_THREAD_COUNT=default + 1)), threads_of("")] == [default + 1, default]
+
+
 @pytest.mark.gpu
 def test_a_model_that_cannot_be_captured_runs_without_a_graph(tmp_path, caplog):
     config = tensors("input", "INT64", 2, "x") + tensors("output", "INT64", 2, "y")
@@ -185,6 +198,24 @@ def test_openvino_runs_a_small_batch_on_a_model_of_fixed_size(tmp_path, paramete
         {"y": [[-1], [-2]]},
         {"y": [[-3]]},
     ]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="openvino is not installed")
+@pytest.mark.parametrize(
+    ("datatype", "element", "values"), [("BF16", "bf16", [1.5, -2]), ("BYTES", "string", [b"a", b"bc"])]
+)
+def test_openvino_carries_types_that_numpy_lacks(tmp_path, datatype, element, values):
+    openvino = import_openvino("The test")
+    name = DataType(datatype).config_name.removeprefix("TYPE_")
+    source = source_of(
+        tmp_path, 'backend: "openvino" ' + tensors("input", name, 2, "x") + tensors("output", name, 2, "y")
+    )
+    x = openvino.opset13.parameter([2], getattr(openvino.Type, element))
+    y = openvino.opset13.reshape(x, [2], special_zero=False)
+    x.output(0).set_names({"x"})
+    y.output(0).set_names({"y"})
+    openvino.save_model(openvino.Model([y], [x]), source.version_folder / "model.xml")
+    assert answers(source, {"x": np.array(values, DataType(datatype).dtype)}) == [{"y": values}]
 
 
 @pytest.mark.parametrize("classes", [2, 3])
