@@ -7,7 +7,7 @@ from pathlib import Path
 from repotool.authoring.batch_axis import Batching
 from repotool.authoring.configs import build_config
 from repotool.authoring.drafting import check_name
-from repotool.authoring.layout import install
+from repotool.authoring.layout import install, link_contents
 from repotool.authoring.versions import policy_note, version_numbers, written_config
 from repotool.config import ModelConfig, parse_config, read_config_text, render_config, rewrite_config
 from repotool.errors import RepotoolError
@@ -93,14 +93,7 @@ class Destination:
             shutil.copytree(
                 self.folder, stage, copy_function=lambda old, new: Path(new).symlink_to(Path(old).resolve())
             )
-        for target, content in contents.items():
-            path = stage / target.relative_to(self.folder)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.unlink(missing_ok=True)
-            if isinstance(content, str):
-                path.write_bytes(content.encode())
-            else:
-                path.symlink_to(content.resolve())
+        link_contents({stage / target.relative_to(self.folder): content for target, content in contents.items()})
         if errors := load_model(stage).errors:
             listed = "".join(f"\n  {error.message}" for error in errors)
             raise RepotoolError(

@@ -134,9 +134,8 @@ class HalfConverter:
                 has_half.add(name)
             floats = [name for name in node.output if types.get(name) == FLOAT]
             has_half.update(floats)
-            nodes.append(
-                copy_node(node, inputs, [_half_name(name) if name in floats else name for name in node.output])
-            )
+            outputs = [_half_name(name) if name in floats else name for name in node.output]
+            nodes.append(copy_node(node, inputs, outputs))
             # Those that nothing reads are dropped.
             nodes += [make_node("Cast", [_half_name(name)], name, to=FLOAT) for name in floats]
         return graph.rewritten(nodes, tensors), converted
@@ -149,16 +148,9 @@ class HalfConverter:
         for node in graph.body.node:
             flexible = [node.input[index] for index in self._flexible_inputs(node, graph.opset, types)]
             computed = [name for name in flexible if name not in initializers]
-            is_statistic = (
-                node.op_type in _NEEDS_FP32
-                or (node.op_type == "Cast" and types.get(node.input[0]) != FLOAT)
-                or (
-                    node.op_type in _FOLLOWERS
-                    and statistics.issuperset(computed)
-                    and not _has_weight(node, initializers)
-                )
-            )
-            if is_statistic:
+            starts = node.op_type in _NEEDS_FP32 or (node.op_type == "Cast" and types.get(node.input[0]) != FLOAT)
+            follows = node.op_type in _FOLLOWERS and statistics.issuperset(computed)
+            if starts or (follows and not _has_weight(node, initializers)):
                 statistics.update(node.output)
             elif (
                 flexible
@@ -171,7 +163,7 @@ class HalfConverter:
         return _keep_quantizers_with_layers(graph.body.node, converted)
 
     def _flexible_inputs(self, node: NodeProto, opset: int, types: Mapping[str, int]) -> list[int]:
-        """The FP32 inputs that may become 16-bit, taking the FP32 outputs with them. None for a node that can't."""
+        """The FP32 inputs that may become 16-bit, taking the FP32 outputs with them. Empty for a node that can't."""
         is_typed = all(types.get(name) for name in (*node.input, *node.output) if name)
         is_plain = node.domain in ONNX_DOMAINS and node.op_type != "Cast" and not any(subgraphs(node))
         if not is_typed or not is_plain or attribute(node, "dtype") or attribute(node, "output_dtype") == FLOAT:

@@ -71,7 +71,7 @@ def quantize_model(
     with variants.open(final, exact=True) as runtime:
         accuracy = judge.measure(runtime, sets.held_out, "Checking held-out samples")
     reasons |= dict.fromkeys({*candidates} - {*chosen}, "sensitive")
-    reasons |= dict.fromkeys({*chosen} - {*converted}, "needs the range of FP32")
+    reasons |= {layer: layer.obstacle or "needs the range of FP32" for layer in {*chosen} - {*converted}}
     result = QuantizationResult(
         settings=settings,
         is_synthetic=samples.is_synthetic,
