@@ -18,6 +18,7 @@ COMMANDS = [
     ("validate", "Report every fault in a repository, as Triton would.", "repotool.commands.validate:validate"),
     ("inspect", "Show a file's signature, or a repository as Triton sees it.", "repotool.commands.inspect:inspect"),
     ("explain", "Explain one of validate's codes.", "repotool.commands.explain:explain"),
+    ("estimate", "Size a model's weights and KV cache for a GPU.", "repotool.commands.estimate:estimate"),
     ("quantize", "Quantize an ONNX model, and prove its accuracy.", "repotool.commands.quantize:quantize"),
     ("build-engine", "Build and install a TensorRT engine.", "repotool.commands.build_engine:build_engine"),
     ("serve", "Serve a repository as Triton does.", "embedded_server.commands.serve:serve"),

@@ -6,6 +6,8 @@ from embedded_server.backends import fil, onnx, openvino, pytorch, tensorrt
 from embedded_server.backends.interface import Backend
 from embedded_server.backends.native import NativeBackend
 from embedded_server.backends.python.backend import PythonBackend
+from embedded_server.backends.tensorrtllm import require_runnable
+from embedded_server.backends.vllm.backend import VllmBackend
 from repotool.errors import RepotoolError
 
 BACKENDS: dict[str, Backend] = {
@@ -15,11 +17,13 @@ BACKENDS: dict[str, Backend] = {
     "openvino": NativeBackend(openvino.open_runtime),
     "fil": NativeBackend(fil.open_runtime),
     "python": PythonBackend(),
+    "vllm": VllmBackend(),
 }
 
 
 def find_backend(config: Any) -> Backend:
     """`config.backend` has been filled in from the platform or the file's name, where the user left it out."""
+    require_runnable(config)
     if config.backend not in BACKENDS:
         raise RepotoolError(
             f"Model '{config.name}' needs the backend '{config.backend or config.platform}', "

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +14,10 @@ from repotool.authoring.adding import Addition, preparing
 from repotool.authoring.drafting import Draft, check_name, default_name
 from repotool.authoring.hints import Hints, parse_tensors
 from repotool.authoring.layout import Contents, contents_of, install
+from repotool.authoring.llm.placeholders import holds_templates
+from repotool.authoring.llm.wishes import Wishes, parse_settings
+from repotool.cloud import refuse_url
+from repotool.commands import init_llm
 from repotool.console import stderr, stdout
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.validate.model import CONFIG_FILE
@@ -70,6 +75,15 @@ def init(
         list[str] | None,
         typer.Option("--connect", metavar="STEP.INPUT=STEP.OUTPUT", help="Wire what names and types don't settle."),
     ] = None,
+    backend: init_llm.BackendOption = None,
+    precision: init_llm.WeightPrecision = None,
+    kv_precision: init_llm.CachePrecision = None,
+    tensor_parallel: init_llm.TensorParallel = None,
+    max_length: init_llm.MaxLength = None,
+    tokenizer: init_llm.Tokenizer = None,
+    checkout: init_llm.Checkout = None,
+    engine: init_llm.Engine = None,
+    settings: init_llm.Settings = None,
 ) -> None:
     """Lay out a model and write its config.pbtxt.
 
@@ -79,13 +93,33 @@ def init(
     repotool init models
     repotool init --scaffold python --repo models --name tokenizer
     repotool init --scaffold ensemble --repo models --name all --step tokenizer --step model
+    repotool init HuggingFaceTB/SmolLM2-135M-Instruct --backend vllm --repo models
     """
+    for place in filter(None, (path, repo)):
+        refuse_url(place, "init")
     tensors = parse_tensors(inputs or (), "--input"), parse_tensors(outputs or (), "--output")
     hints = Hints(max_batch_size, *tensors, example, trial_run)
     file_flags = {"--new-version": new_version, "--model-version": model_version is not None, "--compile": may_compile}
     if scaffold not in (Scaffold.BLS, Scaffold.ENSEMBLE):
         _refuse({"--step": steps, "--connect": connections}, "without --scaffold ensemble or --scaffold bls")
-    if scaffold:
+    wishes = Wishes(
+        precision, kv_precision, tensor_parallel, max_length, max_batch_size, tokenizer, parse_settings(settings or ())
+    )
+    asked = bool(checkout or engine) or replace(wishes, max_sequences=None) != Wishes()
+    has_templates = not scaffold and path is not None and holds_templates(path, any_kind=asked or bool(backend))
+    tensor_flags = {"--input": inputs, "--output": outputs, "--example": example, "--trial-run": trial_run}
+    if not has_templates:
+        _refuse({"--engine": engine}, "without a folder of ${...} templates")
+    if not (backend or has_templates):
+        _refuse({"An option for language models": asked}, "without --backend")
+    if path and has_templates:
+        _refuse({**file_flags, **tensor_flags, "--name": name, "--checkout": checkout}, "on templates")
+        _install(*init_llm.filled_copy(path, repo, wishes, engine), repo or path, force or repo is None)
+    elif path and backend:
+        _refuse({**file_flags, **tensor_flags, "--scaffold": scaffold}, "with --backend")
+        repository = repo or DEFAULT_REPOSITORY
+        _install(*init_llm.new_model(path, backend, repository, name, wishes, checkout), repository, force)
+    elif scaffold:
         _refuse({**file_flags, "--example": example, "--trial-run": trial_run}, "with --scaffold")
         _refuse({"A model file": path and (repo or path.is_file())}, "with --scaffold")
         repository = repo or path or DEFAULT_REPOSITORY

@@ -42,6 +42,9 @@ def validate(
     disable_auto_complete_config: Annotated[
         bool, typer.Option("--disable-auto-complete-config", help="As Triton's flag: every config must be complete.")
     ] = False,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="NAME|SIZE", help="Also check that the models fit this GPU, such as L4.")
+    ] = None,
 ) -> None:
     """Report every fault in a repository, as Triton would: without a GPU, and without running any of its code.
 
@@ -55,7 +58,7 @@ def validate(
     if fix:
         refuse_url(repo, "--fix")
     with local_repository(repo, lazy=True) as path:
-        scope = with_settings(Scope(path, options, tuple(model) if model else None, ignored, strict))
+        scope = with_settings(Scope(path, options, tuple(model) if model else None, ignored, strict, gpu))
         result = review(scope)
         if diff:
             _show_diff(plan_repairs(scope, result))

@@ -10,6 +10,7 @@ from repotool.config.syntax import Block
 from repotool.config.text import ConfigTooLargeError, Span
 from repotool.config.tokens import MAX_PROBLEMS
 from repotool.repository.completion import with_backend
+from repotool.repository.language_models import open_language_model
 from repotool.repository.versions import compare_with_file, open_version
 from repotool.validate.diagnostics import Diagnostic, Severity
 from repotool.validate.folders import Listing, exists, list_folder, served_numbers, version_numbers
@@ -50,6 +51,9 @@ _NAMING_FIELDS |= {"input_map", "output_map", "state", "control_input", "batch_i
 def load_model(folder: Path, options: LoadOptions | None = None, override: ModelConfig | None = None) -> Model:
     """`override` takes the place of the config file. For an ensemble, `check_ensemble` does the rest."""
     model = Model(folder.name, folder, options or LoadOptions())
+    if any("\udc80" <= each <= "\udcff" for each in model.name):
+        model.diagnostics = [layout.UNREADABLE_PATH.at(model, folder, "The folder's name is not UTF-8.", "Rename it.")]
+        return model
     model.config.name = model.name
     model.diagnostics = _tidied(model, _examine(model, override))
     return model
@@ -82,12 +86,14 @@ def _examine(model: Model, override: ModelConfig | None) -> Findings:
     if not _is_followable(model):
         return
     yield from layout.check_name(model)
-    if model.config_path is None and override is None and model.versions:
-        faults = list(layout.check_config_file(model, listing))
-        yield from faults
-        if any(fault.code == layout.MISSING_CONFIG.code for fault in faults):
-            return
-    yield from _check_model(model, listing)
+    is_absent = model.config_path is None and override is None and bool(model.versions)
+    absence = next(layout.check_config_file(model, listing), None) if is_absent else None
+    if absence is None:
+        yield from _check_model(model, listing)
+        return
+    yield absence
+    if absence.severity is not Severity.ERROR:
+        yield from (each for each in _check_model(model, listing) if each.code != tensors.NO_TENSORS.code)
 
 
 def _read_config(model: Model) -> Findings:
@@ -121,6 +127,7 @@ def _check_model(model: Model, listing: Listing) -> Findings:
         model.open_ended = not model.versions and model.options.auto_complete
         for version in model.versions:
             yield from open_version(model, version, listing)
+            yield from open_language_model(model, version)
         model.config = model.versions[-1].config if model.versions else model.config
     older = [replace(model, config=version.config) for version in model.versions if version.config != model.config]
     for view in (model, *older):
@@ -143,9 +150,10 @@ def _tidied(model: Model, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]
     """In the order of the text, without repeats, and without what merely follows from a value that didn't parse."""
     kept, errors = [], 0
     for diagnostic in diagnostics:
-        if not _is_echo(model.document, diagnostic):
+        is_error = diagnostic.severity is Severity.ERROR
+        if (is_error or len(kept) - errors < MAX_PROBLEMS) and not _is_echo(model.document, diagnostic):
             kept.append(diagnostic)
-            errors += diagnostic.severity is Severity.ERROR
+            errors += is_error
         if errors >= MAX_PROBLEMS:
             break
     if errors:  # Advice on speed can wait until it loads.

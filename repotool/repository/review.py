@@ -20,9 +20,17 @@ from repotool.validate.folders import list_folder
 from repotool.validate.model import LoadOptions
 from repotool.validate.releases import parse_release
 from repotool.validate.rules import alternatives
+from repotool.validate.rules.gpu_memory import check_gpu_memory
 from repotool.validate.rules.suppression import without_suppressed
 
-_SETTINGS = {"ignore": list[str], "exclude": list[str], "backends": list[str], "triton_release": str, "strict": bool}
+_SETTINGS = {
+    "ignore": list[str],
+    "exclude": list[str],
+    "backends": list[str],
+    "triton_release": str,
+    "gpu": str,
+    "strict": bool,
+}
 # A mend can uncover another: first characters, then syntax, then names, then what the config means.
 _MOST_ROUNDS = 20
 
@@ -36,6 +44,7 @@ class Scope:
     only: tuple[str, ...] | None = None
     ignored: frozenset[str] = frozenset()
     strict: bool = False
+    gpu: str | None = None  # The card that the models must fit on.
 
 
 @dataclass
@@ -75,7 +84,14 @@ def with_settings(scope: Scope) -> Scope:
         listing = list_folder(root)
         names = sorted(listing.folders + listing.broken)
         only = tuple(name for name in names if not any(fnmatchcase(name, each.rstrip("/")) for each in patterns))
-    return Scope(scope.path, options, only, scope.ignored | ignored, scope.strict or settings.get("strict", False))
+    return Scope(
+        scope.path,
+        options,
+        only,
+        scope.ignored | ignored,
+        scope.strict or settings.get("strict", False),
+        scope.gpu or settings.get("gpu"),
+    )
 
 
 def review(scope: Scope) -> Review:
@@ -87,6 +103,7 @@ def review(scope: Scope) -> Review:
         found += [*without_suppressed(model, RULES), *alternatives.check_fallback(model)]
         if model.config_path and model.name in repository.models:
             texts[model.config_path] = model.text
+    found += check_gpu_memory(list((repository.models | repository.dependencies).values()), scope.gpu)
     if scope.options.config_name is None:
         found += _review_alternatives(scope, repository, texts)
     # A member that was not asked for is reported, since its ensemble needs it, but is never changed.

@@ -10,7 +10,9 @@ from repotool.validate.rules import (
     ensemble_graph,
     ensemble_members,
     files,
+    gpu_memory,
     instances,
+    language_models,
     layout,
     onnx,
     pytorch,
@@ -35,6 +37,7 @@ _TOPICS = {
     "Sequences": (sequences,),
     "The config against the model's file": (signatures, onnx, tensorrt, pytorch),
     "Ensembles": (ensemble_graph, ensemble_members),
+    "Language models and GPU memory": (language_models, gpu_memory),
 }
 
 

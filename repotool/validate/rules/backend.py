@@ -106,8 +106,9 @@ def check_backend(model: Model, listing: Listing) -> Findings:
         yield from _check_platform(model)
         yield from _check_runtime(model)
     elif config.backend in (*OTHER_BACKENDS, *model.options.custom_backends) or _has_library(model):
-        message = f"The {config.backend} backend's files and parameters were not checked."
-        yield UNCHECKED_BACKEND.at(model, ("backend",), message)
+        if config.backend not in ("vllm", "tensorrtllm"):  # These have rules of their own.
+            message = f"The {config.backend} backend's files and parameters were not checked."
+            yield UNCHECKED_BACKEND.at(model, ("backend",), message)
     elif not model.written.backend:
         yield from _no_backend(model, listing)
     else:

@@ -2,6 +2,7 @@
 
 from repotool.config.text import Span
 from repotool.config.tokens import PLACEHOLDER, find_strings
+from repotool.llm.tensorrtllm_arguments import OPTIONAL_PLACEHOLDERS, TEMPLATE_MARKS
 from repotool.validate.diagnostics import EditText, Related
 from repotool.validate.model import Model
 from repotool.validate.rule import ERROR, WARNING, Findings, Rule
@@ -53,7 +54,7 @@ UNFILLED_PLACEHOLDER = Rule(
     "unfilled-placeholder",
     ERROR,
     "A template's `${...}` stands where a value belongs.",
-    "Fill in the template; TensorRT-LLM's are filled by its `fill_template.py`.",
+    "Fill in the template; `repotool init REPO --engine DIR --tokenizer DIR` fills TensorRT-LLM's.",
 )
 QUOTED_PLACEHOLDER = Rule(
     "quoted-placeholder",
@@ -88,5 +89,7 @@ def check_text(model: Model) -> Findings:
     if PLACEHOLDER.search(model.text):
         for string in find_strings(model.text):
             for match in PLACEHOLDER.finditer(model.text, *string):
+                if match[0][2:-1] in OPTIONAL_PLACEHOLDERS and TEMPLATE_MARKS & set(model.written.parameters):
+                    continue  # TensorRT-LLM's models take these to mean the default.
                 if match[0].startswith("$"):  # Braces alone are at home in a prompt template.
                     yield QUOTED_PLACEHOLDER.at(model, Span(*match.span()), f"{match[0]} was never filled in.")

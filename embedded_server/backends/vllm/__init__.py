@@ -1,0 +1,1 @@
+"""Triton's vLLM backend, on vLLM itself or on the continuous batching of `transformers`."""

@@ -1,0 +1,1 @@
+"""Drafting repositories for language models."""

@@ -1,0 +1,76 @@
+"""A model for Triton's vLLM backend."""
+
+import json
+
+from repotool.authoring.drafting import Draft
+from repotool.authoring.llm.wishes import Wishes, locate_tokenizer, location_notes, needs_quantizing, require_possible
+from repotool.config import ModelConfig, model_config_pb2, render_config
+from repotool.errors import RepotoolError
+from repotool.llm import vllm
+from repotool.llm.checkpoint import Checkpoint
+from repotool.llm.precision import Precision
+from repotool.llm.vllm_arguments import ARGUMENTS, CHECKED_RELEASE, REMOVED
+from repotool.spelling import did_you_mean
+
+# vLLM refuses to start unless its cache holds one sequence of this length, and many models allow 128,000 tokens.
+_DEFAULT_LENGTH = 8192
+_CACHE_TYPES = {Precision.FP8: "fp8", Precision.INT8: "int8_per_token_head", Precision.INT4: "int4_per_token_head"}
+
+
+def draft_vllm(checkpoint: Checkpoint, name: str, wishes: Wishes) -> Draft:
+    require_possible(checkpoint, wishes)
+    if unknown := sorted(set(wishes.settings) - ARGUMENTS - REMOVED):
+        raise RepotoolError(
+            f"vLLM {CHECKED_RELEASE} has no engine argument '{unknown[0]}'.", did_you_mean(unknown[0], ARGUMENTS)
+        )
+    own_length = checkpoint.architecture.max_length
+    wanted = {
+        "model": checkpoint.location,
+        "tokenizer": wishes.tokenizer and locate_tokenizer(wishes.tokenizer),
+        **_precision_arguments(checkpoint, wishes),
+        "max_model_len": wishes.max_length or (own_length and min(own_length, _DEFAULT_LENGTH)),
+        "max_num_seqs": wishes.max_sequences,
+        "tensor_parallel_size": wishes.tensor_parallel,
+        "gpu_memory_utilization": 0.9,
+    }
+    arguments = {key: value for key, value in wanted.items() if value} | wishes.typed_settings()
+    notes = list(location_notes(checkpoint))
+    if own_length and arguments.get("max_model_len") == _DEFAULT_LENGTH < own_length:
+        notes.append(f"Sequences are limited to {_DEFAULT_LENGTH} tokens; --max-length allows up to {own_length}.")
+    if "auto_map" in checkpoint.config and "trust_remote_code" not in arguments:
+        notes.append("The model brings its own code. If vLLM needs it, read it and add --set trust_remote_code=true.")
+    if arguments.get("quantization") == "fp8":
+        notes.append('"fp8" works on old and new releases of vLLM; new ones would rather have "fp8_per_tensor".')
+    text = json.dumps(arguments, indent=2, ensure_ascii=False) + "\n"
+    return Draft(name, _config_text(name), {vllm.ENGINE_FILE: text}, tuple(notes))
+
+
+def _precision_arguments(checkpoint: Checkpoint, wishes: Wishes) -> dict[str, object]:
+    precision, cache = wishes.precision, wishes.cache_precision
+    quantizes = needs_quantizing(checkpoint, precision)
+    if quantizes and precision is not Precision.FP8:
+        raise RepotoolError(
+            f"vLLM takes {precision} weights only from a checkpoint that is already quantized, and "
+            f"{checkpoint.location} is not.",
+            "Give such a checkpoint (llm-compressor makes them), or --precision fp8, which vLLM applies as it loads.",
+        )
+    if cache in (Precision.FP32, Precision.FP4):
+        raise RepotoolError(f"--kv-precision {cache} is not one of vLLM's.", "Give fp16, bf16, fp8, int8 or int4.")
+    return {
+        "dtype": precision and precision.torch_name,
+        "quantization": "fp8" if quantizes else None,
+        "kv_cache_dtype": cache and (cache.torch_name or _CACHE_TYPES[cache]),
+    }
+
+
+def _config_text(name: str) -> str:
+    config = ModelConfig(name=name, backend=vllm.BACKEND)
+    config.model_transaction_policy.decoupled = True
+    config.instance_group.add(count=1, kind=model_config_pb2.ModelInstanceGroup.KIND_MODEL)
+    comments = {
+        (): f"The engine's arguments are in 1/{vllm.ENGINE_FILE}. The backend adds the inputs and outputs.",
+        ("max_batch_size",): "vLLM batches continuously by itself, so Triton must not.",
+        ("model_transaction_policy",): "Lets a request be answered token by token.",
+        ("instance_group",): "vLLM chooses its own GPUs.",
+    }
+    return render_config(config, comments)

@@ -1,0 +1,48 @@
+"""What Triton's vLLM backend adds to a config."""
+
+from repotool.config import ModelConfig, copy_config
+
+BACKEND = "vllm"
+ENGINE_FILE = "model.json"
+ADAPTERS_FILE = "multi_lora.json"
+
+# Each tensor's type and its one dimension. Every input but the first is optional.
+INPUTS = {
+    "text_input": ("TYPE_STRING", 1),
+    "image": ("TYPE_STRING", -1),
+    "stream": ("TYPE_BOOL", 1),
+    "sampling_parameters": ("TYPE_STRING", 1),
+    "exclude_input_in_output": ("TYPE_BOOL", 1),
+    "return_finish_reason": ("TYPE_BOOL", 1),
+    "return_cumulative_logprob": ("TYPE_BOOL", 1),
+    "return_logprobs": ("TYPE_BOOL", 1),
+    "return_num_input_tokens": ("TYPE_BOOL", 1),
+    "return_num_output_tokens": ("TYPE_BOOL", 1),
+    "embedding_request": ("TYPE_STRING", 1),
+}
+OUTPUTS = {
+    "text_output": ("TYPE_STRING", -1),
+    "finish_reason": ("TYPE_STRING", -1),
+    "cumulative_logprob": ("TYPE_FP32", -1),
+    "logprobs": ("TYPE_STRING", -1),
+    "num_input_tokens": ("TYPE_UINT32", 1),
+    "num_output_tokens": ("TYPE_UINT32", -1),
+}
+
+
+def completed(config: ModelConfig) -> ModelConfig:
+    """A copy in decoupled mode, with each of the backend's tensors that the config doesn't name."""
+    config = copy_config(config)
+    config.model_transaction_policy.decoupled = True
+    for entries, tensors in ((config.input, INPUTS), (config.output, OUTPUTS)):
+        written = {entry.name for entry in entries}
+        for name, (data_type, size) in tensors.items():
+            if name not in written:
+                entry = entries.add(name=name, data_type=data_type, dims=[size])
+                if tensors is INPUTS and name != "text_input":
+                    entry.optional = True
+    return config
+
+
+def wants_adapters(arguments: dict[str, object]) -> bool:
+    return str(arguments.get("enable_lora")).lower() == "true"

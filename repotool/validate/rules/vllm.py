@@ -1,0 +1,150 @@
+"""Triton's vLLM backend: its config, and the engine arguments of model.json."""
+
+import json
+import re
+from pathlib import Path
+
+from repotool.config.schema import parameter
+from repotool.llm import vllm
+from repotool.llm import vllm_arguments as known
+from repotool.llm.engine_file import EngineFile
+from repotool.llm.tenancy import device_lists
+from repotool.spelling import did_you_mean, near_miss
+from repotool.validate.folders import exists
+from repotool.validate.model import Model
+from repotool.validate.rule import Findings, setting
+from repotool.validate.rules.backend import IGNORED_PARAMETER
+from repotool.validate.rules.language_models import (
+    CONTINUOUS_BATCHING_OFF,
+    DOUBTFUL_ENGINE_ARGUMENT,
+    ENGINE_CONFLICT,
+    INVALID_ENGINE_ARGUMENT,
+    INVALID_ENGINE_FILE,
+    UNKNOWN_ENGINE_ARGUMENT,
+    check_checkpoint,
+    check_path,
+    gpu_groups,
+    read_arguments,
+)
+
+_PARAMETERS = ("REPORT_CUSTOM_METRICS", "ENABLE_VLLM_HEALTH_CHECK", "GPU_DEVICE_IDS")
+_POSITIVE = ("max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size", "pipeline_parallel_size", "block_size")
+_OPEN_CHOICES = {"kv_cache_dtype": known.CACHE_DTYPES, "quantization": known.QUANTIZATIONS}
+
+
+def check_vllm(model: Model, path: Path | None) -> Findings:
+    """`path` is a version's model.json, where it has one."""
+    yield from _check_config(model)
+    if path is None:
+        return
+    file, faults = read_arguments(model, path)
+    yield from faults
+    if file is None:
+        return
+    for key, value in file.values.items():
+        yield from _check_value(model, file, key, value) if key in known.ARGUMENTS else _unknown(model, file, key)
+    yield from check_checkpoint(model, file, "max_model_len")
+    yield from _check_limits(model, file)
+    yield from _check_gpus(model, file)
+    if vllm.wants_adapters(file.values):
+        yield from _check_adapters(model, file)
+
+
+def _check_config(model: Model) -> Findings:
+    config = model.written
+    if config.max_batch_size > 0:
+        message = "vLLM batches by itself, and its backend refuses a max_batch_size above 0."
+        mend = "Write max_batch_size: 0. The engine's own limit is max_num_seqs, in model.json."
+        yield ENGINE_CONFLICT.at(model, ("max_batch_size",), message, mend, fix=setting(("max_batch_size",), None))
+    is_said = config.HasField("model_transaction_policy") or not model.options.auto_complete
+    if is_said and not config.model_transaction_policy.decoupled:
+        where = ("model_transaction_policy", "decoupled")
+        message = "The vLLM backend runs only in decoupled mode."
+        yield ENGINE_CONFLICT.at(model, where, message, "Write decoupled: true.", fix=setting(where, True))
+    for key in sorted(set(config.parameters) - set(_PARAMETERS)):
+        meant = near_miss(key, _PARAMETERS, 0.85)
+        if meant or key in known.ARGUMENTS:
+            mend = f"Did you mean '{meant}'?" if meant else "It is an engine argument: move it to model.json."
+            yield IGNORED_PARAMETER.at(model, ("parameters", key, "key"), f"The vllm backend ignores '{key}'.", mend)
+
+
+def _unknown(model: Model, file: EngineFile, key: str) -> Findings:
+    message = f"vLLM {known.CHECKED_RELEASE} has no engine argument '{key}'."
+    if key in known.REMOVED:
+        mend = "Older releases took it. Remove it, unless your Triton image has one of those."
+        yield DOUBTFUL_ENGINE_ARGUMENT.at(model, file.place(key), message, mend)
+        return
+    meant = known.SYNONYMS.get(key) or near_miss(key.lstrip("-").replace("-", "_"), known.ARGUMENTS, 0.75)
+    mend = f"Did you mean '{meant}'?" if meant else "Remove it."
+    mend = "It is a sampling parameter: clients send it with each request." if key in known.SAMPLING else mend
+    yield UNKNOWN_ENGINE_ARGUMENT.at(model, file.place(key), message, mend)
+
+
+def _check_value(model: Model, file: EngineFile, key: str, value: object) -> Findings:
+    if value is None:
+        return
+    place, message, text = file.place(key), f"{key} is {json.dumps(value)[:80]}.", str(value).lower()
+    if expected := _expected(key, value):
+        yield INVALID_ENGINE_ARGUMENT.at(model, place, message, expected)
+    elif key in known.FLAGS and value == "false":
+        mend = "Write false without quotes: where vLLM doesn't convert it, any text counts as true."
+        yield DOUBTFUL_ENGINE_ARGUMENT.at(model, place, message, mend)
+    elif key in _OPEN_CHOICES and text not in _OPEN_CHOICES[key]:
+        message += f" vLLM {known.CHECKED_RELEASE} has no such value, unless a plug-in adds it."
+        yield DOUBTFUL_ENGINE_ARGUMENT.at(model, place, message, did_you_mean(text, _OPEN_CHOICES[key]))
+
+
+def _expected(key: str, value: object) -> str | None:
+    """What to write instead. vLLM converts numbers and truth values that are written as text."""
+    text = str(value).lower()
+    if key in known.FLAGS and text not in ("true", "false", "0", "1"):
+        return "Write true or false."
+    if key in _POSITIVE and not known.parse_length(value):
+        return "Write a whole number above 0."
+    if key == "max_model_len" and not (known.parse_length(value) or value == -1):
+        return "Write a number of tokens, or -1 for the most that fit."
+    if key in known.WHOLE_NUMBERS and not re.fullmatch(r"-?\d+(\.0)?", text):
+        return "Write a whole number."
+    if key == "gpu_memory_utilization" and not (re.fullmatch(r"\d*\.?\d+", text) and 0 < float(text) <= 1):
+        return "Write a share of the GPU's memory, above 0 and at most 1, such as 0.9."
+    if key == "dtype" and text not in known.DTYPES:
+        return f"Write one of {', '.join(sorted(known.DTYPES))}. FP8 and INT8 go under quantization."
+    return None
+
+
+def _check_limits(model: Model, file: EngineFile) -> Findings:
+    sequences, tokens, length = map(file.count, ("max_num_seqs", "max_num_batched_tokens", "max_model_len"))
+    if sequences == 1:
+        message = "max_num_seqs is 1, so each request waits for the last token of the one before."
+        yield CONTINUOUS_BATCHING_OFF.at(model, file.place("max_num_seqs"), message, "Raise it, or remove it.")
+    whole_prompts = length if file.values.get("enable_chunked_prefill") is False else None
+    for key, least in (("max_num_seqs", sequences), ("max_model_len", whole_prompts)):
+        if tokens and least and tokens < least:
+            message = f"max_num_batched_tokens is {tokens}, below {key}, {least}."
+            mend = f"Write at least {least}{', or turn on enable_chunked_prefill' * (key == 'max_model_len')}."
+            yield INVALID_ENGINE_ARGUMENT.at(model, file.place("max_num_batched_tokens"), message, mend)
+
+
+def _check_gpus(model: Model, file: EngineFile) -> Findings:
+    span = (file.count("tensor_parallel_size") or 1) * (file.count("pipeline_parallel_size") or 1)
+    for where in gpu_groups(model) if span > 1 else ():
+        message = f"model.json spreads the model over {span} GPUs, and the backend refuses that for KIND_GPU."
+        yield ENGINE_CONFLICT.at(model, where, message, "Write instance_group [ { count: 1, kind: KIND_MODEL } ].")
+    if text := parameter(model.config, "GPU_DEVICE_IDS"):
+        (gpus, *more), where = device_lists(text) or [[]], ("parameters", "GPU_DEVICE_IDS", "value")
+        if more or not gpus or len(set(gpus)) < len(gpus) or span not in (1, len(gpus)):
+            mend = f'List {span} different GPU(s), such as "{",".join(map(str, range(min(span, 8))))}".'
+            yield ENGINE_CONFLICT.at(model, where, f"GPU_DEVICE_IDS is '{text}'.", mend)
+
+
+def _check_adapters(model: Model, file: EngineFile) -> Findings:
+    path = file.path.with_name(vllm.ADAPTERS_FILE)
+    if not exists(path):
+        message = f"enable_lora is on, and there is no {vllm.ADAPTERS_FILE} beside model.json."
+        yield INVALID_ENGINE_FILE.at(model, file.place("enable_lora"), message, 'Write one: {"NAME": "/path"}.')
+        return
+    adapters, faults = read_arguments(model, path)
+    yield from faults
+    for name, location in adapters.values.items() if adapters else ():
+        assert adapters is not None
+        yield from check_path(model, adapters.place(name), str(location), "adapter")
