@@ -1,6 +1,5 @@
 """One analysis from start to end: set up a target and a study, search, and gather the result."""
 
-import difflib
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from analyzer.findings import explain
 from analyzer.question import Question
-from analyzer.result import FORMAT_VERSION, Best, ConfigChange, Outcome, Result, Setup, Trial
+from analyzer.result import FORMAT_VERSION, Best, ConfigChange, Outcome, Result, Setup, Trial, unified_diff
 from analyzer.search.bench import Bench, rate_of
 from analyzer.search.budget import Budget
 from analyzer.search.routes import route_of
@@ -190,6 +189,4 @@ def _best(winner: Winner, experiment: Experiment, bench: Bench) -> Best:
 
 def _change(model: Model, config: ModelConfig) -> ConfigChange:
     text = rewrite_config(model.text, config)
-    names = f"a/{model.name}/config.pbtxt", f"b/{model.name}/config.pbtxt"
-    lines = difflib.unified_diff(model.text.splitlines(), text.splitlines(), *names, lineterm="", n=2)
-    return ConfigChange(text, "".join(f"{line}\n" for line in lines))
+    return ConfigChange(text, unified_diff(model.text, text, f"{model.name}/config.pbtxt"))

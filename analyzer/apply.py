@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from analyzer.result import Best
+from analyzer.result import Best, ConfigChange, unified_diff
 from analyzer.search.setting import asks_for_gpu
 from repotool.config import encode_config_text, parse_config, read_config_text, rewrite_config
 from repotool.errors import RepotoolError
@@ -36,6 +36,17 @@ def apply_best(best: Best, models: Sequence[Model]) -> list[Path]:
                 group.kind, group.gpus[:] = own.kind, own.gpus
         if wanted != model.written:
             texts[path] = rewrite_config(model.text, wanted)
+        texts |= _engine_files(change, model) if change.diff else {}
     for path, text in texts.items():
         write_atomically(path, encode_config_text(text))
     return list(texts)
+
+
+def _engine_files(change: ConfigChange, model: Model) -> dict[Path, str]:
+    for place, text in change.files.items():
+        path = model.folder / place
+        if unified_diff(path.read_text("utf-8"), text, f"{model.name}/{place}") != change.diff:
+            raise RepotoolError(
+                f"{path} was edited during the analysis, so nothing was applied.", "Merge best/ by hand."
+            )
+    return {model.folder / place: text for place, text in change.files.items()}

@@ -1,5 +1,6 @@
 """The saved result of an analysis, which every report renders. Whatever was not measured is None."""
 
+import difflib
 import json
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -7,15 +8,17 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from analyzer.llm.limits import EngineLimits
 from analyzer.question import Question
-from analyzer.search.setting import Setting
+from analyzer.search.setting import Setting, describe
 from perf.hardware import Hardware
-from perf.measurement import Measurement
+from perf.measurement import Measurement, StreamFigures
 from repotool.errors import RepotoolError
 from repotool.files import write_atomically
 
 FORMAT_VERSION = 1
 RESULT_FILE = "result.json"
+RESULTS_FOLDER = "repotool-results"
 
 
 class Origin(StrEnum):
@@ -51,6 +54,12 @@ class Trial:
     gpu_memory_mib: float | None = None
     failure: str | None = None  # Why it could not be measured.
     excluded: str | None = None  # Why it may not win.
+    limits: EngineLimits | None = None  # A language model has these in place of `settings`.
+    stream: StreamFigures | None = None
+
+    @property
+    def label(self) -> str:
+        return str(self.limits or describe(self.settings))
 
     @property
     def score(self) -> float:
@@ -68,6 +77,12 @@ class Trial:
 class ConfigChange:
     text: str
     diff: str  # Against the user's; empty where theirs is the best.
+    files: dict[str, str] = field(default_factory=dict)  # An engine's arguments, by their place in the model's folder.
+
+
+def unified_diff(before: str, after: str, path: str) -> str:
+    lines = difflib.unified_diff(before.splitlines(), after.splitlines(), f"a/{path}", f"b/{path}", lineterm="", n=2)
+    return "".join(f"{line}\n" for line in lines)
 
 
 @dataclass(frozen=True)
@@ -81,6 +96,11 @@ class Best:
     run: Measurement  # The one that the figures above come from.
     curve: list[Measurement]  # Every run of this config, by rising rate.
     configs: dict[str, ConfigChange]
+    limits: EngineLimits | None = None
+
+    @property
+    def label(self) -> str:
+        return str(self.limits or describe(self.settings))
 
 
 @dataclass(frozen=True)
@@ -111,6 +131,10 @@ class Result:
     findings: list[str]
     trials: list[Trial]
     variants: list["Result"] = field(default_factory=list)
+
+    @property
+    def is_of_streams(self) -> bool:
+        return any(trial.limits for trial in self.trials)
 
     def trial_from(self, origin: Origin) -> Trial | None:
         return next((trial for trial in self.trials if trial.origin is origin), None)

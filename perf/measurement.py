@@ -50,6 +50,20 @@ class GeneratorLoad:
 
 
 @dataclass(frozen=True)
+class StreamFigures:
+    """Of a language model's answers. Each latency has one sample for a request."""
+
+    ttft: Latencies  # From when the request was due to its first token.
+    itl: Latencies  # The mean time for each token after the first chunk.
+    longest_gap: Latencies  # Between two chunks.
+    output_tokens_per_s: float | None
+    mean_prompt_tokens: float | None
+    mean_output_tokens: float | None
+    goodput_rps: float | None  # Requests that each met every limit. None without limits.
+    tokens_counted_by: str | None
+
+
+@dataclass(frozen=True)
 class Measurement(Latencies):
     offered_rps: float | None  # None in a closed loop.
     concurrency: int | None  # None in an open loop.
@@ -63,5 +77,6 @@ class Measurement(Latencies):
     by_model: dict[str, Latencies]
     server: dict[str, ServerSide] = field(default_factory=dict)
     gpu: GpuUse | None = None
+    stream: StreamFigures | None = None
     machine_cpu_share: float | None = None  # Of all the cores of the measuring machine.
     inconclusive: list[str] = field(default_factory=list)  # Why some of these figures should not be relied on.

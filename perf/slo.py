@@ -10,20 +10,31 @@ from repotool.errors import RepotoolError
 from repotool.units import parse_duration
 
 
+class Metric(StrEnum):
+    LATENCY = "latency"
+    TTFT = "ttft"
+    ITL = "itl"
+
+
 @dataclass(frozen=True)
 class Objective:
     model: str
     percentile: str
     limit_ms: float
+    metric: Metric = Metric.LATENCY
 
     def latency_in(self, measurement: Measurement) -> float | None:
         return self.latencies_in(measurement).latency_ms[self.percentile]
 
     def latencies_in(self, measurement: Measurement) -> Latencies:
-        return measurement.by_model[self.model]
+        if self.metric is Metric.LATENCY:
+            return measurement.by_model[self.model]
+        assert measurement.stream is not None
+        return measurement.stream.ttft if self.metric is Metric.TTFT else measurement.stream.itl
 
     def __str__(self) -> str:
-        return f"{self.percentile} \N{LESS-THAN OR EQUAL TO} {self.limit_ms:g} ms"
+        metric = "" if self.metric is Metric.LATENCY else f"{self.metric.upper()} "
+        return f"{metric}{self.percentile} \N{LESS-THAN OR EQUAL TO} {self.limit_ms:g} ms"
 
 
 class Verdict(StrEnum):
@@ -33,10 +44,14 @@ class Verdict(StrEnum):
 
 
 def parse_objectives(options: Mapping[str, Sequence[str]], models: Sequence[str]) -> list[Objective]:
-    """`options` gives each percentile's limits: `50ms` for every model, or `NAME=50ms` for one."""
+    """`options` gives each percentile's limits: `50ms` for every model, or `NAME=50ms` for one.
+
+    Its keys are the ends of the flags: `p95` for the whole request, and `ttft-p95` or `itl-p95` for tokens.
+    """
     objectives = []
-    for percentile, texts in options.items():
-        flag = f"--slo-{percentile}"
+    for key, texts in options.items():
+        flag = f"--slo-{key}"
+        metric, _, percentile = key.rpartition("-")
         limits: dict[str, float] = {}
         for name, _, duration in sorted(text.rpartition("=") for text in texts):  # General limits sort first.
             if name and name not in models:
@@ -47,7 +62,9 @@ def parse_objectives(options: Mapping[str, Sequence[str]], models: Sequence[str]
             if not seconds:
                 raise RepotoolError(f"{flag} is zero, which nothing can meet.", "Give a limit such as 50ms.")
             limits |= dict.fromkeys([name] if name else models, round(seconds * 1e3, 6))
-        objectives += [Objective(model, percentile, limit) for model, limit in limits.items()]
+        objectives += [
+            Objective(model, percentile, limit, Metric(metric or "latency")) for model, limit in limits.items()
+        ]
     return objectives
 
 

@@ -14,14 +14,17 @@ _NOTABLE_LAG_SHARE = 0.3
 _ERROR_KINDS_KEPT = 5
 
 
+def usable_warmup(records: Records, warmup: float) -> float:
+    """None of the run is dropped where nothing else would be left, as when it was abandoned early."""
+    return 0.0 if float(records.due[-1]) < (2 * warmup if records.abandoned else warmup) else warmup
+
+
 def summarize(records: Records, plan: Plan, warmup: float, models: Sequence[str], processes: int) -> Measurement:
     closed = plan.arrivals is None
     end = float(records.due[-1]) if records.abandoned else plan.duration
-    if end < 2 * warmup and records.abandoned:
-        warmup = 0.0  # Nothing else would be left to show why the run was abandoned.
     timed = (records.due >= warmup) & ~records.failed
     due, milliseconds = records.due[timed], (records.finished - records.due)[timed] * 1e3
-    overall = _latencies(milliseconds)
+    overall = latencies_of(milliseconds)
     growing = is_growing(due, milliseconds / 1e3)
     generator = _generator_load(records, overall, processes)
     return Measurement(
@@ -35,12 +38,12 @@ def summarize(records: Records, plan: Plan, warmup: float, models: Sequence[str]
         error_messages=dict(records.errors.most_common(_ERROR_KINDS_KEPT)),
         overloaded=records.abandoned or (growing and not closed),
         generator=generator,
-        by_model={name: _latencies(milliseconds[records.model[timed] == index]) for index, name in enumerate(models)},
+        by_model={name: latencies_of(milliseconds[records.model[timed] == index]) for index, name in enumerate(models)},
         inconclusive=_doubts(overall.samples, growing, generator),
     )
 
 
-def _latencies(milliseconds: Times) -> Latencies:
+def latencies_of(milliseconds: Times) -> Latencies:
     if not len(milliseconds):
         return Latencies(
             0, dict.fromkeys([*QUANTILES, "mean", "max"]), dict.fromkeys(QUANTILES), dict.fromkeys(QUANTILES)

@@ -16,13 +16,15 @@ from analyzer.analysis import Experiment, run_analysis
 from analyzer.apply import apply_best, require_same_device
 from analyzer.commands.analyze_options import Options
 from analyzer.commands.progress import showing_progress
+from analyzer.llm import analysis as language
 from analyzer.reports.folder import BEST_FOLDER, REPORT_FILE, write_folder
 from analyzer.reports.terminal import render_terminal
-from analyzer.result import Outcome, Result
+from analyzer.result import RESULTS_FOLDER, Outcome, Result
 from analyzer.search.budget import DEFAULT_BUDGET_S, Budget
 from analyzer.subject import Subject, open_subject
 from analyzer.targets.choice import Device, parse_target
 from perf.commands import options
+from perf.commands.prompt_options import refuse_flags
 from perf.endpoint import Tls
 from repotool.cloud import local_repository, refuse_url
 from repotool.console import show, stderr, stdout
@@ -33,7 +35,6 @@ _STATUS = {
     Outcome.NOT_MET: ExitStatus.FAILED,
     Outcome.UNCONFIRMED: ExitStatus.INCONCLUSIVE,
 }
-_RESULTS_FOLDER = "repotool-results"
 
 
 class Search(StrEnum):
@@ -49,6 +50,10 @@ def analyze(
     slo_p50: options.SloP50 = None,
     slo_p95: options.SloP95 = None,
     slo_p99: options.SloP99 = None,
+    slo_ttft_p95: options.SloTtftP95 = None,
+    slo_ttft_p99: options.SloTtftP99 = None,
+    slo_itl_p95: options.SloItlP95 = None,
+    slo_itl_p99: options.SloItlP99 = None,
     rate: Annotated[float | None, Option(help="Find the cheapest config that carries these requests/s.")] = None,
     max_gpu_memory: Annotated[str | None, Option(metavar="SIZE", help="Rule out configs that use more.")] = None,
     share: Annotated[list[str] | None, Option(metavar="NAME=WEIGHT", help="A model's share of the traffic.")] = None,
@@ -63,8 +68,18 @@ def analyze(
     preferred_sizes: Annotated[
         list[str] | None, Option(metavar="4,8|none", help="Try this list of preferred sizes. Repeat it for others.")
     ] = None,
+    prompt_tokens: options.PromptTokens = None,
+    output_tokens: options.OutputTokens = None,
+    tokenizer: options.TokenizerOption = None,
+    extra: options.Extra = None,
+    max_sequences: Annotated[str | None, Option(metavar="16,64", help="Try these limits on its sequences.")] = None,
+    max_batched_tokens: Annotated[
+        str | None, Option(metavar="512,2048", help="Try these limits on the tokens in one of its steps.")
+    ] = None,
     search: Annotated[Search, Option(help="Exhaustive measures the whole grid.")] = Search.GUIDED,
-    budget: Annotated[str | None, Option(metavar="DURATION", help="[default: 2min; none if exhaustive]")] = None,
+    budget: Annotated[
+        str | None, Option(metavar="DURATION", help="[default: 2min; for tokens 10min; none if exhaustive]")
+    ] = None,
     target: Annotated[str, Option(metavar="embedded|triton|URL", help="The server to measure.")] = "embedded",
     protocol: options.ProtocolOption = None,
     device: Annotated[Device, Option(help="cpu runs a KIND_GPU repository without a GPU.")] = Device.AUTO,
@@ -75,13 +90,14 @@ def analyze(
     metrics_url: options.MetricsUrl = None,
     storage: Annotated[str | None, Option(metavar="URL", help="A PostgreSQL database, to share the study.")] = None,
     seed: options.Seed = 0,
-    out: Annotated[Path | None, Option(help=f"For the results. [default: {_RESULTS_FOLDER}/MODEL]")] = None,
+    out: Annotated[Path | None, Option(help=f"For the results. [default: {RESULTS_FOLDER}/MODEL]")] = None,
     apply: Annotated[bool, Option("--apply", help="Write the winner into your config, keeping comments.")] = False,
     force: Annotated[bool, Option("--force", help="Use figures from --device cpu for a GPU config.")] = False,
 ) -> None:
     """Find the config that holds the highest rate of independent arrivals within an SLO.
 
     With no SLO, it finds the highest throughput. An interrupted run resumes when the command is repeated.
+    For a language model, give --slo-ttft-p95 and --slo-itl-p95; the engine's limits are what is tuned.
     """
     started = time.monotonic() - (time.time() - psutil.Process().create_time())  # The budget covers our own start.
     choice = parse_target(
@@ -100,6 +116,16 @@ def analyze(
         "preferred_sizes": preferred_sizes,
         "shapes": shape,
         "input_data": input_data,
+        "slo_ttft_p95": slo_ttft_p95,
+        "slo_ttft_p99": slo_ttft_p99,
+        "slo_itl_p95": slo_itl_p95,
+        "slo_itl_p99": slo_itl_p99,
+        "prompt_tokens": prompt_tokens,
+        "output_tokens": output_tokens,
+        "tokenizer": tokenizer,
+        "extra": extra,
+        "max_sequences": max_sequences,
+        "max_batched_tokens": max_batched_tokens,
     }
     if apply:
         refuse_url(source, "--apply")
@@ -109,16 +135,23 @@ def analyze(
     ):
         subjects = _open_subjects(path, model or [], variant or [], Path(scratch))
         _check_use(subjects, choice.on_cpu and not force, apply, rate)
-        chosen = Options.read(flags, subjects[0].entries[0].folder.parent)
+        of_tokens = _is_of_tokens(subjects, {"--storage": storage, "--batch-size": batch_size > 1})
+        chosen = Options.read(flags, subjects[0].entries[0].folder.parent, of_tokens)
         out = _choose_out(out, path, subjects[0])
         seconds, exhaustive = chosen.budget_seconds(), search is Search.EXHAUSTIVE
-        whole = Budget(seconds or DEFAULT_BUDGET_S, limited=bool(seconds) or not exhaustive, started=started)
+        default_seconds = language.DEFAULT_BUDGET_S if of_tokens else DEFAULT_BUDGET_S
+        whole = Budget(seconds or default_seconds, limited=bool(seconds) or not exhaustive, started=started)
         results: list[Result] = []
         with showing_progress(whole) as observer:
             for subject in subjects:
                 question = chosen.question([entry.name for entry in subject.entries], share or [], rate)
-                inputs = chosen.inputs(subject.entries, batch_size, seed)
                 part = whole.part(len(subjects) - len(results), is_first=not results)
+                if of_tokens:
+                    asked = chosen.prompts(seed), chosen.limit_choices()
+                    of_language = language.LanguageExperiment(subject, question, choice, *asked, part, out)
+                    results.append(language.run_language_analysis(of_language, observer))
+                    continue
+                inputs = chosen.inputs(subject.entries, batch_size, seed)
                 experiment = Experiment(
                     subject, question, choice, inputs, chosen.narrowing(), exhaustive, part, out, storage, seed
                 )
@@ -129,7 +162,8 @@ def analyze(
     for subject, each in zip(subjects, results, strict=True) if apply else ():
         _apply(subject, each)
     if result.best:
-        stdout.print(f"Best config: {out / BEST_FOLDER / 'config.pbtxt'}")
+        files = (Path(place).name for place in result.best.configs[next(iter(result.question.shares))].files)
+        stdout.print(f"Best config: {out / BEST_FOLDER / next(files, 'config.pbtxt')}")
     stdout.print(f"Report: {(out / REPORT_FILE).resolve()}")
     raise typer.Exit(_STATUS[result.outcome])
 
@@ -144,6 +178,16 @@ def _open_subjects(path: Path, names: Sequence[str], variants: Sequence[str], sc
     for note in (note for subject in subjects for note in subject.notes):
         stderr.print(f"note: {note}")
     return subjects
+
+
+def _is_of_tokens(subjects: Sequence[Subject], tensor_flags: dict[str, object]) -> bool:
+    kinds = [language.is_language_model(entry) for subject in subjects for entry in subject.entries]
+    if not any(kinds):
+        return False
+    if not all(kinds) or len(subjects[0].entries) > 1:
+        raise RepotoolError("A language model is analysed alone, or beside its own variants.", "Name one --model.")
+    refuse_flags(tensor_flags, "this is a language model")
+    return True
 
 
 def _check_use(subjects: Sequence[Subject], on_other_device: bool, apply: bool, rate: float | None) -> None:
@@ -163,7 +207,7 @@ def _choose_out(out: Path | None, path: Path, subject: Subject) -> Path:
     folder = subject.entries[0].folder.resolve()
     inside = next((each for each in (path.resolve(), folder) if Path.cwd().is_relative_to(each)), None)
     base = folder.parent.parent if inside and not subject.from_file else Path()
-    return out or base / _RESULTS_FOLDER / "+".join(entry.name for entry in subject.entries)
+    return out or base / RESULTS_FOLDER / "+".join(entry.name for entry in subject.entries)
 
 
 def _apply(subject: Subject, result: Result) -> None:

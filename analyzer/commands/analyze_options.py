@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from analyzer.llm.limits import LimitChoices
 from analyzer.question import Question
 from analyzer.search.space import Narrowing
+from perf.commands.prompt_options import parse_prompt_choice, refuse_flags
 from perf.slo import parse_objectives
+from perf.streams.prompts import PromptChoice
 from perf.workload import InputChoice
 from repotool.errors import RepotoolError
 from repotool.repository import Model
@@ -22,7 +25,19 @@ SETTINGS_KEYS = {
     "queue_delays": list[str],
     "preferred_sizes": list[list[int]],
     "shapes": list[str],
+    **dict.fromkeys(["slo_ttft_p95", "slo_ttft_p99", "slo_itl_p95", "slo_itl_p99"], str),
+    **dict.fromkeys(["prompt_tokens", "output_tokens", "tokenizer", "extra"], str),
+    **dict.fromkeys(["max_sequences", "max_batched_tokens"], list[int]),
 }
+_TOKEN_LIMITS = ("ttft-p95", "ttft-p99", "itl-p95", "itl-p99")
+_PROMPT_KEYS = ("prompt_tokens", "output_tokens", "tokenizer", "extra")
+_ONLY_FOR_TENSORS = ("instances", "threads", "max_batch_sizes", "queue_delays", "preferred_sizes", "shapes")
+_ONLY_FOR_TOKENS = (
+    *(f"slo_{limit.replace('-', '_')}" for limit in _TOKEN_LIMITS),
+    *_PROMPT_KEYS,
+    "max_sequences",
+    "max_batched_tokens",
+)
 
 
 @dataclass(frozen=True)
@@ -34,8 +49,13 @@ class Options:
     root: Path
 
     @classmethod
-    def read(cls, flags: Mapping[str, Any], root: Path) -> "Options":
-        return cls(flags, read_table(root, "analyze", SETTINGS_KEYS), root)
+    def read(cls, flags: Mapping[str, Any], root: Path, of_tokens: bool) -> "Options":
+        """One repotool.toml may serve both kinds of model, so what is for the other kind is refused only as a flag."""
+        foreign = _ONLY_FOR_TENSORS if of_tokens else _ONLY_FOR_TOKENS
+        typed = {"--shape" if key == "shapes" else f"--{key.replace('_', '-')}": flags[key] for key in foreign}
+        refuse_flags(typed, "a language model's engine batches by itself" if of_tokens else "this is no language model")
+        settings = read_table(root, "analyze", SETTINGS_KEYS)
+        return cls(flags, {key: value for key, value in settings.items() if key not in foreign}, root)
 
     def texts(self, key: str) -> list[str]:
         value = self.flags.get(key) or self.settings.get(key, [])
@@ -48,7 +68,7 @@ class Options:
         return seconds
 
     def question(self, names: Sequence[str], shares: Sequence[str], rate: float | None) -> Question:
-        limits = {percentile: self.texts(f"slo_{percentile}") for percentile in ("p50", "p95", "p99")}
+        limits = {key: self.texts(f"slo_{key.replace('-', '_')}") for key in ("p50", "p95", "p99", *_TOKEN_LIMITS)}
         objectives = parse_objectives(limits, names)
         if rate is not None and not 0 < rate < math.inf:
             raise RepotoolError(f"--rate {rate} is not a rate.", "Give the requests per second to carry, such as 500.")
@@ -90,6 +110,17 @@ class Options:
             choices[entry.name] = InputChoice(files.get(entry.name), own, rows, seed=seed)
         return choices
 
+    def prompts(self, seed: int) -> PromptChoice:
+        base = Path() if self.flags["input_data"] else self.root
+        path = next((base / text for text in self.texts("input_data")), None)
+        prompt, output, tokenizer, extra = (next(iter(self.texts(key)), None) for key in _PROMPT_KEYS)
+        # Real prompts from a flag take the place of the made-up ones of repotool.toml.
+        prompt = self.flags["prompt_tokens"] if self.flags["input_data"] else prompt
+        return parse_prompt_choice(path, prompt, output, tokenizer, extra, seed)
+
+    def limit_choices(self) -> LimitChoices:
+        return LimitChoices(self._numbers("max_sequences"), self._numbers("max_batched_tokens"))
+
     def _numbers(self, key: str) -> tuple[int, ...]:
         text = self.flags[key] or ",".join(map(str, self.settings.get(key, [])))
         return _counts(text, key) if text else ()
@@ -97,7 +128,7 @@ class Options:
 
 def _counts(text: str, key: str) -> tuple[int, ...]:
     parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and 0 < int(part) < 1 << 16 for part in parts):
+    if not all(part.isdecimal() and 0 < int(part) < 1 << (24 if key == "max_batched_tokens" else 16) for part in parts):
         flag = f"--{key.replace('_', '-')}"
         raise RepotoolError(f"{flag} {text!r} is not understood.", "Write positive whole numbers, such as 1,2,4.")
     return tuple(sorted({int(part) for part in parts}))

@@ -13,7 +13,6 @@ from analyzer.analysis import Observer
 from analyzer.reports.content import trial_state
 from analyzer.result import Trial
 from analyzer.search.budget import Budget
-from analyzer.search.setting import describe
 from perf.figures import figure
 from repotool.console import stderr
 
@@ -41,7 +40,10 @@ def showing_progress(budget: Budget) -> Iterator[Observer]:
 
     def on_trial(trial: Trial) -> None:
         figures = f"{figure(trial.max_rate_rps)}/s at p95 {figure(trial.p95_ms, 'ms')}"
-        stderr.print(f"[{clock()}] {describe(trial.settings)}: {trial_state(trial) or figures}")
+        if trial.stream:
+            first, later = (figure(each.latency_ms["p95"], "ms") for each in (trial.stream.ttft, trial.stream.itl))
+            figures = f"{figure(trial.max_rate_rps)}/s at TTFT p95 {first} and ITL p95 {later}"
+        stderr.print(f"[{clock()}] {trial.label}: {trial_state(trial) or figures}")
 
     # Twice a second, since drawing takes CPU from the server.
     with Live(

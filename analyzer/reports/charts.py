@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from analyzer.reports.content import trial_state
 from analyzer.result import Best, Origin, Result
 from analyzer.search.bench import rate_of
-from analyzer.search.setting import describe
 from perf.figures import figure
 from perf.measurement import Measurement
+from perf.slo import Metric, Objective
 
 WIDTH, HEIGHT = 560, 340
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, WIDTH - 20, 14, HEIGHT - 46
@@ -56,7 +56,7 @@ def trials_plot(result: Result) -> Plot:
     points = []
     for trial in result.trials:
         is_best = result.best is not None and trial.number == result.best.trial
-        label = f"Trial {trial.number}: {describe(trial.settings)} {trial_state(trial)}".rstrip()
+        label = f"Trial {trial.number}: {trial.label} {trial_state(trial)}".rstrip()
         for run in result.best.curve if result.best and is_best else trial.runs:
             style = "answer" if result.best and run == result.best.run else "best" if is_best else None
             points += _point(run, run.throughput_rps, "p95", style or styles.get(trial.origin, "other"), label)
@@ -71,6 +71,26 @@ def winner_plot(result: Result, best: Best) -> Plot:
         point for run, style in runs for point in _point(run, rate_of(run), name, style, f"{run.duration_s:.1f} s")
     ]
     return _plot(points, points, "offered (requests/s)", name, result)
+
+
+def token_plots(result: Result) -> dict[str, Plot]:
+    """By title: time to first token and inter-token latency against the offered rate, for every open-loop run."""
+    plots = {}
+    for metric, title in ((Metric.TTFT, "Time to first token"), (Metric.ITL, "Inter-token latency")):
+        name = next((each.percentile for each in result.question.objectives if each.metric is metric), "p95")
+        objective, points = Objective(result.model, name, math.inf, metric), []
+        for trial in result.trials:
+            is_best = result.best is not None and trial.number == result.best.trial
+            style = "best" if is_best else "own" if trial.origin is Origin.OWN else "other"
+            for run in trial.runs:
+                if run.offered_rps and (latency := objective.latency_in(run)) is not None:
+                    tooltip = (
+                        f"Trial {trial.number}: {trial.label}\n{figure(run.offered_rps)}/s, {figure(latency, 'ms')}"
+                    )
+                    is_answer = result.best is not None and run == result.best.run
+                    points.append(Point(run.offered_rps, latency, "answer" if is_answer else style, tooltip))
+        plots[f"{title} against the offered rate"] = _plot(points, [], "offered (requests/s)", name, result, metric)
+    return plots
 
 
 def batch_size_bars(best: Best) -> dict[str, list[tuple[str, float]]]:
@@ -103,8 +123,16 @@ def _ticks(largest: float) -> list[float]:
     return [index * step for index in range(math.ceil(largest / step) + 1)]
 
 
-def _plot(points: list[Point], line: list[Point], x_label: str, percentile: str, result: Result) -> Plot:
-    limits = [each.limit_ms for each in result.question.objectives if each.percentile == percentile]
+def _plot(
+    points: list[Point],
+    line: list[Point],
+    x_label: str,
+    percentile: str,
+    result: Result,
+    metric: Metric = Metric.LATENCY,
+) -> Plot:
+    objectives = result.question.objectives
+    limits = [each.limit_ms for each in objectives if (each.percentile, each.metric) == (percentile, metric)]
     limit = min(limits, default=0.0)
     latencies = [point.y for point in points] or [1.0]
     highest = min(max(latencies), _HEADROOM * max(limit, min(latencies))) if limit else max(latencies)
@@ -124,7 +152,7 @@ def _plot(points: list[Point], line: list[Point], x_label: str, percentile: str,
     drawing_order = ["other", "unbatched", "own", "best", "answer"]
     return Plot(
         x_label=x_label,
-        y_label=f"{percentile} latency (ms)",
+        y_label=f"{percentile} {metric if metric is Metric.LATENCY else metric.upper()} (ms)",
         x_ticks=[(x_of(tick), f"{tick:,g}") for tick in x_ticks],
         y_ticks=[(y_of(tick), f"{tick:,g}") for tick in y_ticks],
         points=[place(point) for point in sorted(points, key=lambda point: drawing_order.index(point.style))],

@@ -2,8 +2,8 @@
 
 from dataclasses import asdict
 
-from analyzer.reports.content import trial_state
-from analyzer.result import Result
+from analyzer.reports.content import token_figures, trial_state
+from analyzer.result import Result, Trial
 from repotool.spreadsheet import to_csv
 
 _FIGURES = (
@@ -25,14 +25,21 @@ def render_csv(result: Result) -> str:
                 "trial": trial.number,
                 "origin": trial.origin.value,
                 "best": each.best is not None and each.best.trial == trial.number,
-                "model": name,
-                **asdict(setting),
-                "preferred": " ".join(map(str, setting.preferred)),
+                **settings,
                 **{key: getattr(trial, key) for key in _FIGURES},
                 "state": trial_state(trial),
             }
             for each in (result, *result.variants)
             for trial in each.trials
-            for name, setting in trial.settings.items()
+            for settings in _settings(each.model, trial)
         ]
     )
+
+
+def _settings(analysed: str, trial: Trial) -> list[dict[str, object]]:
+    if trial.limits:
+        return [{"model": analysed, **asdict(trial.limits), **token_figures(trial)}]
+    return [
+        {"model": name, **asdict(setting), "preferred": " ".join(map(str, setting.preferred))}
+        for name, setting in trial.settings.items()
+    ]

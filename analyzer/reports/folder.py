@@ -11,6 +11,7 @@ from repotool.files import write_atomically
 
 REPORT_FILE = "report.html"
 BEST_FOLDER = "best"
+_BEST_FILES = ("config.pbtxt", "model.json", "model.yaml")
 
 
 def write_folder(result: Result, out: Path) -> None:
@@ -23,7 +24,7 @@ def write_folder(result: Result, out: Path) -> None:
 def _write_best(result: Result, folder: Path) -> None:
     """The first model's config is `config.pbtxt`; where there are several, each is also under its own name."""
     # An earlier run's winner must not pass for this one's.
-    for stale in [*folder.glob("config.pbtxt"), *folder.glob("*/config.pbtxt")]:
+    for stale in [path for name in _BEST_FILES for path in (*folder.glob(name), *folder.glob(f"*/{name}"))]:
         stale.unlink()
     changes = {
         name: change for each in (result, *result.variants) if each.best for name, change in each.best.configs.items()
@@ -33,3 +34,5 @@ def _write_best(result: Result, folder: Path) -> None:
         paths[folder / "config.pbtxt"] = next(iter(result.question.shares))
     for path, name in paths.items():
         write_atomically(path, encode_config_text(changes[name].text))
+        for place, text in changes[name].files.items():
+            write_atomically(path.with_name(Path(place).name), text)

@@ -32,3 +32,20 @@ TlsCert = Annotated[Path | None, Option(help="Use TLS, with this client certific
 TlsKey = Annotated[Path | None, Option(help="The key of --tls-cert.")]
 MetricsUrl = Annotated[str | None, Option(metavar="HOST:PORT", help="Read GPU figures from the server's metrics.")]
 Seed = Annotated[int, Option(min=0, help="Fixes the arrivals and the synthetic inputs.")]
+
+# For language models.
+SloTtftP95 = Annotated[list[str] | None, Option(metavar="DURATION", help="A limit on p95 time to first token.")]
+SloTtftP99 = Annotated[list[str] | None, Option(metavar="DURATION", help="The same at p99.")]
+SloItlP95 = Annotated[list[str] | None, Option(metavar="DURATION", help="A limit on p95 inter-token latency.")]
+SloItlP99 = Annotated[list[str] | None, Option(metavar="DURATION", help="The same at p99.")]
+PromptTokens = Annotated[
+    str | None,
+    Option(metavar="N|LOW-HIGH|MEAN~DEV", help="The length of a language model's made-up prompts. [default: 128]"),
+]
+OutputTokens = Annotated[
+    str | None, Option(metavar="N|LOW-HIGH|MEAN~DEV", help="The length of its answers. [default: 64]")
+]
+TokenizerOption = Annotated[
+    str | None, Option("--tokenizer", metavar="NAME_OR_DIR", help="Counts tokens where the server doesn't.")
+]
+Extra = Annotated[str | None, Option(metavar="JSON", help="Sampling parameters to add to each request.")]

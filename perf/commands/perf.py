@@ -1,10 +1,8 @@
 """`repotool perf`: measure one model on a running server."""
 
 import itertools
-import json
-from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -13,54 +11,68 @@ import typer
 from rich.progress import BarColumn, Progress, TextColumn
 from typer import Argument, Option
 
-from perf.arrivals import Pattern, make_schedule, read_replay
+from perf.arrivals import Pattern, make_schedule
 from perf.capacity import find_highest_rate
 from perf.clients import open_client
-from perf.commands import options, output
-from perf.commands.levels import parse_levels
-from perf.endpoint import Tls, parse_endpoint
-from perf.figures import figure
+from perf.clients.base import Json
+from perf.commands import options
+from perf.commands.loads import LoadFlags
+from perf.commands.output import Format, Report
+from perf.commands.prompt_options import parse_prompt_choice, refuse_flags
+from perf.endpoint import Endpoint, Protocol, Tls, parse_endpoint
 from perf.generator.driver import MAX_IN_FLIGHT
 from perf.gpu_telemetry import probe_for
-from perf.hardware import describe_hardware
 from perf.measurement import Measurement
 from perf.meter import Load, Meter, MeterOptions
-from perf.slo import Objective, Verdict, parse_objectives, verdict
-from perf.workload import InputChoice, build_workload, describe_model
-from repotool.console import show, stderr, stdout
-from repotool.errors import ExitStatus, RepotoolError
-from repotool.files import write_atomically
+from perf.slo import Metric, Objective, Verdict, parse_objectives, verdict
+from perf.streams.apis import OpenAiModel
+from perf.streams.capacity import StreamSearch, find_stream_rate
+from perf.streams.meter import StreamMeter
+from perf.workload import InputChoice, ModelInterface, build_workload, describe_model
+from repotool.console import stderr
+from repotool.errors import ExitStatus
 from repotool.formats.onnx_indices import index_limits
-from repotool.spreadsheet import to_csv
+from repotool.llm.requests import generates_text
 from repotool.tensors.synthetic import parse_shape_ranges
-from repotool.units import parse_duration
 
-_DEFAULT_DURATION_S = 10.0
 _STATUS = {Verdict.MET: ExitStatus.OK, Verdict.MISSED: ExitStatus.FAILED, Verdict.INCONCLUSIVE: ExitStatus.INCONCLUSIVE}
 
 
-class Format(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-    CSV = "csv"
+class Api(StrEnum):
+    HTTP = "http"
+    GRPC = "grpc"
+    OPENAI = "openai"
+    OPENAI_COMPLETIONS = "openai-completions"
 
 
 def perf(
     model: Annotated[str, Argument(help="The model's name on the server.")],
     url: Annotated[str | None, Option("--url", "-u", metavar="HOST:PORT", help="[default: localhost]")] = None,
-    protocol: options.ProtocolOption = None,
+    protocol: Annotated[Api | None, Option("--protocol", "-i", help="[default: http]", case_sensitive=False)] = None,
     model_version: Annotated[str, Option(help="[default: the server's choice]")] = "",
     rate: Annotated[str | None, Option(help="Open loop: requests/s, a list, or START:END[:STEP].")] = None,
     concurrency: Annotated[str | None, Option(help="Closed loop: requests in flight, a list, or a range.")] = None,
     arrivals: Annotated[Pattern, Option(help="How an open loop's requests are spaced.")] = Pattern.POISSON,
     burst_size: Annotated[int, Option(min=1, help="Requests in each burst of --arrivals bursty.")] = 8,
     replay: Annotated[Path | None, Option(help="Arrival times, one on each line. --rate stretches them.")] = None,
-    duration: Annotated[str | None, Option(help="Of each run, after its warm-up. [default: 10s]")] = None,
+    duration: Annotated[
+        str | None, Option(help="Of each run, after its warm-up. [default: 10s; for tokens 30s]")
+    ] = None,
     warmup: Annotated[str | None, Option(help="[default: a tenth of the duration]")] = None,
-    timeout: Annotated[str, Option(help="A run ends, and fails, once a request has waited this long.")] = "30s",
+    timeout: Annotated[
+        str | None, Option(help="A run fails once a request has waited this long. [default: 30s; for tokens 5min]")
+    ] = None,
     slo_p50: options.SloP50 = None,
     slo_p95: options.SloP95 = None,
     slo_p99: options.SloP99 = None,
+    slo_ttft_p95: options.SloTtftP95 = None,
+    slo_ttft_p99: options.SloTtftP99 = None,
+    slo_itl_p95: options.SloItlP95 = None,
+    slo_itl_p99: options.SloItlP99 = None,
+    prompt_tokens: options.PromptTokens = None,
+    output_tokens: options.OutputTokens = None,
+    tokenizer: options.TokenizerOption = None,
+    extra: options.Extra = None,
     shape: options.Shapes = None,
     input_data: options.InputData = None,
     model_file: Annotated[Path | None, Option(help="The ONNX file, so that synthetic ids span its tables.")] = None,
@@ -78,91 +90,79 @@ def perf(
     output_format: Annotated[Format, Option("--format")] = Format.TEXT,
     csv: Annotated[Path | None, Option(help="Also write the runs to this file.")] = None,
 ) -> None:
-    """Measure a model on a running KServe v2 server.
+    """Measure a model on a running KServe v2 server, or a language model on an OpenAI-compatible one.
 
     Give --rate for independent arrivals, or --concurrency for a closed loop. With an SLO and neither, it searches for
-    the highest rate that meets the SLO.
+    the highest rate that meets the SLO. A model that generates text is measured token by token.
     """
-    endpoint = parse_endpoint(url, protocol, header or [], Tls(tls_ca, tls_cert, tls_key))
-    objectives = parse_objectives({"p50": slo_p50 or [], "p95": slo_p95 or [], "p99": slo_p99 or []}, [model])
-    recorded = read_replay(replay) if replay else None
-    seconds = parse_duration(duration, "--duration") if duration else recorded.duration if recorded else None
-    template = Load(
-        duration=_DEFAULT_DURATION_S if seconds is None else seconds,
-        seed=seed,
-        schedule=recorded or make_schedule(arrivals, burst_size),
-        timeout=parse_duration(timeout, "--timeout"),
-    )
-    default_warmup = 0.0 if recorded else min(template.duration / 10, 2.0)
-    template = replace(template, warmup=parse_duration(warmup, "--warmup") if warmup else default_warmup)
-    loads = _loads(template, rate or (str(recorded.rate) if recorded else None), concurrency, bool(objectives))
-    choice = InputChoice(input_data, parse_shape_ranges(shape or []), batch_size, sequence_length, seed)
-    with closing(open_client(endpoint)) as client:
-        server = client.server_metadata()
-        interface = describe_model(client, model, model_version)
-    workload = build_workload(interface, choice, index_limits(model_file) if model_file else {})
+    wire = protocol and (Protocol.GRPC if protocol is Api.GRPC else Protocol.HTTP)
+    endpoint = parse_endpoint(url, wire, header or [], Tls(tls_ca, tls_cert, tls_key))
+    limits = {"p50": slo_p50, "p95": slo_p95, "p99": slo_p99, "ttft-p95": slo_ttft_p95, "ttft-p99": slo_ttft_p99}
+    limits |= {"itl-p95": slo_itl_p95, "itl-p99": slo_itl_p99}
+    objectives = parse_objectives({key: texts or [] for key, texts in limits.items()}, [model])
+    flags = LoadFlags(rate, concurrency, make_schedule(arrivals, burst_size), replay, duration, warmup, timeout, seed)
+    plans = {streams: flags.loads(bool(objectives), streams) for streams in (False, True)}  # Refused before connecting.
+    prompts = parse_prompt_choice(input_data, prompt_tokens, output_tokens, tokenizer, extra, seed)
+    inputs = InputChoice(input_data, parse_shape_ranges(shape or []), batch_size, sequence_length, seed)
+    server, subject = _describe(endpoint, protocol, model, model_version)
 
-    columns = (TextColumn("Measuring"), BarColumn())
-    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
-        bar = progress.add_task("", total=1)
-        probe = probe_for(endpoint, metrics_url)
-        settings = MeterOptions(
-            processes, sequences, shared_memory, probe, lambda done: progress.update(bar, completed=done)
-        )
-        with Meter(endpoint, [workload], settings) as meter:
-            if loads:
-                runs = [meter.measure(load) for load in loads]
-                held = next((run for run in reversed(runs) if objectives and _met(run, objectives)), None)
-            else:
-                held, runs = find_highest_rate(
-                    meter, objectives, template.schedule, template.duration, itertools.count(seed)
-                )
+    with _progress_bar() as on_tick:
+        settings = MeterOptions(processes, sequences, shared_memory, probe_for(endpoint, metrics_url), on_tick)
+        if isinstance(subject, OpenAiModel) or generates_text(
+            [spec.name for spec in subject.inputs], subject.decoupled
+        ):
+            tensor_flags = {"--shape": shape, "--batch-size": batch_size > 1, "--shared-memory": shared_memory}
+            refuse_flags({**tensor_flags, "--model-file": model_file}, f"{model!r} generates text")
+            with StreamMeter(endpoint, subject, prompts, objectives, settings) as stream_meter:
+                held, runs = _measure(stream_meter, *plans[True], objectives)
+            description = stream_meter.prompts.description
+        else:
+            token_flags = {"--prompt-tokens": prompt_tokens, "--output-tokens": output_tokens, "--tokenizer": tokenizer}
+            token_limit = any(each.metric is not Metric.LATENCY for each in objectives)
+            reason = f"{model!r} is no language model, which would take 'text_input'"
+            refuse_flags({**token_flags, "--extra": extra, "A limit on tokens": token_limit}, reason)
+            workload = build_workload(subject, inputs, index_limits(model_file) if model_file else {})
+            with Meter(endpoint, [workload], settings) as meter:
+                held, runs = _measure(meter, *plans[False], objectives)
+            description = workload.description
 
-    headline = held or runs[-1]
-    outcome = _outcome(runs, objectives, searched=not loads, held=held is not None)
-    rows = [output.as_row(model, run) for run in runs]
-    if output_format is Format.JSON:
-        about = {
-            "model": model,
-            "target": {"url": endpoint.address, "protocol": endpoint.protocol, "server": server},
-            "generator_hardware": asdict(describe_hardware()),
-            "inputs": workload.description,
-            "slo": [asdict(objective) for objective in objectives],
-            "verdict": outcome if objectives else None,
-            "max_rate_rps": held and held.offered_rps,
-        }
-        print(json.dumps(output.as_json(about, headline, runs), indent=2))
-    elif output_format is Format.CSV:
-        print(to_csv(rows), end="")
-    else:
-        stdout.print(f"{model} at {endpoint.address} over {endpoint.protocol}; inputs {workload.description}")
-        show(*output.as_text(model, headline, runs))
-        if objectives:
-            rate_text = f" at {figure(held.offered_rps)} requests/s" if held and held.offered_rps else ""
-            stdout.print(f"{' and '.join(map(str, objectives))}: {outcome}{rate_text}.", style="bold")
-    if csv:
-        write_atomically(csv, to_csv(rows))
+    outcome = _outcome(runs, objectives, searched=not plans[False][1], held=held is not None)
+    target = {"url": endpoint.address, "protocol": protocol or endpoint.protocol, "server": server}
+    Report(model, target, description, objectives, outcome, held, runs).write(output_format, csv)
     raise typer.Exit(_STATUS[outcome])
 
 
-def _loads(template: Load, rate: str | None, concurrency: str | None, has_slo: bool) -> list[Load]:
-    """Empty where the rate is to be searched for."""
-    if not (template.duration and template.timeout):
-        raise RepotoolError("--duration and --timeout can't be zero.", "Give a time such as 10s.")
-    if rate and concurrency:
-        raise RepotoolError("A run has either a rate or a concurrency.", "Drop --concurrency, or --rate and --replay.")
-    if rate:
-        return [replace(template, rate=level) for level in parse_levels(rate, "--rate")]
-    if has_slo and not concurrency:
-        return []
-    levels = parse_levels(concurrency or "1", "--concurrency")
-    if any(level != int(level) or level > 10_000 for level in levels):
-        raise RepotoolError(f"--concurrency {concurrency} is out of range.", "Use whole numbers up to 10,000.")
-    return [replace(template, concurrency=int(level)) for level in levels]
+def _describe(
+    endpoint: Endpoint, api: Api | None, model: str, version: str
+) -> tuple[Json | None, ModelInterface | OpenAiModel]:
+    path = endpoint.path_prefix
+    if api in (Api.OPENAI, Api.OPENAI_COMPLETIONS) or (api is None and path.endswith(("/v1", "/completions"))):
+        is_plain = path.endswith("/completions") and not path.endswith("/chat/completions")
+        return None, OpenAiModel(model, chat=not (is_plain or api is Api.OPENAI_COMPLETIONS))
+    with closing(open_client(endpoint)) as client:
+        return client.server_metadata(), describe_model(client, model, version)
 
 
-def _met(run: Measurement, objectives: Sequence[Objective]) -> bool:
-    return verdict(run, objectives) is Verdict.MET
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[float], None]]:
+    columns = (TextColumn("Measuring"), BarColumn())
+    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
+        bar = progress.add_task("", total=1)
+        yield lambda done: progress.update(bar, completed=done)
+
+
+def _measure(
+    meter: Meter | StreamMeter, template: Load, loads: Sequence[Load], objectives: Sequence[Objective]
+) -> tuple[Measurement | None, list[Measurement]]:
+    """The run with the highest load that met the objectives, if any did, and all the runs."""
+    seeds = itertools.count(template.seed)
+    if loads:
+        runs = [meter.measure(load) for load in loads]
+        met = (run for run in reversed(runs) if objectives and verdict(run, objectives) is Verdict.MET)
+        return next(met, None), runs
+    if isinstance(meter, StreamMeter):
+        return find_stream_rate(StreamSearch(meter, seeds, template.schedule, template.timeout), template.duration)
+    return find_highest_rate(meter, objectives, template.schedule, template.duration, seeds)
 
 
 def _outcome(runs: Sequence[Measurement], objectives: Sequence[Objective], searched: bool, held: bool) -> Verdict:

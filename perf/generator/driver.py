@@ -13,6 +13,7 @@ from perf.clients import open_sender
 from perf.endpoint import Endpoint
 from perf.generator.alarm import Alarm
 from perf.generator.messages import Plan, Records, Script
+from perf.streams.sender import StreamSender
 
 # Further requests wait in the generator, with their clocks running. This stays below the usual limit on open files.
 MAX_IN_FLIGHT = 900
@@ -50,7 +51,9 @@ def _permits(scripts: Sequence[Script], in_flight: int, start: int) -> deque[_Cu
 class Driver:
     def __init__(self, endpoint: Endpoint, scripts: Sequence[Sequence[Script]], plan: Plan) -> None:
         self._plan = plan
-        self._sender = open_sender(endpoint, self._on_answer)
+        route = scripts[0][0].route
+        self._streams = StreamSender(endpoint, route, self._on_answer) if route else None
+        self._sender = self._streams or open_sender(endpoint, self._on_answer)
         random = np.random.default_rng(plan.seed)
         in_flight = plan.concurrency or MAX_IN_FLIGHT // len(scripts)
         self._free = [_permits(each, in_flight, int(random.integers(1 << 30))) for each in scripts]
@@ -166,4 +169,7 @@ class Driver:
         finished[failed] = self._now()
         failed[self._failed] = True
         due, lag, model = np.array(self._due, float), np.array(self._lag, float), np.array(self._model, np.int64)
-        return Records(due, lag, finished, failed, model, self._errors, self._abandoned, cpu_share)
+        generations = list(map(self._streams.generations.get, range(len(due)))) if self._streams else []
+        return Records(
+            due, lag, finished, failed, model, self._errors, self._abandoned, cpu_share, self._start, generations
+        )

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
+
+from perf.streams.generation import Generation, Route
 
 Times = NDArray[np.float64]
 
@@ -19,6 +21,7 @@ class Script:
 
     payloads: Sequence[bytes]
     sequence_ends: tuple[int, ...] = ()
+    route: Route | None = None  # For requests that are answered in a stream of tokens.
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Records:
     errors: Counter[str]
     abandoned: bool
     cpu_share: float  # Of one core, in the busiest worker.
+    start: float = 0.0  # By `time.monotonic()`, on which `generations` are timed.
+    generations: Sequence[Generation | None] = field(default_factory=list)  # For streams; None for one never sent.
 
     @staticmethod
     def merge(parts: Sequence["Records"]) -> "Records":
@@ -55,8 +60,11 @@ class Records:
             name: np.concatenate([getattr(part, name) for part in parts])[order]
             for name in ("due", "lag", "finished", "failed", "model")
         }
+        generations = [generation for part in parts for generation in part.generations]
         return Records(
             **columns,
+            start=parts[0].start,
+            generations=[generations[index] for index in order] if generations else [],
             errors=sum((part.errors for part in parts), Counter()),
             abandoned=any(part.abandoned for part in parts),
             cpu_share=max(part.cpu_share for part in parts),

@@ -1,0 +1,119 @@
+"""The requests of each API, and the trial request that settles which of their options a server takes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+from urllib.parse import quote
+
+import orjson
+
+from perf.clients import open_client
+from perf.clients.base import RefusedError, Request, UnreachableError
+from perf.endpoint import Endpoint, Protocol
+from perf.generator.messages import Script
+from perf.streams.generation import UNREACHABLE, Generation, Route
+from perf.streams.prompts import Prompts
+from perf.streams.sender import generate_once
+from perf.workload import ModelInterface
+from repotool.errors import RepotoolError
+from repotool.llm.requests import Ask, can_fix_length, repeats_text, request_tensors, request_values
+
+_TRIAL_TOKENS = 4
+_TRIAL_TIMEOUT_S = 300.0  # Some servers load a model at its first request.
+_CHAT, _COMPLETIONS = "/chat/completions", "/completions"
+
+
+@dataclass(frozen=True)
+class OpenAiModel:
+    name: str
+    chat: bool
+
+
+@dataclass(frozen=True)
+class Dialect:
+    route: Route
+    encode: Callable[[Ask], bytes]
+    fixes_length: bool
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The requests of a workload in a form that the server has taken."""
+
+    script: Script
+    trial: Generation
+    fixes_length: bool
+
+
+def agree(endpoint: Endpoint, model: ModelInterface | OpenAiModel, prompts: Prompts) -> Agreement:
+    """One short request goes first, so that a wrong name or option gives one message and not a run of errors."""
+    longest = max(prompts.asks, key=lambda ask: len(ask.prompt))
+    ask = replace(longest, max_tokens=min(longest.max_tokens, _TRIAL_TOKENS))
+    dialects = (
+        _openai_dialects(endpoint, model) if isinstance(model, OpenAiModel) else [_triton_dialect(endpoint, model)]
+    )
+    error = ""
+    for dialect in dialects:
+        route = replace(dialect.route, fresh_prompts=prompts.made_up)
+        trial = generate_once(endpoint, route, dialect.encode(ask), _TRIAL_TIMEOUT_S)
+        if trial.error is None:
+            payloads = [dialect.encode(each) for each in prompts.asks]
+            # Only a server that has shown that it says why a stream ends is held to that.
+            script = Script(payloads, route=replace(route, gives_reason=trial.finished))
+            return Agreement(script, trial, dialect.fixes_length)
+        error = trial.error
+        if not error.startswith(("HTTP 400", "HTTP 422")):
+            break
+    if error.startswith(UNREACHABLE):
+        raise UnreachableError(endpoint.address, "HTTP", error)
+    raise RefusedError(
+        f"{model.name!r} failed a trial request ({prompts.description}): {error}",
+        "Check the model's name, --protocol, and that a prompt and its answer fit in the model's context.",
+    )
+
+
+def _openai_dialects(endpoint: Endpoint, model: OpenAiModel) -> Iterator[Dialect]:
+    """Strict servers refuse `ignore_eos`, which is an extension, and older ones refuse `stream_options`."""
+    base = endpoint.path_prefix.removesuffix(_CHAT).removesuffix(_COMPLETIONS)
+    path = (base if "/v1" in base else f"{base}/v1") + (_CHAT if model.chat else _COMPLETIONS)
+    for fixes_length, asks_usage in ((True, True), (False, True), (False, False)):
+
+        def encode(ask: Ask, fixes_length: bool = fixes_length, asks_usage: bool = asks_usage) -> bytes:
+            body: dict[str, Any] = {"model": model.name, "max_tokens": ask.max_tokens, "temperature": 0, "stream": True}
+            body |= {"messages": [{"role": "user", "content": ask.prompt}]} if model.chat else {"prompt": ask.prompt}
+            body |= {"stream_options": {"include_usage": True}} if asks_usage else {}
+            body |= {"ignore_eos": True} if fixes_length and ask.exact else {}
+            return orjson.dumps(body | dict(ask.extra))
+
+        yield Dialect(Route(path, is_openai=True, gives_reason=True), encode, fixes_length)
+
+
+def _triton_dialect(endpoint: Endpoint, model: ModelInterface) -> Dialect:
+    names = {spec.name for spec in model.inputs}
+
+    def encode(ask: Ask) -> bytes:
+        values = request_values(names, replace(ask, streamed=model.decoupled))
+        if lacking := [spec.name for spec in model.inputs if not spec.optional and spec.name not in values]:
+            raise RepotoolError(
+                f"{model.name!r} needs the input '{lacking[0]}'.",
+                f"""Give it with --extra '{{"{lacking[0]}": ...}}'.""",
+            )
+        return _grpc_request(endpoint, model, values) if endpoint.protocol is Protocol.GRPC else orjson.dumps(values)
+
+    version = f"/versions/{quote(model.version, safe='')}" if model.version else ""
+    path = f"{endpoint.path_prefix}/v2/models/{quote(model.name, safe='')}{version}/generate_stream"
+    return Dialect(Route(path, repeats_text=repeats_text(names)), encode, can_fix_length(names))
+
+
+def _grpc_request(endpoint: Endpoint, model: ModelInterface, values: Mapping[str, Any]) -> bytes:
+    try:
+        tensors = request_tensors(model.inputs, values)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise RepotoolError(f"A value doesn't suit its input of {model.name!r}: {error}.", "Check --extra.") from error
+    parameters = {
+        name: value if isinstance(value, int) else str(value) for name, value in values.items() if name not in tensors
+    }
+    request = Request(model.name, tensors, model.version, {**parameters, "triton_enable_empty_final_response": True})
+    with closing(open_client(endpoint)) as client:
+        return client.encode(request)

@@ -1,0 +1,107 @@
+"""What to ask for: the user's prompts or made-up ones, and the lengths of prompts and answers."""
+
+import bisect
+import itertools
+import random
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from perf.streams.tokenizer import Tokenizer
+from perf.streams.words import made_up_words
+from perf.workload import MAX_SAMPLES
+from repotool.errors import RepotoolError
+from repotool.llm.prompt_files import read_prompts
+from repotool.llm.requests import Ask
+
+_MOST_TOKENS = 1_000_000
+_MADE_UP_PROMPTS = 256
+_MOST_MADE_UP_TOKENS = 4_000_000
+_LENGTHS = re.compile(r"\s*(\d{1,9})\s*(?:(-|~|\+-|\N{PLUS-MINUS SIGN})\s*(\d{1,9}))?\s*")
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Uniform from `low` to `high`, or with a `deviation`, normal around their middle and cut off at them."""
+
+    low: int
+    high: int
+    deviation: int = 0
+
+    def draw(self, chance: random.Random) -> int:
+        if not self.deviation:
+            return chance.randint(self.low, self.high)
+        return max(1, self.low, min(self.high, round(chance.gauss((self.low + self.high) / 2, self.deviation))))
+
+    def __str__(self) -> str:
+        if self.deviation:
+            return f"{(self.low + self.high) // 2}~{self.deviation}"
+        return str(self.low) if self.low == self.high else f"{self.low}-{self.high}"
+
+
+def parse_lengths(text: str, flag: str) -> Lengths:
+    if found := _LENGTHS.fullmatch(text):
+        first, second = int(found[1]), int(found[3] or found[1])
+        is_range = found[2] in (None, "-")
+        lengths = Lengths(first, second) if is_range else Lengths(first - 3 * second, first + 3 * second, second)
+        if 0 < first <= lengths.high <= _MOST_TOKENS:
+            return lengths
+    raise RepotoolError(
+        f"{flag} {text!r} is not understood.",
+        f"Write 128, a range such as 64-256, or a mean and deviation such as 128~32; at most {_MOST_TOKENS:,} tokens.",
+    )
+
+
+@dataclass(frozen=True)
+class PromptChoice:
+    path: Path | None = None
+    prompt_tokens: Lengths | None = None
+    output_tokens: Lengths | None = None
+    tokenizer: str | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)  # For the request's body, or its sampling parameters.
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Prompts:
+    asks: list[Ask]
+    made_up: bool
+    description: str
+
+
+_DEFAULT_PROMPT = Lengths(128, 128)
+_DEFAULT_OUTPUT = Lengths(64, 64)
+_DEFAULT_LIMIT = Lengths(256, 256)
+
+
+def build_prompts(choice: PromptChoice, tokenizer: Tokenizer | None) -> Prompts:
+    """Answers have just the length that is asked for, but for the user's own prompts without one."""
+    chance = random.Random(choice.seed)
+
+    def ask(prompt: str, tokens: int, exact: bool) -> Ask:
+        return Ask(prompt, tokens, streamed=True, exact=exact, counted=True, extra=choice.extra)
+
+    if choice.path is None:
+        prompt, output = choice.prompt_tokens or _DEFAULT_PROMPT, choice.output_tokens or _DEFAULT_OUTPUT
+        count = min(_MADE_UP_PROMPTS, _MOST_MADE_UP_TOKENS // prompt.high)
+        asks = [ask(_made_up(prompt.draw(chance), chance, tokenizer), output.draw(chance), True) for _ in range(count)]
+        return Prompts(asks, True, f"made-up prompts of {prompt} tokens, answers of {output}")
+    if choice.prompt_tokens:
+        raise RepotoolError("--prompt-tokens is for made-up prompts, and --input-data gives real ones.", "Drop one.")
+    output, exact = choice.output_tokens or _DEFAULT_LIMIT, choice.output_tokens is not None
+    read = itertools.islice(read_prompts(choice.path), MAX_SAMPLES)
+    asks = [ask(prompt, output.draw(chance) if exact or not limit else limit, exact) for prompt, limit in read]
+    answers = f"answers of {output} tokens" if exact else "answers as long as the model makes them, within their limit"
+    return Prompts(asks, False, f"{len(asks):,} prompts from {choice.path.name}, {answers}")
+
+
+def _made_up(tokens: int, chance: random.Random, tokenizer: Tokenizer | None) -> str:
+    words = made_up_words(tokens, chance)
+    if tokenizer and tokenizer.count(" ".join(words)) > tokens:
+        fitting = bisect.bisect(
+            range(1, len(words)), tokens, key=lambda count: tokenizer.count(" ".join(words[:count]))
+        )
+        words = words[: max(1, fitting)]
+    return " ".join(words)
