@@ -59,6 +59,9 @@ class Server:
         return await self._stop()
 
     async def _start(self) -> None:
+        # Collections stall every request, so make them few and short. Models load afterwards, to stay collectable.
+        gc.freeze()
+        gc.set_threshold(20_000)
         failures = await self._models.load_at_startup()
         if failures and self._options.exit_on_error:
             raise RepotoolError(
@@ -71,10 +74,6 @@ class Server:
                 await self._listen(protocol, endpoint)
             except OSError as error:
                 raise _port_error(protocol, endpoint, error) from error
-        # A full collection that walked every imported module would stall all requests for tens of milliseconds.
-        gc.collect()
-        gc.freeze()
-        gc.set_threshold(20_000)
 
     async def _listen(self, protocol: str, endpoint: Endpoint) -> None:
         if protocol == "grpc":
@@ -92,6 +91,8 @@ class Server:
                 await self._models.poll()
             except ServerError as error:
                 _log.error("%s", error)
+            except Exception:  # Polling must outlive whatever a half-written repository provokes.
+                _log.exception("Polling the repository failed.")
 
     async def _stop(self) -> bool:
         draining = asyncio.create_task(self._drain())

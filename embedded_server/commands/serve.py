@@ -43,7 +43,9 @@ def serve(
     repository: Annotated[
         str | None, typer.Argument(metavar="REPO", help="A repository or one model's folder; a path or a URL.")
     ] = None,
-    model_repository: Annotated[list[str] | None, typer.Option(help="The same as REPO; may be repeated.")] = None,
+    model_repository: Annotated[
+        list[str] | None, typer.Option("--model-repository", "--model-store", help="The same as REPO; may be repeated.")
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 opens it to the network.")] = "127.0.0.1",
     http_port: Annotated[int, _port("For KServe v2 over HTTP.")] = 8000,
     grpc_port: Annotated[int, _port("For KServe v2 over gRPC.")] = 8001,
@@ -64,6 +66,7 @@ def serve(
     disable_auto_complete_config: Annotated[
         bool, typer.Option("--disable-auto-complete-config", help="Take each config as it is written.")
     ] = False,
+    strict_model_config: Annotated[str, _switch("Triton's older name for the flag above.")] = "false",
     exit_on_error: Annotated[str, _switch("Exit if a model fails to load at start.")] = "true",
     strict_readiness: Annotated[str, _switch("Report not ready while any model has failed.")] = "true",
     exit_timeout_secs: Annotated[float, typer.Option(help="How long to drain for, when stopped.", min=0)] = 30,
@@ -102,7 +105,7 @@ def serve(
         poll_seconds=repository_poll_secs,
         device=device,
         config_name=model_config_name,
-        auto_complete=not disable_auto_complete_config,
+        auto_complete=not (disable_auto_complete_config or _TRUTH[strict_model_config]),
         exit_on_error=_TRUTH[exit_on_error],
         strict_readiness=_TRUTH[strict_readiness],
         exit_timeout_seconds=exit_timeout_secs,

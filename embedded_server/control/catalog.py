@@ -21,9 +21,11 @@ class Catalog:
             raise invalid(f"failed to get model version from specified version string '{version}'")
         if model := self._served.get(name, {}).get(version.lstrip("0") or "0"):
             return model
+        if version in self._unavailable.get(name, {}):
+            message = f"Request for unknown model: '{name}' version {version} is not at ready state"
+            raise ServerError(Status.UNAVAILABLE, message)
         if version:
-            known = version in self._unavailable.get(name, {})
-            fault = f"version {version} is not at ready state" if known else f"version {version} is not found"
+            fault = f"version {version} is not found"
         else:
             fault = "has no available versions" if name in self._unavailable else "is not found"
         raise ServerError(Status.NOT_FOUND, f"Request for unknown model: '{name}' {fault}")

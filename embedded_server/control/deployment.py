@@ -89,7 +89,6 @@ class Deployment:
             statistics,
             surroundings.options.limits.queued_bytes,
             surroundings.cache if config.response_cache.enable and not decoupled else None,
-            self.labels,
             self.load_seconds,
         )
 
@@ -107,7 +106,9 @@ class Deployment:
             config = place_groups(config, surroundings.options.device, surroundings.gpu_count)
             self.source = ModelSource(config, folder, self.source.version)
         self.labels = {
-            out.name: _read_labels(folder / out.label_filename) for out in config.output if out.label_filename
+            out.name: _read_labels(folder / out.label_filename.lstrip("/"))
+            for out in config.output
+            if out.label_filename
         }
         if config.HasField("sequence_batching"):
             self.sequence_inputs = SequenceInputs(config, folder)

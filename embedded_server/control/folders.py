@@ -1,12 +1,14 @@
 """Model folders on disk: finding them, noticing that they have changed, and making one from uploaded files."""
 
 import os
+import posixpath
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
 from embedded_server.errors import invalid
+from repotool.config import ModelConfig
 from repotool.errors import RepotoolError
 from repotool.repository import model_folders
 
@@ -70,6 +72,17 @@ class Upload:
                 (self.folder / relative).write_bytes(content)
             except OSError as error:
                 raise invalid(f"the file '{relative}' could not be stored: {error.strerror}") from None
+
+
+def check_file_names(config: ModelConfig) -> None:
+    """A config that comes in a request may name files only within the repository."""
+    samples = [each.input_data_file for sample in config.model_warmup for each in sample.inputs.values()]
+    states = [each.data_file for state in config.sequence_batching.state for each in state.initial_state]
+    in_subfolders = [config.default_model_filename, *config.cc_model_filenames.values(), *samples, *states]
+    places = [("model/subfolder", name) for name in in_subfolders]
+    for folder, name in [*places, *(("model", output.label_filename) for output in config.output)]:
+        if name and not _stays_inside(posixpath.normpath(posixpath.join(folder, name))):
+            raise invalid(f"the config names the file '{name}', which is outside the repository")
 
 
 def _stays_inside(relative: str) -> bool:

@@ -40,7 +40,7 @@ class Service:
     def find(self, name: str, version: str) -> ServedModel:
         """The model for a new request. Requests under way, which go on during a drain, ask the catalog instead."""
         if self.draining:
-            raise ServerError(Status.UNAVAILABLE, "Server is stopping, and takes no new requests")
+            raise _stopping()
         return self.models.catalog.find(name, version)
 
     def server_metadata(self) -> dict[str, Any]:
@@ -67,11 +67,17 @@ class Service:
 
     async def load(self, name: str, parameters: dict[str, Any]) -> None:
         """`parameters` may hold `config`, as JSON text, and a file's bytes under each `file:PATH`."""
+        if self.draining:
+            raise _stopping()
         config = parameters.get("config")
         files = {key.removeprefix("file:"): value for key, value in parameters.items() if key.startswith("file:")}
         if not isinstance(config, str | None) or not all(isinstance(content, bytes) for content in files.values()):
             raise invalid("the load parameter 'config' must be a string, and each 'file:PATH' must be bytes")
         await self.models.load(name, config, files)
+
+
+def _stopping() -> ServerError:
+    return ServerError(Status.UNAVAILABLE, "Server is stopping, and takes no new requests")
 
 
 def _describe(spec: TensorSpec) -> dict[str, Any]:

@@ -31,8 +31,8 @@ class ServedModel:
     statistics: Statistics
     max_queued_bytes: int
     cache: ResponseCache | None = None
-    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)  # By output.
     load_seconds: float = 0.0
+    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)  # By output.
 
     def __post_init__(self) -> None:
         self.name: str = self.config.name

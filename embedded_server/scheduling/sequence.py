@@ -53,7 +53,7 @@ class SequenceScheduler:
         self._seated: set[_Sequence] = set()
         self._backlog: dict[_Sequence, None] = {}  # An ordered set.
         self._running: dict[Request, _Sequence] = {}
-        self._closing = False
+        self._hurried = self._closing = False
         # Each request to an iterative model is a sequence by itself, under an id that no client is likely to use.
         self._own_ids = itertools.count(2**62) if batching.iterative_sequence else None
         rows = max(1, config.max_batch_size)
@@ -91,13 +91,14 @@ class SequenceScheduler:
             self._seat_backlog()
         else:
             self._advance(sequence)
+        if self._hurried:
+            self._advance_all()
 
     def stop_waiting(self) -> None:
-        self._idle_limit = 0.0
+        self._hurried = True
         for dispatcher in self._dispatchers:
             dispatcher.stop_waiting()
-        for sequence in list(self._seated):
-            self._advance(sequence)
+        self._advance_all()
 
     def close(self) -> None:
         self._closing = True
@@ -142,6 +143,10 @@ class SequenceScheduler:
             for dispatcher in self._dispatchers:
                 dispatcher.close()
 
+    def _advance_all(self) -> None:
+        for sequence in list(self._seated):
+            self._advance(sequence)
+
     def _advance(self, sequence: _Sequence) -> None:
         """Offer the sequence's next request to its instance; or, if it has none, wait for one or end."""
         if sequence.running or sequence.slot is None:
@@ -157,7 +162,9 @@ class SequenceScheduler:
             row, instance = sequence.slot
             self._dispatchers[instance].add(Ticket(request, 1, request.shape_key, priority=row))
         elif self._open.get(sequence.id) is sequence:
-            sequence.timer = self._loop.call_later(self._idle_limit, self._abort, sequence, "REJECTED")
+            # In a drain an ensemble under way may still continue it, so it goes early only if its slot is needed.
+            limit = 0 if self._hurried and self._backlog else self._idle_limit
+            sequence.timer = self._loop.call_later(limit, self._abort, sequence, "REJECTED")
         else:
             heapq.heappush(self._free, sequence.slot)
             sequence.slot = None

@@ -1,6 +1,8 @@
 """A model instance and the thread that it lives on."""
 
+import ctypes
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,6 +12,12 @@ from embedded_server.backends.interface import Instance, Placement
 
 _log = logging.getLogger(__name__)
 _Job = Callable[[Instance], None]
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep an unloaded model's weights in the heap of its dead thread."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class Worker:
@@ -42,6 +50,7 @@ class Worker:
             self._work(load)
         except Exception:
             _log.exception("Instance %s failed.", self.placement.name)
+        _return_freed_memory()
         self._closed.set_result(None)
 
     def _work(self, load: Callable[[], Instance]) -> None:

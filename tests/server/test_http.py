@@ -1,6 +1,7 @@
 """HTTP as other clients send it, bad requests, and the stated limits."""
 
 import gzip
+import http.client
 import json
 import socket
 import struct
@@ -52,6 +53,22 @@ def test_pipelined_requests_are_answered_in_order(server):
     answers = converse(server, b"".join([*requests, post(request(), CLOSE)]))
     places = [answers.index(b'"n%d"' % n) for n in range(20)]
     assert places == sorted(places) and answers.count(b"200 OK") == 21
+
+
+def test_requests_with_the_same_head_and_form_get_their_own_answers(server):
+    host, port = server.http.split(":")
+    with socket.create_connection((host, int(port)), timeout=60) as connection:
+        for n, request_id in enumerate(["aa", "bb", '"', "cc", "dd"]):
+            tensor = {"name": "x", "datatype": "INT32", "shape": [1, 1], "parameters": {"binary_data_size": 4}}
+            text = json.dumps({"id": request_id, "inputs": [tensor]}, separators=(",", ":")).encode()
+            lengths = b"Inference-Header-Content-Length: %d\r\nContent-Length: %d" % (len(text), len(text) + 4)
+            connection.sendall(
+                b"POST %b HTTP/1.1\r\n%b\r\n\r\n%b%b" % (INFER.encode(), lengths, text, row(n).tobytes())
+            )
+            response = http.client.HTTPResponse(connection)
+            response.begin()
+            answer = json.loads(response.read())
+            assert (answer["id"], answer["outputs"][0]["data"]) == (request_id, [n + 1])
 
 
 def test_a_request_may_arrive_a_byte_at_a_time(server):

@@ -166,6 +166,9 @@ def test_names_cannot_leave_the_repository(server, grpc, tmp_path):
         with pytest.raises(InferenceServerException, match=r"inside the model's folder|can't be the name"):
             grpc.triton.load_model(name, config="{}", files={path: b"x"})
     assert not (tmp_path / "written").exists()
+    for file in (str(tmp_path / "outside/1/model.onnx"), f"../../../{tmp_path.name}/outside/1/model.onnx"):
+        with pytest.raises(InferenceServerException, match="outside the repository"):
+            grpc.triton.load_model("first", config=with_config(server, "first", default_model_filename=file))
 
 
 def test_swaps_under_load_lose_and_mix_up_nothing(server, grpc):
@@ -193,6 +196,7 @@ def test_swaps_under_load_lose_and_mix_up_nothing(server, grpc):
             done.set()
     assert len(set.union(*[worker.result() for worker in workers])) > 2
     assert states(server, "swapped") == {"20": "unloaded", "21": "READY"}
+    assert server.call("/v2/models/swapped/versions/20/generate", {"x": 1})[0] == 503
 
 
 def test_polling_follows_the_repository(tmp_path):

@@ -15,7 +15,7 @@ from tritonclient.utils import InferenceServerException, shared_memory
 from benchmarks.workloads import write_workload
 from repotool.tensors.datatypes import DataType
 from tests.support.backends import write_python_model
-from tests.support.served_models import Client, row, write_adder, write_onnx
+from tests.support.served_models import Client, row, write_adder, write_ensemble, write_onnx
 from tests.support.server import running_server, wait_until
 
 ECHO = """
@@ -59,6 +59,9 @@ def server(tmp_path_factory, request):
         'output { name: "y" data_type: TYPE_FP32 dims: 3 label_filename: "labels.txt" }',
     )
     (repository / "scores/labels.txt").write_bytes("\ufeffcat\r\ncafé\r\n".encode())
+    write_ensemble(repository, "wrapper", [("scores", "x", "y")], settings="max_batch_size: 4")
+    config = repository / "wrapper/config.pbtxt"
+    config.write_text(config.read_text().replace("INT32", "FP32"))
     write_python_model(repository / "echo", ECHO)
     tensors = [
         f'input {{ name: "{each}" data_type: {each.config_name} dims: -1 optional: true }} '
@@ -153,9 +156,10 @@ def test_compression(client, algorithm):
     assert result.as_numpy("y").tolist() == [list(range(1, 501))]
 
 
-def test_classification_gives_scores_indices_and_labels(client):
+@pytest.mark.parametrize("model", ["scores", "wrapper"])
+def test_classification_gives_scores_indices_and_labels(client, model):
     scores = np.array([[0.25, 0.5, -1], [3, 1, 4]], np.float32)
-    result = client.infer("scores", scores, outputs=[client.module.InferRequestedOutput("y", class_count=2)])
+    result = client.infer(model, scores, outputs=[client.module.InferRequestedOutput("y", class_count=2)])
     assert result.as_numpy("y").tolist() == [
         ["0.500000:1:café".encode(), b"0.250000:0:cat"],
         [b"4.000000:2", b"3.000000:0:cat"],
