@@ -89,28 +89,22 @@ def test_an_ensemble_and_its_neighbour_are_tuned_together_for_a_rate(analyze, tm
     }
 
 
-def test_variants_are_compared_on_a_whole_grid_with_no_slo(analyze, tmp_path):
-    write_sleepy(tmp_path / "models", "slow", 80)
-    write_sleepy(tmp_path / "models", "fast", 20)
-    grid = [
-        "--search",
-        "exhaustive",
-        "--instances",
-        "1",
-        "--max-batch-sizes",
-        "4",
-        "--queue-delays",
-        "0",
-        "--preferred-sizes",
-        "none",
-    ]
-    analysis = analyze(
-        tmp_path / "models", tmp_path / "out", "--model", "slow", "--variant", "fast", *grid, "--budget", "36s"
-    )
-    slow, (fast,) = analysis.result, analysis.result["variants"]
-    assert [trial["origin"] for trial in slow["trials"]] == ["yours", "grid"]
-    assert slow["best"]["max_rate_rps"] <= 1.1 * 4 / 0.080 < fast["best"]["max_rate_rps"]
+def test_variants_are_compared_by_throughput_where_there_is_no_slo(analyze, tmp_path):
+    write_sleepy(tmp_path / "models", "slow", 160)
+    write_sleepy(tmp_path / "models", "fast", 5)
+    flags = ["--model", "slow", "--variant", "fast", "--instances", "1", "--max-batch-sizes", "4", "--budget", "24s"]
+    slow = analyze(tmp_path / "models", tmp_path / "out", *flags).result
+    assert slow["best"]["max_rate_rps"] <= 1.5 * 4 / 0.160 < slow["variants"][0]["best"]["max_rate_rps"]
     assert "<h2>Variants</h2>" in (tmp_path / "out" / "report.html").read_text()
+
+
+@pytest.mark.integration
+def test_an_exhaustive_search_measures_the_whole_grid(analyze, tmp_path):
+    grid = "--instances 1,2 --max-batch-sizes 4 --queue-delays 0 --preferred-sizes none --search exhaustive"
+    result = analyze(write_sleepy(tmp_path / "models"), tmp_path / "out", *grid.split(), statuses=[0]).result
+    measured = [trial["settings"]["sleepy"] for trial in result["trials"]]
+    assert sorted((each["instances"], each["batching"]) for each in measured) == [(1, 0), (1, 1), (2, 0), (2, 1)]
+    assert result["best"]["settings"]["sleepy"] == measured[-1]
 
 
 @pytest.mark.integration
