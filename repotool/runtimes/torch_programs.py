@@ -81,7 +81,9 @@ def _pick(results: Sequence[Any], positions: Mapping[str, int]) -> dict[str, Any
 def archive_program(
     torch: Any, path: Path, device: Any, inputs: Sequence[str], outputs: Sequence[str], capturable: bool
 ) -> Program:
-    signature = read_signature(path, ModelFormat.TORCH_EXPORT)
+    signature = read_signature(path)
+    if signature.format not in (ModelFormat.TORCH_EXPORT, ModelFormat.TORCH_AOTI):
+        raise ModelLoadError(f"{path} is not a `.pt2` archive: its format is {signature.format.label}.")
     sources = _flat_positions(signature.inputs, inputs, "INPUT", signature.inputs_known)
     if sorted(sources.values()) != list(range(len(signature.inputs) if signature.inputs_known else len(inputs))):
         raise ModelLoadError(f"{path} takes {_names(signature.inputs)}, and each must be given once.")
