@@ -67,7 +67,13 @@ def gate(title, repository, *flags):
     blamed = ", ".join(" / ".join(key) for key in sorted(having("failed", checks) | having("inconclusive", checks)))
     figures = checks.get(("topic", "regression"), {}).get("figures", {})
     ratios = [f"{key} {each['ratio'] - 1:+.0%}" for key, each in figures.items() if isinstance(each, dict)]
-    print(f"{title:<22} {VERDICTS[status]:<12} {time.monotonic() - started:3.0f} s ", *ratios, blamed, flush=True)
+    print(
+        f"{title:<22} {VERDICTS[status]:<12} {time.monotonic() - started:3.0f} s ",
+        figures.get("votes", ""),
+        *ratios,
+        blamed,
+        flush=True,
+    )
     return VERDICTS[status]
 
 

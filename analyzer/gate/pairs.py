@@ -13,6 +13,9 @@ from dataclasses import dataclass
 # The chance that a bound is wrong. The lower one fails a change, so it is the stricter.
 _LOWER_RISK = 0.005
 _UPPER_RISK = 0.02
+# The votes of several series add up until they reach one of these.
+VOTES_TO_FAIL = 3
+VOTES_TO_PASS = -2
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,15 @@ def compare_pairs(pairs: Sequence[tuple[float, float]]) -> Comparison:
         high=ratios[-from_top] if from_top else None,
         pairs=len(pairs),
     )
+
+
+def vote(series: Sequence[Comparison], slowdown: float) -> int:
+    """Of one series, from each of its costs: 1 for slower, -1 for not, -2 for not by a wide margin, or 0."""
+    if any(each.exceeds(slowdown) for each in series):
+        return 1
+    if not all(each.is_within(slowdown) for each in series):
+        return 0
+    return -2 if all(each.ratio <= 1 + slowdown / 2 for each in series) else -1
 
 
 def _depth(count: int, risk: float) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 
 from analyzer.checks.result import Check, Status
-from analyzer.gate.pairs import Comparison, compare_pairs
+from analyzer.gate.pairs import VOTES_TO_FAIL, VOTES_TO_PASS, Comparison, compare_pairs, vote
 from analyzer.gate.settings import ModelSettings, Part
 from perf.figures import figure
 from perf.measurement import Measurement
@@ -17,7 +17,7 @@ from repotool.errors import RepotoolError
 _TURN_S = 0.2
 _REQUESTS_IN_A_TURN = 4
 _FEWEST_PAIRS = 8
-_MOST_PAIRS = 20
+_MOST_PAIRS = 12
 _MOST_IN_FLIGHT = 64
 _LONGEST_BACKLOG_S = 1.0
 # Below this, a server's figure for the model is mostly its own overhead, and no client would notice a change.
@@ -56,32 +56,34 @@ def saturating_concurrency(model: ModelInterface, latency_s: float) -> int:
 def check_regression(
     model: ModelInterface, baseline: Side, candidate: Side, settings: ModelSettings, against: str
 ) -> Check:
-    """Two processes of one model can differ, by where their memory lies. So "slower" must be seen twice, with new
-    processes in between, and an undecided series is also tried again while time remains."""
+    """Two processes of the same model can differ by a fifth for as long as they live, by where their memory lies, and
+    no number of turns evens that out. So each series of turns has new processes, and only votes."""
     limit, deadline = settings.max_slowdown, time.monotonic() + settings.budget_s
-    slower: list[bool] = []
+    votes: list[int] = []
     try:
         while True:
             series = _take_turns(model, baseline, candidate, limit, deadline)
-            slower.append(any(each.exceeds(limit) for each in series.values()))
-            within = all(each.is_within(limit) for each in series.values())
-            if within or sum(slower) == 2 or time.monotonic() > deadline:
+            votes.append(vote(list(series.values()), limit))
+            if not VOTES_TO_PASS < sum(votes) < VOTES_TO_FAIL or time.monotonic() > deadline:
                 break
             for side in (baseline, candidate):
                 side.restart()
     except _FailedUnderLoadError as error:
         status, who = (Status.FAILED, "") if error.side is candidate else (Status.INCONCLUSIVE, "in the baseline, ")
         return Check(model.name, Part.REGRESSION, status, who + error.cause)
-    if sum(slower) == 2:
-        status, summary = Status.FAILED, f"more than {limit * 100:g}% slower than {against}, in two series of turns"
-    elif within and not any(slower):
+    if sum(votes) >= VOTES_TO_FAIL:
+        status, summary = (
+            Status.FAILED,
+            f"more than {limit * 100:g}% slower than {against}, in {votes.count(1)} series of turns",
+        )
+    elif sum(votes) <= VOTES_TO_PASS:
         status, summary = Status.PASSED, f"not more than {limit * 100:g}% slower than {against}"
     else:
         status = Status.INCONCLUSIVE
         summary = f"too noisy, or too near the limit, to tell whether it is {limit * 100:g}% slower than {against}"
     details = [_describe(_TITLES[key], each) for key, each in series.items()]
     details += ["Run it again, on a quieter machine or with a longer --budget."] * (status is Status.INCONCLUSIVE)
-    figures = {"max_slowdown": limit, "series": len(slower), **{key: asdict(each) for key, each in series.items()}}
+    figures = {"max_slowdown": limit, "votes": votes, **{key: asdict(each) for key, each in series.items()}}
     return Check(model.name, Part.REGRESSION, status, summary, details, figures)
 
 
@@ -112,10 +114,7 @@ def _take_turns(
         series = {key: compare_pairs(each) for key, each in pairs.items() if each}
         if _COMPUTE in series and series[_COMPUTE].baseline < _LEAST_COMPUTE_MS:
             del series[_COMPUTE]
-        decided = any(each.exceeds(limit) for each in series.values()) or all(
-            each.is_within(limit) for each in series.values()
-        )
-        if (decided and number >= _FEWEST_PAIRS) or time.monotonic() > deadline:
+        if (number >= _FEWEST_PAIRS and vote(list(series.values()), limit)) or time.monotonic() > deadline:
             break
     return series
 

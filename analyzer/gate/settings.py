@@ -20,7 +20,7 @@ from repotool.tensors.synthetic import parse_shape_ranges
 from repotool.units import parse_duration, parse_size
 
 DEFAULT_SLOWDOWN = "15%"
-DEFAULT_BUDGET = "60s"
+DEFAULT_BUDGET = "2min"
 DEFAULT_DURATION = "5s"
 _PERCENTILES = ("p50", "p95", "p99")
 _TABLE: Any = dict  # Whose keys are checked in their turn.
@@ -74,8 +74,9 @@ def read_gate_settings(selection: Selection, flags: Mapping[str, Any]) -> GateSe
         check_keys(entry, _MODEL_KEYS, where)
     names = [model.name for model in selection.models if model.name in selection.entries or model.name in own]
     models = {name: _model_settings(name, {**table, **own.get(name, {}), **typed}) for name in names}
-    if "rate" in typed and not any(each.objectives for each in models.values()):
-        raise RepotoolError("--rate has no SLO to go with it.", "Add a limit, such as --slo-p95 50ms.")
+    given = {key for source in (table, typed, *own.values()) for key in source}
+    if "rate" in given and not any(key.startswith("slo_") for key in given):
+        raise RepotoolError("The rate has no SLO to go with it.", "Add a limit, such as --slo-p95 50ms.")
     cap = typed.get("max_gpu_memory", table.get("max_gpu_memory"))
     return GateSettings(
         models=models,

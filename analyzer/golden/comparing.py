@@ -144,7 +144,8 @@ def _compare_classes(name: str, expected: Array, actual: Array, rule: Rule) -> I
     assert rule.top_k is not None
     left, right = (np.nan_to_num(np.asarray(each, np.float64), nan=-np.inf) for each in (expected, actual))
     left, right = left.reshape(-1, left.shape[-1]), right.reshape(-1, left.shape[-1])
-    changed = np.flatnonzero(top_k_agreement(left, right, rule.top_k) < 1)
+    with np.errstate(over="ignore"):
+        changed = np.flatnonzero(top_k_agreement(left, right, rule.top_k) < 1)
     if not changed.size:
         return
     wanted, chosen = (np.argsort(-each[changed], axis=-1, kind="stable")[:, : rule.top_k] for each in (left, right))

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from analyzer.golden.cases import Case, Step
+from analyzer.golden.prompts import greedy_cases, is_language_model
 from analyzer.golden.seeded import Seeded
 from perf.workload import ModelInterface, Tensors
 from repotool.tensors.datatypes import DataType
@@ -47,6 +48,9 @@ class RequestChoice:
 
 def cases_from_file(model: ModelInterface, choice: RequestChoice) -> Iterator[Case]:
     assert choice.path is not None
+    if is_language_model(model):
+        yield from greedy_cases(model, choice.path, choice.count)
+        return
     shapes = {name: shape.largest for name, shape in choice.shapes.items()}
     if model.stateful:
         groups = read_sequences(choice.path, model.inputs, batched=model.batched, shapes=shapes)
@@ -60,6 +64,9 @@ def synthetic_cases(
     model: ModelInterface, choice: RequestChoice, index_limits: Mapping[str, int], *, signed: bool
 ) -> Iterator[Case]:
     """Endless. With `signed`, every other case has negative floats too, which wake units that the rest leave off."""
+    if is_language_model(model):  # The exception: its generations are slow, so it gets only a few.
+        yield from greedy_cases(model, None, choice.count)
+        return
     seed = choice.seed or 0
     sources = [
         synthetic_samples(model.inputs, _shapes(model, choice.shapes, length), index_limits, 100 * seed + length)

@@ -122,6 +122,9 @@ def _element(item: Any, datatype: DataType) -> Any:
 
 
 def _cast(value: Any, datatype: DataType, where: str) -> Array:
+    if datatype is DataType.UINT64 and all(type(item) is int for item in np.array(value, object).flat):
+        with suppress(OverflowError):  # Left to itself, numpy reads a mix of small and huge integers as floats.
+            return np.array(value, np.uint64)
     return cast(_with_non_finite(value) if datatype.is_float else value, datatype, where)
 
 

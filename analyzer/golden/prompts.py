@@ -1,0 +1,43 @@
+"""The requests to record of a language model: a few short greedy generations."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from analyzer.golden.cases import Case, Step
+from perf.workload import ModelInterface
+from repotool.llm.prompt_files import read_prompts
+from repotool.llm.requests import Ask, generates_text, repeats_text, request_tensors, request_values
+
+# Longer answers part ways between GPUs, where two tokens are nearly tied.
+_TOKENS = 24
+# Each is left unfinished, so that base and chat models alike go on from it.
+_PROMPTS = (
+    "The capital of Australia is",
+    "def add(a, b):\n    ",
+    "Question: What is 17 plus 25?\nAnswer:",
+    "In French, \N{LEFT-POINTING DOUBLE ANGLE QUOTATION MARK} cr\N{LATIN SMALL LETTER E WITH GRAVE}me "
+    "\N{RIGHT-POINTING DOUBLE ANGLE QUOTATION MARK} means",
+    "The three things to check before a release are: 1.",
+)
+
+
+def is_language_model(model: ModelInterface) -> bool:
+    return generates_text([spec.name for spec in model.inputs], model.decoupled)
+
+
+def greedy_cases(model: ModelInterface, path: Path | None, count: int | None) -> Iterator[Case]:
+    """From the user's file of prompts, or else from ours."""
+    names = [spec.name for spec in model.inputs]
+    # Responses that each repeat the text so far would join into a text that depends on timing.
+    streamed = model.decoupled and not repeats_text(names)
+    for number, (prompt, limit) in enumerate(read_prompts(path) if path else _own_prompts(count), 1):
+        values = request_values(names, Ask(prompt, limit or _TOKENS, streamed))
+        inputs = request_tensors(model.inputs, values)
+        parameters = {name: value for name, value in values.items() if name not in inputs}
+        yield Case(f"{path.stem if path else 'prompt'} {number}", [Step(inputs, parameters=parameters)])
+
+
+def _own_prompts(count: int | None) -> Iterator[tuple[str, None]]:
+    numbered = (f"{number}. {prompt}" for number in itertools.count(1) for prompt in _PROMPTS)
+    return ((prompt, None) for prompt in itertools.islice(itertools.chain(_PROMPTS, numbered), count or len(_PROMPTS)))
