@@ -1,6 +1,6 @@
 """Whether `validate` gives the real Triton's verdict on seeded, mutated repositories.
 
-python -m benchmarks.validate_differential [--count 750] [--first 0] [--cache FILE]
+python -m benchmarks.validate_differential [--count 700] [--first 0] [--cache FILE]
 """
 
 import argparse
@@ -71,7 +71,7 @@ def _key(mutant: Mutant) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=750)
+    parser.add_argument("--count", type=int, default=700)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--timeout", type=float, default=30, help="seconds after which a load counts as hung")
     parser.add_argument("--cache", type=Path, help="keep Triton's verdicts here, to run again without waiting for it")

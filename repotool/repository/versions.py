@@ -85,13 +85,14 @@ def _open_script(model: Model, version: Version) -> Findings:
         place = Place(version.file, conflict.line, 1)
         yield files.AUTO_COMPLETE_CONFLICT.at(model, place, f"auto_complete_config {conflict.reason}.")
         return
-    if config is not None:
+    if config is None:
+        model.open_ended = True
+    else:
         version.config = normalized(config)
-        return
-    model.open_ended = True
     tensors = [tensor for _, tensor in model.tensors()]
     if not (model.config.input and model.config.output and all(tensor.dims and tensor.data_type for tensor in tensors)):
-        message = "auto_complete_config may supply what the config leaves out; it was not run."
+        was = "not run, and can't be followed" if config is None else "followed in its source, not run"
+        message = f"auto_complete_config may supply what the config leaves out. It was {was}."
         yield files.AUTO_COMPLETE_UNCHECKED.at(model, version.file, message)
 
 

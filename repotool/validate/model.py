@@ -69,6 +69,11 @@ class Model:
     def is_ensemble(self) -> bool:
         return bool(self.config.platform == ENSEMBLE or self.config.HasField("ensemble_scheduling"))
 
+    def may_gain(self, field_name: str) -> bool:
+        """Whether loading may still add to `input` or `output`, or raise `max_batch_size`."""
+        only_fills_blanks = self.backend in ("onnxruntime", "tensorrt", "openvino")
+        return self.open_ended and not (only_fills_blanks and getattr(self.written, field_name))
+
     @property
     def member_names(self) -> list[str]:
         steps = self.config.ensemble_scheduling.step

@@ -74,16 +74,10 @@ CONFIG_CASES = [
     Case("unreadable-path", python_model() | {"m/loop": Path("loop")}, "circle"),
     adding("name-mismatch", 'name: "other"', 'name: "m"'),
     *[
-        Case(
-            "misnamed-config",
-            {f"m/{name}": PYTHON}
-            | completing(
-                'config.add_input({"name": "x", "data_type": "TYPE_FP32", "dims": [1]})', "return config", config=None
-            ),
-            f"Rename {name}",
-        )
+        Case("misnamed-config", {f"m/{name}": PYTHON, "m/1/model.py": SCRIPT}, f"Rename {name}")
         for name in ("config.pdtxt", "Config.pbtxt", "1/config.pbtxt")
     ],
+    Case("unreadable-path", python_model() | python_model(name="caf\udce9"), "not UTF-8"),
     Case(
         "no-version", {"m/config.pbtxt": PYTHON, "m/model.py": SCRIPT}, "m/\n    config.pbtxt\n    1/\n      model.py"
     ),
@@ -189,6 +183,7 @@ CONFIG_CASES = [
     wired("overwritten-input", step(), step(writes="y=in", mark="# <"), member=SQUARE, tensors=SQUARE_ENDS),
     wired("ensemble-cycle", step(reads="x=in z=out", mark="# <"), member=TWO_INPUTS, tensors=SQUARE_ENDS),
     Case("ensemble-cycle", ensemble(step("f", "in=in", "out=out")) | ensemble(step("e", "in=in", "out=out"), name="f")),
+    wired("duplicate-tensor", step(), member=PYTHON + X),
     wired("unknown-member", step("mm", mark="# <"), says="Did you mean 'm'?"),
     wired("member-version", step(version="", mark="# <"), says="version 0"),
     wired("member-batch-size", step(), head='platform: "ensemble"\nmax_batch_size: 9 # <\n'),

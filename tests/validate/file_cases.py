@@ -14,6 +14,10 @@ from tests.support.repositories import Case, X, Y, ensemble, step
 
 ONNX = 'backend: "onnxruntime"\nmax_batch_size: 8\n'
 PLAN = 'platform: "tensorrt_plan"\nmax_batch_size: 8\n'
+STATEFUL = (
+    f"{ONNX}{X}{Y.replace('[ 3', '[ 4')}"
+    'sequence_batching { control_input { name: "z" control { fp32_false_true: [ 0, 1 ] } } }\n'
+)
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
 
 
@@ -31,8 +35,8 @@ def identity(*shape):
     )
 
 
-def adder(path, weights=None):
-    inputs = [value("x", ["n", 4]), value("z", [4] if weights else ["n", 4])]
+def adder(path, weights=None, width=4):
+    inputs = [value("x", ["n", 4]), value("z", [width] if weights else ["n", width])]
     write_onnx(path, [node("Add", ["x", "z"], ["y"])], inputs, [value("y", ["n", 4])], weights)
 
 
@@ -90,6 +94,18 @@ FILE_CASES = [
         onnx_model(ONNX + X + Y.replace("[ 3", "[ 4"), adder),
         'name: "z" data_type: TYPE_FP32 dims: [ 4 ]',
     ),
+    Case("unknown-tensor", onnx_model(ONNX + X + marked(X, "4", "4") + Y), "fed twice"),
+    Case("type-mismatch", onnx_model(STATEFUL.replace("fp32_", "int32_"), partial(adder, width=1)), "control 'z'"),
+    Case(
+        "invalid-warmup",
+        onnx_model(
+            STATEFUL
+            + 'model_warmup { batch_size: 1 inputs { key: "x" '
+            + "value { data_type: TYPE_FP32 dims: 4 zero_data: true } } }",
+            partial(adder, width=1),
+        ),
+        "lacks 'z'",
+    ),
     Case("type-mismatch", onnx_model(ONNX + X + marked(Y, "FP32", "FP16")), "Write data_type: TYPE_FP32"),
     Case("shape-mismatch", onnx_model(ONNX + marked(X, "4", "-1") + Y), "Axis 1 of 'x' is 4 in 1/model.onnx, and -1"),
     Case("shape-mismatch", onnx_model(ONNX + X + marked(Y, "[ 3", "[ 4"), identity("n", "m")), "dims: [ -1 ]"),
@@ -138,6 +154,12 @@ FILE_CASES = [
     Case("outside-profile", plan(most=4), "Write max_batch_size: 4"),
     Case("outside-profile", plan(PLAN + marked(X, "4", "7") + Y), "2 to 6"),
     Case("outside-profile", plan(f'{PLAN}{X}{Y}instance_group {{ profile: "1" }} # <\n'), "no profile 1"),
+    Case(
+        "member-tensor",
+        {"m/config.pbtxt": f'platform: "tensorrt_plan"\n{X}{Y}', "m/1/model.plan": "ftrt"}
+        | ensemble(step(writes="z=out")),
+        "no output 'z'",
+    ),
     Case("below-profile", plan(least=2)),
     Case("invalid-instance-group", plan(f"{PLAN}instance_group {{ kind: KIND_CPU }} # <\n")),
     Case("stale-plan", plan(source_changed=True)),
@@ -146,11 +168,12 @@ FILE_CASES = [
     Case("plan-version-unchecked", plan(), options={"triton_release": "39.01"}),
     Case("tensorflow-backend", {"m/1/model.savedmodel/saved_model.pb": "graph"}, "tf2onnx"),
     Case("not-in-release", {"m/1/model.graphdef": "graph"}, "dropped in 25.03", {"triton_release": "25.03"}),
-    Case("unchecked-backend", {"m/config.pbtxt": 'backend: "vllm"', "m/1/model.json": "{}"}),
+    Case("unchecked-backend", {"m/config.pbtxt": 'backend: "dali"', "m/1/model.dali": ""}),
     Case("unchecked-backend", {"m/config.pbtxt": 'backend: "own"', "m/1/libtriton_own.so": ""}),
 ]
 
 SOUND_FILES = {
+    "a sequence model": onnx_model(STATEFUL, partial(adder, width=1)),
     "no config": onnx_model(None),
     "the folder form": {"m/1/model.onnx/model.onnx": write_dense_with_external_data},
     "a fixed input where the file varies": onnx_model(ONNX + X + Y.replace("[ 3", "[ -1"), identity("n", "m")),

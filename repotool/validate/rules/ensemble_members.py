@@ -88,7 +88,7 @@ class _End:
     @property
     def shapes(self) -> list[Shape]:
         """With the batch axis, and also with the one that loading may yet add."""
-        return [self.shape, *[(VARIABLE, *self.dims)] * self.model.open_ended]
+        return [self.shape, *[(VARIABLE, *self.dims)] * self.model.may_gain("max_batch_size")]
 
     @property
     def is_guessed(self) -> bool:
@@ -141,7 +141,7 @@ def _check_version_and_batch(model: Model, step: Step, member: Model) -> Finding
         message = f"{asked} of '{member.name}', which serves {', '.join(map(str, served))}."
         yield MEMBER_VERSION.at(model, where, message, fix=setting(where, -1) if is_omitted else None)
     limit = member.config.max_batch_size
-    if 0 < limit < model.config.max_batch_size and not member.open_ended:
+    if 0 < limit < model.config.max_batch_size and not member.may_gain("max_batch_size"):
         message = (
             f"The ensemble takes batches of {model.config.max_batch_size}, and '{member.name}' of at most {limit}."
         )
@@ -157,7 +157,12 @@ def _unswapped(model: Model, step: Step, member: Model) -> tuple[Step, list[Diag
         taken = {link.port for link in links}
         sides.append(list(links))
         for index, link in enumerate(links):
-            if link.port not in ports and link.tensor in ports and link.tensor not in taken and not member.open_ended:
+            if (
+                link.port not in ports
+                and link.tensor in ports
+                and link.tensor not in taken
+                and not member.may_gain(side)
+            ):
                 taken.add(link.tensor)
                 sides[-1][index] = Link(link.path, link.tensor, link.port)
                 message = f"The key and the value are swapped: '{link.tensor}' is the {side} of '{member.name}'."
@@ -186,11 +191,13 @@ def _check_ports(model: Model, step: Step, member: Model, ends: dict[str, _End])
         if "" not in ports:  # An unnamed tensor is the member's fault.
             yield from _check_keys(model, step, member, side, links)
         for link in links:
-            if len(matches := ports[link.port]) > 1:
+            matches = ports[link.port]
+            if side == "output" and len(matches) > 1:
                 message = f"'{member.name}' has two {side}s named '{link.port}'."
                 yield MEMBER_TENSOR.at(model, (*link.path, "key"), message, "Remove one of them.")
-            elif matches and is_well_formed(matches[0].tensor):
-                yield from _compare_ends(model, link, ends.setdefault(link.tensor, matches[0]), matches[0])
+                continue
+            for end in (each for each in matches if is_well_formed(each.tensor)):
+                yield from _compare_ends(model, link, ends.setdefault(link.tensor, end), end)
 
 
 def _check_keys(model: Model, step: Step, member: Model, side: str, links: Sequence[Link]) -> Findings:
@@ -201,7 +208,7 @@ def _check_keys(model: Model, step: Step, member: Model, side: str, links: Seque
         return
     related = (Related(member.place((side,)), f"the {side}s of '{member.name}'"),)
     for link in unknown:
-        if member.open_ended:
+        if member.may_gain(side):
             message = f"Whether '{member.name}' has the {side} '{link.port}' shows only when it loads."
             yield AUTO_COMPLETE_UNCHECKED.at(model, (*link.path, "key"), message)
         else:
@@ -209,7 +216,7 @@ def _check_keys(model: Model, step: Step, member: Model, side: str, links: Seque
             message = f"'{member.name}' has no {side} '{link.port}'."
             yield MEMBER_TENSOR.at(model, (*link.path, "key"), message, mend, related=related)
     # A misspelled key leaves an input unfed, and is the one fault.
-    if links and len(required) > (0 if member.open_ended else len(unknown)):
+    if links and len(required) > (0 if member.may_gain(side) else len(unknown)):
         message = f"Nothing feeds {quoted(required)}, which '{member.name}' requires."
         yield MEMBER_TENSOR.at(model, (*step.path, "input_map"), message, "Add an input_map for each.", related=related)
 

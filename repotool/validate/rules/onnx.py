@@ -16,6 +16,7 @@ from repotool.validate.rules.signatures import (
     RUNTIME_MISMATCH,
     SHAPE_MISMATCH,
     TYPE_MISMATCH,
+    UNKNOWN_TENSOR,
     UNSUPPORTED_TENSOR,
     Comparison,
     Pair,
@@ -23,7 +24,6 @@ from repotool.validate.rules.signatures import (
     find_tensor,
     fits,
 )
-from repotool.validate.rules.tensors import DUPLICATE_TENSOR
 
 BATCHING_OFF = Rule(
     "batching-off",
@@ -80,6 +80,7 @@ def check_onnx(comparison: Comparison) -> Findings:
     yield from comparison.check_names("output", comparison.fetched_names(), need_all=False)
     states = comparison.fetched_names(with_state=True)[len(model.config.output) :]
     yield from comparison.check_names("output", states, need_all=False, rule=RUNTIME_MISMATCH)
+    yield from _check_fed_once(comparison)
     pairs = comparison.pairs()
     for pair in pairs:
         yield from comparison.check_type(pair)
@@ -110,13 +111,21 @@ def _check_release(comparison: Comparison) -> Findings:
         )
 
 
+def _check_fed_once(comparison: Comparison) -> Findings:
+    """The backend counts inputs, controls, states and batch inputs together."""
+    required, fed = {tensor.name for tensor in comparison.signature.required_inputs}, set()
+    for path, name in comparison.fed_names():
+        if name in required and name in fed:
+            message = f"'{name}' is fed twice, so the config has more inputs than {comparison.file}."
+            mend = "Name it once. List the ordinary inputs under `input`, and leave controls and states out of it."
+            yield UNKNOWN_TENSOR.at(comparison.model, path, message, mend)
+        fed.add(name)
+
+
 def _check_optional(comparison: Comparison, pair: Pair) -> Findings:
     """An input may be optional only if the file has an initializer for it, and then it must be."""
     model, tensor, where = comparison.model, pair.configured, (*pair.path, "optional")
-    if any(other.name == tensor.name for other in model.config.input[: int(pair.path[1])]):
-        message = f"'{tensor.name}' is listed twice, so the config has more inputs than {comparison.file}."
-        yield UNSUPPORTED_TENSOR.at(model, (*pair.path, "name"), message, DUPLICATE_TENSOR.mend)
-    elif tensor.optional and not pair.actual.optional:
+    if tensor.optional and not pair.actual.optional:
         message = f"'{tensor.name}' can't be optional: {comparison.file} has no default value for it."
         yield UNSUPPORTED_TENSOR.at(model, where, message, "Remove optional.")
     elif pair.actual.optional and not tensor.optional:

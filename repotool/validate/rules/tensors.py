@@ -1,7 +1,7 @@
 """Inputs and outputs, their shapes, and the batch inputs and outputs of ragged batches."""
 
-import math
 from collections.abc import Sequence
+from functools import reduce
 from itertools import pairwise
 
 from repotool.config import FieldPath
@@ -63,7 +63,8 @@ def check_tensors(model: Model) -> Findings:
     for path, tensor in model.tensors():
         yield from _check_tensor(model, path, tensor)
         first = first_of_name.setdefault((path[0], tensor.name), path)
-        if tensor.name and first != path:
+        is_refused = path[0] == "input" and model.backend == "onnxruntime"  # And reported as an error.
+        if tensor.name and first != path and not is_refused:
             related = (Related(model.place((*first, "name")), "the first"),)
             message = f"Two {path[0]}s are named '{tensor.name}'."
             yield DUPLICATE_TENSOR.at(model, (*path, "name"), message, related=related)
@@ -129,10 +130,15 @@ def _reshape_fault(tensor: Message) -> str | None:
     return None if before == after else "they differ in the number of elements"
 
 
+def element_count(sizes: Sequence[int]) -> int:
+    """Stops at what 64 bits hold, since a config may list any number of large sizes."""
+    return reduce(lambda count, size: max(-(2**63), min(count * size, 2**63)), sizes, 1)
+
+
 def _products(sizes: Sequence[int]) -> list[int]:
     """The elements in each run of fixed sizes."""
     cuts = [-1, *(index for index, size in enumerate(sizes) if size == VARIABLE), len(sizes)]
-    return [math.prod(sizes[start + 1 : end]) for start, end in pairwise(cuts)]
+    return [element_count(sizes[start + 1 : end]) for start, end in pairwise(cuts)]
 
 
 def _check_batch_io(model: Model) -> Findings:

@@ -9,7 +9,7 @@ from repotool.tensors.spec import format_shape, shape_fits
 from repotool.validate.folders import exists
 from repotool.validate.model import Model
 from repotool.validate.rule import ERROR, WARNING, Findings, Rule, quoted
-from repotool.validate.rules.tensors import is_well_formed
+from repotool.validate.rules.tensors import element_count, is_well_formed
 
 INVALID_WARMUP = Rule(
     "invalid-warmup",
@@ -32,7 +32,7 @@ def data_file_fault(model: Model, folder: str, name: str, tensor: Message) -> st
     if not exists(path) or not path.is_file():
         return f"There is no file {folder}/{name} in the model's folder."
     datatype = datatype_of(tensor)
-    needed = math.prod(tensor.dims) * (datatype.element_size or 0 if datatype else 0)
+    needed = element_count(tensor.dims) * (datatype.element_size or 0 if datatype else 0)
     size = path.stat().st_size
     return f"{folder}/{name} has {size} bytes, and the tensor needs {needed}." if size < needed else None
 
@@ -60,11 +60,14 @@ def _check_names(model: Model, path: FieldPath, sample: Message) -> Findings:
     known = {tensor.name for tensor in (*config.input, *sequences.control_input)}
     known |= {state.input_name for state in sequences.state}
     missing = [tensor.name for tensor in config.input if not tensor.optional and tensor.name not in sample.inputs]
+    runs_graph = model.backend in ("onnxruntime", "pytorch", "tensorrt")
+    if runs_graph:  # No scheduler adds the controls to a warm-up request.
+        missing += [control.name for control in sequences.control_input if control.name not in sample.inputs]
     unknown = [] if model.open_ended else sorted(set(sample.inputs) - known)
     for name in unknown:
         where, message = (*path, "inputs", name, "key"), f"The config has no input '{name}'."
         # Triton hands on an extra input unchecked, and only a Python model is indifferent to it.
-        rule = IDLE_WARMUP if model.backend not in ("onnxruntime", "pytorch") and not missing else INVALID_WARMUP
+        rule = INVALID_WARMUP if runs_graph or missing else IDLE_WARMUP
         yield rule.at(model, where, message, did_you_mean(name, missing or known))
     if len(missing) > len(unknown) and all(missing):
         yield INVALID_WARMUP.at(
