@@ -148,7 +148,8 @@ def _has_lost_names(model: Model) -> bool:
 
 def _tidied(model: Model, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
     """In the order of the text, without repeats, and without what merely follows from a value that didn't parse."""
-    kept, errors = [], 0
+    kept: list[Diagnostic] = []
+    errors = 0
     for diagnostic in diagnostics:
         is_error = diagnostic.severity is Severity.ERROR
         if (is_error or len(kept) - errors < MAX_PROBLEMS) and not _is_echo(model.document, diagnostic):
