@@ -57,7 +57,7 @@ def compose(plan: Plan) -> str:
 
 
 def _advice(plan: Plan) -> str:
-    advice = ["One replica. Triton has no authentication: take 127.0.0.1 from a port only on a network that you trust."]
+    advice = ["One replica. The ports are open on 127.0.0.1 alone, since Triton has no authentication."]
     if isinstance(plan.source, CloudUrl) and plan.source.scheme == "gs":
         advice.append("Outside Google's cloud, mount a key file and name it in GOOGLE_APPLICATION_CREDENTIALS.")
     return as_comment(advice)
