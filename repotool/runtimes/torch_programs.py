@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from repotool.formats.reading import read_signature
-from repotool.formats.signature import ModelFormat, ModelTensor, Signature
+from repotool.formats.signature import ModelFormat, ModelTensor, ShapeRange, Signature
 from repotool.runtimes.base import ModelLoadError, ModelRunError
+from repotool.tensors.spec import VARIABLE, format_shape, shape_fits
 
 Values = Mapping[str, Any]  # Tensors, and lists of strings.
 _INDEXED = re.compile(r".*__(\d+)")
@@ -120,8 +121,28 @@ def _compiled(signature: Signature, device: Any, capturable: bool) -> Callable[[
     package = importlib.import_module("torch._inductor").aoti_load_package(
         str(signature.path), run_single_threaded=capturable, device_index=-1 if device.index is None else device.index
     )
-    run: Callable[[list[Any]], Any] = package.loader.run  # Calling the package parses its call spec every time.
+    bounds = signature.profiles[0] if signature.profiles else {}
+
+    def run(tensors: list[Any]) -> Any:
+        for expected, tensor in zip(signature.inputs, tensors, strict=False):
+            _check_input(expected, bounds.get(expected.name), tensor)
+        return package.loader.run(tensors)  # Calling the package itself parses its call spec every time.
+
     return run
+
+
+def _check_input(expected: ModelTensor, bounds: ShapeRange | None, tensor: Any) -> None:
+    """Compiled code checks nothing, and would read past the end of a tensor of another shape or type."""
+    shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+    if expected.datatype is not None and dtype != expected.datatype.dtype.name:
+        raise ModelRunError(f"'{expected.name}' is {dtype}, and the model was compiled for {expected.datatype}.")
+    if expected.shape is not None and not shape_fits(shape, expected.shape):
+        limit = format_shape(expected.shape)
+    elif bounds and any(VARIABLE < most < size for size, most in zip(shape, bounds.maximum, strict=False)):
+        limit = f"at most {format_shape(bounds.maximum)}"
+    else:
+        return
+    raise ModelRunError(f"'{expected.name}' has shape {format_shape(shape)}, and the model was compiled for {limit}.")
 
 
 def _exported(torch: Any, path: Path, device: Any) -> Callable[[list[Any]], Any]:
