@@ -36,6 +36,13 @@ class Served:
     def name(self) -> str:
         return self.interface.name
 
+    @property
+    def sequence_slots(self) -> int:
+        """Of one instance. A sequence beyond them would wait for others to end, while they wait for it."""
+        batchers = (each for each in self.configs if each.HasField("sequence_batching"))
+        slots = (each.sequence_batching.oldest.max_candidate_sequences or each.max_batch_size for each in batchers)
+        return max(1, int(min(slots, default=1)))
+
 
 def describe_server(target: Target) -> str:
     server = target.client.server_metadata()

@@ -81,7 +81,7 @@ class Verdicts:
         """A run that breaks off still leaves its files, so that CI never shows an earlier run's pass."""
         try:
             yield
-        except RepotoolError as error:
+        except (RepotoolError, OSError) as error:
             broken = Check("", self.command, Status.INCONCLUSIVE, "it could not run", [with_urls(str(error))])
             self._write(Report(self.command, self.repository, self.target, [*self.checks, broken]))
             raise

@@ -48,7 +48,7 @@ class Side:
         return run
 
 
-def saturating_concurrency(model: ModelInterface, latency_s: float) -> int:
+def _saturating_concurrency(model: ModelInterface, latency_s: float) -> int:
     """Enough for one full batch to wait behind another, unless the model is too slow for a short turn of that."""
     return max(2, min(_MOST_IN_FLIGHT, 2 * (model.max_batch_size or 2), int(_LONGEST_BACKLOG_S / latency_s)))
 
@@ -94,7 +94,7 @@ def _take_turns(
     for side in sides:  # Warms them up.
         side.run(_TURN_S, 1)
     latency_s = max(_time_for_each(side.run(_TURN_S, 1)) for side in sides) / 1e3
-    crowd, duration = saturating_concurrency(model, latency_s), max(_TURN_S, _REQUESTS_IN_A_TURN * latency_s)
+    crowd, duration = _saturating_concurrency(model, latency_s), max(_TURN_S, _REQUESTS_IN_A_TURN * latency_s)
     for side in sides:
         side.run(_TURN_S, crowd)
     pairs: dict[str, list[tuple[float, float]]] = defaultdict(list)

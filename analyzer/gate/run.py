@@ -9,7 +9,7 @@ from pathlib import Path
 from analyzer.checks.result import Check, OnStatus, Status
 from analyzer.checks.stage import Served, Stage, open_stage
 from analyzer.gate.baseline import Baseline
-from analyzer.gate.regression import Side, check_regression, saturating_concurrency
+from analyzer.gate.regression import Side, check_regression
 from analyzer.gate.settings import GateSettings, Part
 from analyzer.gate.slo import check_slo
 from analyzer.golden.checking import CONTRACT, GoldenOptions, check_goldens, no_goldens, try_to_serve
@@ -26,8 +26,8 @@ from repotool.validate.reports import summary
 
 _ASKED = "skipped, as asked"
 _SATURATION_S = 2.0
-# One process for each side, since a second on one side only would tilt a comparison.
-_ONE_PROCESS = MeterOptions(processes=1)
+_MOST_SEQUENCES = 64
+_MOST_IN_FLIGHT = 512
 
 
 def check_validity(path: Path, names: list[str]) -> Check:
@@ -87,7 +87,7 @@ class Gate:
             return Check(name, Part.SLO, Status.SKIPPED, _ASKED if settings.objectives else "none is set")
         self.on_status(f"Measuring {name} at {settings.rate:g} requests/s")
         try:
-            with Meter(self.stage.target.endpoint, [self._workload(served)], MeterOptions()) as meter:
+            with self._meter(self.stage, served) as meter:
                 return check_slo(name, meter, settings)
         except RepotoolError as error:
             return self._unmeasured(name, Part.SLO, error)
@@ -96,10 +96,10 @@ class Gate:
         """Memory peaks with the largest batch. Returns why that could not be brought about, if so."""
         self.on_status(f"Saturating {served.name}")
         try:
-            with Meter(self.stage.target.endpoint, [self._workload(served)], MeterOptions()) as meter:
+            with self._meter(self.stage, served) as meter:
                 instances = max((group.count for each in served.configs for group in each.instance_group), default=1)
-                crowd = max(saturating_concurrency(served.interface, 1e-3), 2 * (served.interface.max_batch_size or 1))
-                run = meter.measure(Load(_SATURATION_S, concurrency=min(crowd * max(1, instances), 512)))
+                crowd = 2 * max(1, instances) * (served.interface.max_batch_size or 1)
+                run = meter.measure(Load(_SATURATION_S, concurrency=min(crowd, _MOST_IN_FLIGHT)))
         except RepotoolError as error:
             return f"{served.name!r} was not put under load: {error}"
         return f"{served.name!r} failed under load: {next(iter(run.error_messages))}" if run.errors else None
@@ -136,18 +136,28 @@ class Gate:
                     yield self._check_regression(served, other, baseline.name)
 
     def _check_regression(self, served: Served, other: Stage, against: str) -> Check:
-        name, whose = served.name, ""
-        try:
-            workload = self._workload(served)
-            with ExitStack() as meters:
-                sides = []
-                for stage, whose in ((other, f"in {against}: "), (self.stage, "")):  # noqa: B007
-                    stage.serve(name)
-                    meter = meters.enter_context(Meter(stage.target.endpoint, [workload], _ONE_PROCESS))
-                    sides.append(Side(meter, partial(stage.restart, name)))
-                return check_regression(served.interface, sides[0], sides[1], self.settings.models[name], against)
-        except RepotoolError as error:
-            return self._unmeasured(name, Part.REGRESSION, RepotoolError(whose + error.cause, error.mend))
+        name = served.name
+        with ExitStack() as meters:
+
+            def side(stage: Stage) -> Side:
+                stage.serve(name)
+                # One process each, since a second on one side only would tilt the comparison.
+                meter = meters.enter_context(self._meter(stage, served, processes=1))
+                return Side(meter, partial(stage.restart, name))
+
+            try:
+                candidate = side(self.stage)
+                try:
+                    baseline = side(other)
+                except RepotoolError as error:
+                    raise RepotoolError(f"In {against}: {error.cause}", error.mend) from error
+                return check_regression(served.interface, baseline, candidate, self.settings.models[name], against)
+            except RepotoolError as error:
+                return self._unmeasured(name, Part.REGRESSION, error)
+
+    def _meter(self, stage: Stage, served: Served, processes: int | None = None) -> Meter:
+        options = MeterOptions(processes, sequences=min(_MOST_SEQUENCES, served.sequence_slots))
+        return Meter(stage.target.endpoint, [self._workload(served)], options)
 
     def _unmeasured(self, name: str, part: Part, error: RepotoolError) -> Check:
         if notice := self.stage.target.death_notice():

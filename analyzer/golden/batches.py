@@ -73,17 +73,10 @@ def play_in_batches(stage: Stage, served: Served, cases: Sequence[Case]) -> Batc
 def _can_batch(config: ModelConfig, served: Served, cases: Sequence[Case]) -> bool:
     inputs = (array for case in cases for array in case.steps[0].inputs.values())
     rows = min(map(len, inputs), default=1) if served.interface.batched else 1
-    if served.interface.stateful and _sequence_slots(served) < 2:
+    if served.interface.stateful and served.sequence_slots < 2:
         return False
     has_batcher = config.HasField("dynamic_batching") or config.HasField("sequence_batching")
     return bool(has_batcher and config.max_batch_size >= 2 * rows)
-
-
-def _sequence_slots(served: Served) -> int:
-    """Of one instance. A sequence beyond them would wait for others to end, while they wait for it."""
-    batchers = (config for config in served.configs if config.HasField("sequence_batching"))
-    slots = (config.sequence_batching.oldest.max_candidate_sequences or config.max_batch_size for config in batchers)
-    return max(1, int(min(slots, default=1)))
 
 
 def _bursts(
@@ -94,7 +87,7 @@ def _bursts(
     shuffler.shuffle(order)
     if not mixed:
         order.sort(key=lambda case: str(shape_key(case.steps[0].inputs)))
-    size = min(_LARGEST_BURST, _sequence_slots(served)) if served.interface.stateful else _LARGEST_BURST
+    size = min(_LARGEST_BURST, served.sequence_slots) if served.interface.stateful else _LARGEST_BURST
     for start in range(0, len(order), size):
         yield order[start : start + size]
 

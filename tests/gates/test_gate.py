@@ -1,0 +1,125 @@
+import shutil
+import subprocess
+
+import pytest
+
+from analyzer.checks.selection import select_models
+from analyzer.gate.baseline import open_baseline
+from analyzer.gate.settings import Part, read_gate_settings
+from analyzer.targets.choice import TargetChoice
+from repotool.errors import RepotoolError
+from tests.support.cli import run_repotool
+from tests.support.gated_models import FAULTS, copy_of, having, replace_in, run_for_json, write_python, write_scorer
+
+SLEEPER_CONFIG = 'input { name: "x" data_type: TYPE_FP32 dims: 1 } output { name: "y" data_type: TYPE_FP32 dims: 1 }'
+SLEEPER = """
+def execute(self, requests):
+    time.sleep(0.01)
+    return [pb.InferenceResponse([pb.Tensor("y", each.inputs()[0].as_numpy())]) for each in requests]
+"""
+
+
+def commit(folder):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+    for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Add the models"]):
+        subprocess.run(["git", *command], cwd=folder, check=True)
+
+
+def settings_of(repository, text, **flags):
+    (repository / "repotool.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_gate_settings(select_models(repository, []), flags)
+
+
+def test_an_unchanged_repository_passes_and_is_left_as_it_was(recorded):
+    before = sorted(recorded.rglob("*"))
+    status, checks = run_for_json("gate", recorded, "--rate", 50, "--slo-p50", "20s", "--duration", "0.5s")
+    assert not having("failed", checks) and status in (0, 3)  # A starved load generator gives no verdict.
+    assert {("", "validate"), ("topic", "contract"), ("topic", "goldens in batches")} <= having("passed", checks)
+    assert checks["topic", "slo"]["figures"]["runs"][0]["errors"] == 0
+    assert sorted(recorded.rglob("*")) == before
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
+def test_each_seeded_fault_is_caught(recorded, tmp_path, fault):
+    fault(repository := copy_of(recorded, tmp_path))
+    status, checks = run_for_json("gate", repository, "--model", FAULTS[fault][0])
+    assert (status, having("failed", checks)) == (1, {FAULTS[fault]})
+
+
+def test_an_invalid_repository_fails_and_nothing_passes_for_its_model(recorded, tmp_path):
+    replace_in(copy_of(recorded, tmp_path) / "scorer/config.pbtxt", "dims: 32", "dims: 31")
+    status, checks = run_for_json("gate", tmp_path / "models/scorer")
+    assert (status, having("failed", checks), having("passed", checks)) == (
+        1,
+        {("", "validate"), ("scorer", "ready")},
+        set(),
+    )
+
+
+def test_a_cap_that_could_not_be_measured_is_no_pass(recorded):
+    status, checks = run_for_json("gate", recorded / "scorer", "--device", "cpu", "--max-gpu-memory", "1GiB")
+    assert (status, having("inconclusive", checks)) == (3, {("", "gpu-memory")})
+
+
+@pytest.mark.integration
+def test_a_slower_model_fails_against_its_git_revision_and_misses_its_slo(tmp_path):
+    write_python(tmp_path / "models", "sleeper", SLEEPER_CONFIG, SLEEPER)
+    (tmp_path / "models/repotool.toml").write_text(
+        '[gate]\nbaseline = "HEAD"\nskip = ["goldens"]\nbudget = "5min"\n'
+        '[gate.models.sleeper]\nrate = 30\nslo_p50 = "20ms"\nduration = "0.5s"\n'
+    )
+    commit(tmp_path)
+    replace_in(tmp_path / "models/sleeper/1/model.py", "0.01", "0.04")
+    status, checks = run_for_json("gate", tmp_path / "models")
+    assert (status, having("failed", checks)) == (1, {("sleeper", "slo"), ("sleeper", "regression")})
+    assert checks["sleeper", "regression"]["figures"]["votes"].count(1) >= 3
+
+
+def test_a_revision_is_checked_out_without_touching_the_users_checkout(tmp_path):
+    scorer = write_scorer(tmp_path / "work/a [b]")
+    (tmp_path / "work/.gitattributes").write_text("*.onnx export-ignore\n")
+    commit(tmp_path / "work")
+    index, weights = (tmp_path / "work/.git/index").read_bytes(), (scorer / "1/model.onnx").read_bytes()
+    write_scorer(scorer.parent, (8,))
+    shutil.copytree(scorer.parent, tmp_path / "work/new")
+    with open_baseline("HEAD", select_models(scorer, []), TargetChoice(), tmp_path / "one") as baseline:
+        assert (baseline.selection.root / "scorer/1/model.onnx").read_bytes() == weights
+    with open_baseline("HEAD", select_models(tmp_path / "work/new", []), TargetChoice(), tmp_path / "two") as baseline:
+        assert baseline.selection is None
+    assert (tmp_path / "work/.git/index").read_bytes() == index
+
+
+def test_a_run_that_breaks_off_replaces_an_earlier_report(recorded, tmp_path):
+    (tmp_path / "gate.md").write_text("## gate passed")
+    process = run_repotool("gate", recorded, "--baseline", "no-such-branch", "--markdown", tmp_path / "gate.md")
+    assert process.returncode == 2 and "neither a folder nor a git revision" in process.stderr
+    assert (tmp_path / "gate.md").read_text().startswith("## gate inconclusive")
+
+
+def test_flags_come_before_a_models_table_and_that_before_the_general_one(tmp_path):
+    write_scorer(tmp_path)
+    text = '[gate]\r\nrate = 1\r\nslo_p95 = "9 MS"\r\nskip = ["GPU_memory"]\r\n\r\n[gate.models.scorer]\r\nrate = 2\r\n'
+    settings = settings_of(tmp_path, text.encode("utf-8-sig"), rate=None)
+    assert (settings.models["scorer"].rate, settings.models["scorer"].objectives[0].limit_ms) == (2, 9)
+    assert settings.skip == {Part.GPU_MEMORY}
+    assert settings_of(tmp_path, text, rate=3).models["scorer"].rate == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('slo_p59 = "5ms"', "unknown key 'slo_p59'"),
+        ("[gate.models.scorer]\nRate = 5", "Did you mean 'rate'"),
+        ("[gate.models.scrorer]\nrate = 5", "Did you mean 'scorer'"),
+        ('skip = ["golden"]', "Did you mean 'goldens'"),
+        ('slo_p95 = "5ms"', "has no rate"),
+        ("rate = 5", "no SLO"),
+        ('rate = 5\nslo_p95 = "50"', "ambiguous"),
+        ('max_slowdown = "0.1"', "such as 15%"),
+        ('input_data = "gone.npz"', "gone.npz does not exist"),
+    ],
+)
+def test_a_slip_in_the_settings_is_an_error(tmp_path, text, message):
+    write_scorer(tmp_path)
+    with pytest.raises(RepotoolError, match=message):
+        settings_of(tmp_path, f"[gate]\n{text}")
