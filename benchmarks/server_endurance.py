@@ -28,7 +28,7 @@ from tests.support.served_models import ADDER_CONFIG, write_adder, write_ensembl
 from tests.support.server import RunningServer, running_server
 
 SWAPS, KILLS, OVERLOAD_SECONDS, SOAK_MINUTES = 100, 20, 60, 10
-SLOW_CAPACITY = 50  # Requests a second.
+SLOW_CAPACITY = 20  # Requests a second.
 _SLOW = f"""
 def execute(self, requests):
     time.sleep(len(requests) / {SLOW_CAPACITY})
@@ -143,7 +143,8 @@ async def overload(load: Load) -> bool:
     rate, started = 10 * SLOW_CAPACITY, time.monotonic()
     memory, neighbour, requests = [load.memory_mib()], [], []
     for number in range(rate * OVERLOAD_SECONDS):
-        await asyncio.sleep(max(0, started + number / rate - time.monotonic()))
+        if (early := started + number / rate - time.monotonic()) > 0:
+            await asyncio.sleep(early)
         request = load.ask("slow", "grpc", 10_000) if number % 5 else load.ask("slow", "http", patience=1)
         requests.append(asyncio.create_task(request))
         if number % rate == 0:
@@ -160,7 +161,7 @@ async def overload(load: Load) -> bool:
         f"{max(memory):.0f}; another model answered {answered} of {len(neighbour)}; the overloaded one answered "
         f"{time.monotonic() - stopped:.1f} s after its {abandoned} waiting clients left"
     )
-    return last == "right" and answered == len(neighbour) and "WRONG" not in load.outcomes
+    return offered >= 0.95 * rate and last == "right" and answered == len(neighbour) and "WRONG" not in load.outcomes
 
 
 async def soak(load: Load) -> bool:
@@ -199,7 +200,9 @@ def trial(name: str) -> bool:
         write_ensemble(repository, "ensemble", [("adder", "x", "a"), ("probe", "a", "y")])
         write_python_model(repository / "slow", _SLOW)
         (repository / "slow/config.pbtxt").write_text(f'backend: "python" {ADDER_CONFIG} dynamic_batching {{}}')
-        with running_server(repository, "--model-control-mode=explicit", "--load-model=*") as server:
+        with running_server(
+            repository, "--model-control-mode=explicit", "--load-model=*", "--max-queued-size=256MiB"
+        ) as server:
             return asyncio.run(run(name, server))
 
 

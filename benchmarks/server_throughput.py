@@ -95,6 +95,12 @@ def saturation(server: RunningServer, rounds: int, seconds: float) -> None:
     after = server.statistics("ranker")
     inferences, executions = (after[key] - before[key] for key in ("inference_count", "execution_count"))
     report(f"saturated (batch {inferences / executions:.1f}) / bare loop", served, bare, 0.9)
+    infer_ns = after["inference_stats"]["compute_infer"]["ns"] - before["inference_stats"]["compute_infer"]["ns"]
+    per_batch = [1e3 * _MAX_BATCH / statistics.mean(rates) for rates in (served, bare)]
+    print(
+        f"  a served batch every {per_batch[0]:.1f} ms, of which {infer_ns / inferences / 1e6:.1f} ms inside "
+        f"ONNX Runtime; a bare one every {per_batch[1]:.1f} ms"
+    )
 
 
 def main() -> None:

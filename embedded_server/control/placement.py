@@ -18,6 +18,8 @@ def place_groups(config: Any, device: Device, gpu_count: int) -> Any:
             if group.kind == _Group.KIND_GPU:  # As many instances as the named GPUs, or else one GPU, would hold.
                 group.kind, group.count = _Group.KIND_CPU, max(1, group.count) * max(1, len(group.gpus))
                 group.ClearField("gpus")
+            elif group.kind == _Group.KIND_MODEL and config.backend == "vllm":  # Which would take a GPU by itself.
+                group.kind = _Group.KIND_CPU
     config = with_instance_groups(config, range(gpu_count))
     for group in config.instance_group:
         if group.kind == _Group.KIND_GPU and not gpu_count:

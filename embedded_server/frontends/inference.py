@@ -4,9 +4,12 @@ A client repeats the same names, types, shapes and parameters, and reading them 
 So each protocol reads them into a *form*, which it can keep, and only the tensors are new each time.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from embedded_server.errors import invalid
 from embedded_server.frontends.delivery import Delivery
@@ -29,6 +32,7 @@ class InputForm:
 
     datatype: DataType
     shape: Shape
+    size_bytes: int | None  # None for BYTES.
     place: int | slice | None = None  # In the request's binary part.
     region: Parameters | None = None
     array: Array | None = None
@@ -48,7 +52,8 @@ class RequestForm:
             raise invalid(f"inference input '{name}' has the unknown data-type '{datatype}'")
         if shape and min(shape) < 0:
             raise invalid(f"All input dimensions should be specified for input '{name}', got {list(shape)}")
-        self.inputs[name] = InputForm(_DATATYPES[datatype], tuple(shape))
+        size = _DATATYPES[datatype].element_size
+        self.inputs[name] = InputForm(_DATATYPES[datatype], tuple(shape), size and size * math.prod(shape))
         return self.inputs[name]
 
     def add_output(self, name: str, parameters: Parameters) -> None:
@@ -65,7 +70,10 @@ class RequestForm:
                 continue
             data = binary[form.place] if form.region is None else shared_memory.view(form.region)
             try:
-                inputs[name] = decode_tensor(data, form.datatype, form.shape)
+                if len(data) == form.size_bytes:
+                    inputs[name] = np.ndarray(form.shape, form.datatype.dtype, data)  # The same view, in one call.
+                else:
+                    inputs[name] = decode_tensor(data, form.datatype, form.shape)
             except ValueError as error:
                 raise invalid(f"input byte size mismatch for input '{name}' for model '{model}': {error}") from None
         request = Request(model, inputs, respond, "", request_id, self.outputs)

@@ -21,6 +21,8 @@ from embedded_server.scheduling.queue import Ticket
 from embedded_server.scheduling.statistics import FailureReason, Statistics
 from embedded_server.scheduling.worker import Worker
 
+_MOST_READING_TURNS = 3
+
 
 class Policy(Protocol):
     """See `BatchingPolicy`."""
@@ -128,7 +130,7 @@ class Dispatcher:
         """Have an idle instance look at the queue, once the loop has read all the requests that are ready now."""
         if not self._wake_scheduled:
             self._wake_scheduled = True
-            self._loop.call_soon(self._wake_now)
+            self._loop.call_soon(self._wake_when_read, 0, _MOST_READING_TURNS)
 
     def stop_waiting(self) -> None:
         with self._lock:
@@ -140,7 +142,11 @@ class Dispatcher:
         self._closed = True
         self.stop_waiting()
 
-    def _wake_now(self) -> None:
+    def _wake_when_read(self, seen: int, turns: int) -> None:
+        """Waking a thread costs as much as reading a request, so look at the sockets again while they yield more."""
+        if turns and self._idle and self.pending > seen:
+            self._loop.call_soon(self._wake_when_read, self.pending, turns - 1)
+            return
         self._wake_scheduled = False
         with self._lock:
             if self._idle:

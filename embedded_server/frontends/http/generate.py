@@ -106,7 +106,9 @@ class _Generation:
     def _write(self, response: Response) -> bytes:
         content: dict[str, Any] = {"id": self._request.id} if self._request.id else {}
         content |= {"model_name": self._model.name, "model_version": self._model.version, **(response.parameters or {})}
-        content |= {name: to_json(name, array, unwrap_single=True) for name, array in response.outputs.items()}
+        for name, array in response.outputs.items():
+            text = to_json(name, array)
+            content[name] = orjson.Fragment(text[1:-1] if array.size == 1 else text)  # One element is a scalar.
         return orjson.dumps(content, option=orjson.OPT_SORT_KEYS)
 
 

@@ -18,7 +18,7 @@ from embedded_server.frontends.inference import KEPT_FORMS, MAX_KEPT_FORM_BYTES,
 from embedded_server.frontends.service import Service
 from embedded_server.messages import Response
 from embedded_server.scheduling.model import ServedModel
-from repotool.tensors.spec import VARIABLE
+from repotool.tensors.spec import VARIABLE, Shape
 from repotool.tensors.wire import encode_tensor
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
@@ -152,23 +152,36 @@ def _respond(
 def _write(
     model: ServedModel, form: _Form, request_id: str, special: dict[str, Delivery], response: Response
 ) -> tuple[bytes, bytes]:
-    outputs: list[dict[str, Any]] = []
-    content = {"id": request_id, "model_name": model.name, "model_version": model.version, "outputs": outputs}
-    if not request_id:
-        del content["id"]
-    binary = []
+    outputs, binary = [], []
     for name, array in response.outputs.items():
         delivery = special.get(name)
         if delivery:
             array = delivery.apply(model, name, array)
-        output: dict[str, Any] = {"name": name, "datatype": wire_type(array.dtype), "shape": array.shape}
-        outputs.append(output)
         if delivery and delivery.region is not None:
-            continue
-        if form.binary_outputs.get(name, form.binary_by_default):
-            binary.append(encode_tensor(array))
-            output["parameters"] = {"binary_data_size": len(binary[-1])}
+            outputs.append(_describe(name, array.dtype, array.shape, None) + b"}")
+        elif form.binary_outputs.get(name, form.binary_by_default):
+            binary.append(data := encode_tensor(array))
+            outputs.append(_describe(name, array.dtype, array.shape, len(data)) + b"}")
         else:
-            output["data"] = to_json(name, array)
-    text = orjson.dumps({**content, "parameters": response.parameters} if response.parameters else content)
+            outputs.append(b'%b,"data":%b}' % (_describe(name, array.dtype, array.shape, None), to_json(name, array)))
+    fields = _name_model(model.name, model.version)
+    if request_id:
+        fields = b'"id":%b,%b' % (orjson.dumps(request_id), fields)
+    if response.parameters:
+        fields += b',"parameters":%b' % orjson.dumps(response.parameters)
+    text = b'{%b,"outputs":[%b]}' % (fields, b",".join(outputs))
     return (b"".join([text, *binary]), _BINARY % len(text)) if binary else (text, JSON)
+
+
+@lru_cache(maxsize=KEPT_FORMS)
+def _name_model(name: str, version: str) -> bytes:
+    return orjson.dumps({"model_name": name, "model_version": version})[1:-1]
+
+
+@lru_cache(maxsize=KEPT_FORMS)
+def _describe(name: str, dtype: np.dtype[Any], shape: Shape, binary_size: int | None) -> bytes:
+    """An output's JSON object, without its closing brace."""
+    output: dict[str, Any] = {"name": name, "datatype": wire_type(dtype), "shape": shape}
+    if binary_size is not None:
+        output["parameters"] = {"binary_data_size": binary_size}
+    return orjson.dumps(output)[:-1]

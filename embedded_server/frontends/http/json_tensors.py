@@ -49,7 +49,7 @@ def from_json(name: str, datatype: DataType, shape: Sequence[int], data: list[An
     return array
 
 
-def to_json(name: str, array: Array, *, unwrap_single: bool = False) -> orjson.Fragment:
+def to_json(name: str, array: Array) -> bytes:
     """The elements as a flat JSON array."""
     datatype = wire_type(array.dtype)
     if datatype in _BINARY_ONLY:
@@ -67,4 +67,4 @@ def to_json(name: str, array: Array, *, unwrap_single: bool = False) -> orjson.F
         # Triton writes FP32 with the digits of the equal double.
         values = array.astype(np.float64) if datatype is DataType.FP32 else array
         text = orjson.dumps(values.ravel(), option=orjson.OPT_SERIALIZE_NUMPY)
-    return orjson.Fragment(text[1:-1] if unwrap_single and array.size == 1 else text)
+    return text
