@@ -22,9 +22,9 @@ def describe_changes(old: Goldens, new: Goldens) -> list[str]:
             found.append(f"{name!r} is compared by {rule}, and was by {old.rules[name]}.")
     before = {case.name: case for case in old.cases}
     pairs = [(before[case.name], case) for case in new.cases if _same_requests(before.get(case.name), case)]
-    for verb, side in (("go", old.cases), ("come", new.cases)):
+    for verb, side in (("Dropped", old.cases), ("New", new.cases)):
         if len(side) > len(pairs):
-            found.append(f"Requests that {verb}: {counted(len(side) - len(pairs), 'case')}.")
+            found.append(f"{verb}: {counted(len(side) - len(pairs), 'case')}.")
     if blank := sum(step.responses is None for case, _ in pairs for step in case.steps):
         found.append(f"Answers are added to {counted(blank, 'request')}.")
     rules = complete_rules(old.rules, expected_tensors(old.cases))

@@ -52,6 +52,6 @@ def open_target(choice: TargetChoice, models: Sequence[Model], log: Path) -> Ite
             yield remote
         return
     with tempfile.TemporaryDirectory(prefix="repotool-") as scratch:
-        link_repository(models, Path(scratch))
+        link_repository(models, Path(scratch), choice.on_cpu)
         with local_target(choice.kind, Path(scratch), choice.protocol, choice.on_cpu, log) as local:
             yield local

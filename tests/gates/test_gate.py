@@ -1,5 +1,7 @@
 import shutil
 import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -10,6 +12,7 @@ from analyzer.targets.choice import TargetChoice
 from repotool.errors import RepotoolError
 from tests.support.cli import run_repotool
 from tests.support.gated_models import FAULTS, copy_of, having, replace_in, run_for_json, write_python, write_scorer
+from tests.support.server import running_server
 
 SLEEPER_CONFIG = 'input { name: "x" data_type: TYPE_FP32 dims: 1 } output { name: "y" data_type: TYPE_FP32 dims: 1 }'
 SLEEPER = """
@@ -17,6 +20,15 @@ def execute(self, requests):
     time.sleep(0.01)
     return [pb.InferenceResponse([pb.Tensor("y", each.inputs()[0].as_numpy())]) for each in requests]
 """
+
+
+class GpuMetricsStandIn(BaseHTTPRequestHandler):
+    """Stands in for the metrics of a server whose GPU holds 2 GiB."""
+
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(b'nv_gpu_memory_used_bytes{gpu_uuid="GPU-0"} %d\n' % (2 << 30))
 
 
 def commit(folder):
@@ -59,6 +71,15 @@ def test_an_invalid_repository_fails_and_nothing_passes_for_its_model(recorded, 
 def test_a_cap_that_could_not_be_measured_is_no_pass(recorded):
     status, checks = run_for_json("gate", recorded / "scorer", "--device", "cpu", "--max-gpu-memory", "1GiB")
     assert (status, having("inconclusive", checks)) == (3, {("", "gpu-memory")})
+
+
+def test_gpu_memory_above_the_cap_fails(recorded):
+    with HTTPServer(("127.0.0.1", 0), GpuMetricsStandIn) as metrics, running_server(recorded / "scorer") as server:
+        threading.Thread(target=metrics.serve_forever, daemon=True).start()
+        flags = ("--target", server.http, "--metrics-url", f"127.0.0.1:{metrics.server_port}", "--skip", "goldens")
+        runs = [run_for_json("gate", recorded / "scorer", *flags, "--max-gpu-memory", cap) for cap in ("1GiB", "3GiB")]
+        metrics.shutdown()
+    assert [(status, checks["", "gpu-memory"]["status"]) for status, checks in runs] == [(1, "failed"), (0, "passed")]
 
 
 @pytest.mark.integration
