@@ -14,13 +14,14 @@ from analyzer.question import Question
 from analyzer.result import FORMAT_VERSION, Best, ConfigChange, Outcome, Result, Setup, Trial, unified_diff
 from analyzer.search.bench import Bench, rate_of
 from analyzer.search.budget import Budget
+from analyzer.search.confirmation import Winner
 from analyzer.search.routes import route_of
-from analyzer.search.setting import Tunable, moved_to_cpu
+from analyzer.search.setting import Tunable, asks_for_gpu, moved_to_cpu
 from analyzer.search.simulator import Simulator
 from analyzer.search.space import Narrowing, Space, build_space
 from analyzer.search.study import Study, open_storage, sqlite_url
 from analyzer.search.survey import Survey
-from analyzer.search.sweep import Sweep, Winner
+from analyzer.search.sweep import Sweep
 from analyzer.subject import Subject, content_digest, table_sizes
 from analyzer.targets.base import Target
 from analyzer.targets.choice import TargetChoice, open_target
@@ -139,6 +140,7 @@ def _set_up_bench(experiment: Experiment, target: Target, stack: ExitStack) -> t
 
 def _spaces(experiment: Experiment, bench: Bench) -> dict[str, Space]:
     models, spaces = experiment.subject.models, {}
+    cores = None if experiment.target.endpoint else usable_cores()
     called = {model.name for model in models} - {entry.name for entry in experiment.subject.entries}
     for name, tunable in bench.tunables.items():
         # A member must take as many rows as its ensemble does, and a BLS model may send its callee any number.
@@ -147,9 +149,7 @@ def _spaces(experiment: Experiment, bench: Bench) -> dict[str, Space]:
         ]
         from_code = tunable.served.max_batch_size if name in called and not ensembles else 0
         least = max(bench.rows, from_code, *(ensemble.max_batch_size for ensemble in ensembles))
-        spaces[name] = build_space(
-            tunable, experiment.narrowing, usable_cores(), least, bench.question.tightest_limit_ms
-        )
+        spaces[name] = build_space(tunable, experiment.narrowing, cores, least, bench.question.tightest_limit_ms)
     return spaces
 
 
@@ -172,7 +172,9 @@ def _best(winner: Winner, experiment: Experiment, bench: Bench) -> Best:
     configs = {}
     for model in experiment.subject.models:
         tunable = bench.tunables.get(model.name)
-        config = tunable.config(settings[model.name]) if tunable else bench.own_configs[model.name]
+        # `--device cpu` shows in the result only where the config asked for a GPU, or where the placement changes.
+        base = bench.own_configs[model.name] if asks_for_gpu(model.written) else model.written
+        config = tunable.config(settings[model.name], base) if tunable else base
         configs[model.name] = _change(model, config)
     return Best(
         trial=winner.trial.number,

@@ -21,7 +21,7 @@ def explain(result: Result, tunables: Mapping[str, Tunable], shapes_vary: bool) 
     best = result.best
     return [
         _bottleneck(best.run, _busy_shares(best, tunables), tunables),
-        *_on_batching(best, tunables, shapes_vary),
+        *_on_batching(result, best, tunables, shapes_vary),
         *_cautions(result, best, tunables),
     ]
 
@@ -88,7 +88,7 @@ def _bottleneck(run: Measurement, busy: Mapping[str, float], tunables: Mapping[s
     return f"The bottleneck is computing {name}: {load}. {step}"
 
 
-def _on_batching(best: Best, tunables: Mapping[str, Tunable], shapes_vary: bool) -> Iterator[str]:
+def _on_batching(result: Result, best: Best, tunables: Mapping[str, Tunable], shapes_vary: bool) -> Iterator[str]:
     for name, setting in best.settings.items():
         side = best.run.server.get(name)
         if not tunables[name].served.max_batch_size:
@@ -98,8 +98,10 @@ def _on_batching(best: Best, tunables: Mapping[str, Tunable], shapes_vary: bool)
                 f"The batches of {name} hold {figure(side.mean_batch_size)} rows on average: only requests of one "
                 "shape can share a batch, and these vary. Pad them to a few fixed lengths."
             )
-        elif tunables[name].can_batch and not setting.batching:
-            yield f"Batching gains {name} nothing within this limit: a batch costs as much as its rows one by one."
+        elif not (setting.batching or result.question.rate_rps) and any(
+            trial.score and trial.settings[name].batching for trial in result.trials
+        ):
+            yield f"Batching gains {name} nothing here: no trial with it did clearly better."
 
 
 def _cautions(result: Result, best: Best, tunables: Mapping[str, Tunable]) -> Iterator[str]:

@@ -7,8 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from analyzer.search.setting import asks_for_gpu, moved_to_cpu
 from repotool.authoring.drafting import draft_model
 from repotool.authoring.layout import link_model
+from repotool.config import render_config
 from repotool.errors import RepotoolError
 from repotool.formats.onnx_indices import index_limits
 from repotool.repository import Model, Repository, load_repository, model_folders
@@ -79,13 +81,17 @@ def _named_in_code(model: Model, repository: Repository) -> Iterator[Model]:
             yield repository.models.get(folder.name) or load_repository(folder).choose(None)
 
 
-def link_repository(models: Sequence[Model], repository: Path) -> None:
+def link_repository(models: Sequence[Model], repository: Path, on_cpu: bool = False) -> None:
     """A server's logs and caches then land beside the links, and not in the user's model folders."""
     for model in models:
         folder = repository / model.name
         folder.mkdir(parents=True)
         for entry in model.folder.iterdir():
-            (folder / entry.name).symlink_to(entry.resolve())
+            if on_cpu and entry == model.config_path and asks_for_gpu(model.written):
+                # Triton loads an ensemble's members from their files, before any override reaches them.
+                (folder / entry.name).write_text(render_config(moved_to_cpu(model.written)))
+            else:
+                (folder / entry.name).symlink_to(entry.resolve())
 
 
 def table_sizes(model: Model, models: Sequence[Model]) -> dict[str, int]:

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field, replace
 from perf.arrivals import Schedule, poisson
 from perf.measurement import Measurement
 from perf.meter import Load, Meter
-from perf.slo import Objective, Verdict, likely_to_hold, verdict, within_limits
+from perf.percentiles import samples_needed
+from perf.slo import Objective, Verdict, has_enough_samples, likely_to_hold, verdict, within_limits
 
 # At the estimated rate, half of all runs miss. A rate to provision from keeps this far below it, and below the limit.
 RATE_MARGIN = 0.9
@@ -22,6 +23,7 @@ _LONGEST_STEP = 2.0
 _RUN_NOISE = 0.04
 _EXTRAPOLATION_ERROR = 0.6  # Of the distance extrapolated.
 _ABANDON_FACTOR = 8
+_SPARE_SAMPLES = 1.25
 _STEP_DOWN = 0.92
 _WORTH_RAISING = 1.08
 _FIRST_ATTEMPT_SHARE = 0.55
@@ -53,6 +55,10 @@ class RateSearch:
     def safe_rate(self) -> float:
         return min(RATE_MARGIN * self.estimate(), self.estimate(_LATENCY_MARGIN))
 
+    def seconds_for_a_verdict(self, rate: float) -> float:
+        """How long a run at this rate must last, warm-up included, to have enough samples."""
+        return _SPARE_SAMPLES * max(samples_needed(objective.percentile) for objective in self.objectives) / rate
+
     def confirm(self, seconds: float, seeds: Iterator[int]) -> Measurement | None:
         """A fresh, long run that met the objectives, at the highest rate that is likely to do so again.
 
@@ -60,6 +66,8 @@ class RateSearch:
         """
         deadline = time.monotonic() + seconds
         rate, duration = self.safe_rate(), seconds * _FIRST_ATTEMPT_SHARE
+        if duration < self.seconds_for_a_verdict(rate):
+            duration = seconds
         held, barely_held, ceiling = None, None, math.inf
         while duration >= seconds * _SHORTEST_ATTEMPT_SHARE:
             run = self.probe(rate, duration, next(seeds))
@@ -68,7 +76,7 @@ class RateSearch:
                 rate = min(self.safe_rate(), ceiling)
                 if rate < _WORTH_RAISING * (run.offered_rps or 0):
                     break
-            elif held:
+            elif held or (within_limits(run, self.objectives) and not has_enough_samples(run, self.objectives)):
                 break
             else:
                 barely_held = run if verdict(run, self.objectives) is Verdict.MET else barely_held

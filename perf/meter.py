@@ -68,7 +68,7 @@ class Runner:
         self._options = options
         self._client = client
         # Half the cores are left to a server on this machine, and each process needs a sequence of its own.
-        lanes = options.sequences if any(each[0].sequence_ends for each in scripts) else math.inf
+        lanes = min((len(each) for each in scripts if each[0].sequence_ends), default=math.inf)
         self._most_processes = int(min(options.processes or max(1, usable_cores() // 2), lanes))
         self._pool = WorkerPool(endpoint, scripts, self._most_processes if options.processes else 1)
 
@@ -119,7 +119,9 @@ class Meter:
             binary = "binary_tensor_data" in client.server_metadata().get("extensions", [])
             scripts = []
             for workload in workloads:
-                lists = request_lists(workload, options.sequences, binary)
+                # A sequence beyond the model's slots would wait for a whole other one to end.
+                lanes = min(options.sequences, workload.model.sequence_slots or options.sequences)
+                lists = request_lists(workload, lanes, binary)
                 if options.shared_memory:
                     lists = resources.enter_context(in_shared_memory(client, workload, lists))
                 send_trial_request(client, lists[0][0], workload)

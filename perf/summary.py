@@ -12,6 +12,7 @@ _SATURATED_CPU = 0.9
 _NOTABLE_LAG_MS = 2.0
 _NOTABLE_LAG_SHARE = 0.3
 _ERROR_KINDS_KEPT = 5
+_FEW_ROUNDS = 8
 
 
 def usable_warmup(records: Records, warmup: float) -> float:
@@ -31,7 +32,7 @@ def summarize(records: Records, plan: Plan, warmup: float, models: Sequence[str]
         **vars(overall),
         offered_rps=None if plan.arrivals is None else len(plan.arrivals) / plan.duration,
         concurrency=plan.concurrency if closed else None,
-        throughput_rps=_throughput(records, warmup, end),
+        throughput_rps=_throughput(records, warmup, end, plan.concurrency),
         duration_s=end - warmup,
         elapsed_s=float(records.finished.max()),
         errors=int(records.failed.sum()),
@@ -58,13 +59,14 @@ def latencies_of(milliseconds: Times) -> Latencies:
     )
 
 
-def _throughput(records: Records, warmup: float, end: float) -> float:
+def _throughput(records: Records, warmup: float, end: float, concurrency: int) -> float:
     """Answers per second, over the timed window moved later by the shortest latency, which none can beat."""
     succeeded = ~records.failed
     if not succeeded.any():
         return 0.0
     finished = records.finished[succeeded]
-    if end <= warmup:
+    # Where a closed loop makes only a few rounds, one batch more or less in the window would decide the figure.
+    if end <= warmup or len(finished) < _FEW_ROUNDS * concurrency:
         return len(finished) / float(finished.max())
     shift = float((finished - records.due[succeeded]).min())
     return int(np.count_nonzero((finished >= warmup + shift) & (finished <= end + shift))) / (end - warmup)

@@ -33,6 +33,7 @@ class ModelInterface:
     max_batch_size: int | None  # None where the server doesn't say.
     stateful: bool
     decoupled: bool = False
+    sequence_slots: int | None = None  # How many sequences it serves at once.
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,18 @@ def describe_model(client: Client, name: str, version: str = "") -> ModelInterfa
     limit = config.get("max_batch_size", 0) if config else None
     batched = all(spec.shape[:1] == (VARIABLE,) for spec in inputs) if limit is None else limit > 0
     outputs = [_spec(tensor, False) for tensor in metadata.get("outputs", [])]
-    return ModelInterface(name, version, inputs, outputs, batched, limit, "sequence_batching" in config, decoupled)
+    slots = _sequence_slots(client, config)
+    return ModelInterface(name, version, inputs, outputs, batched, limit, slots is not None, decoupled, slots)
+
+
+def _sequence_slots(client: Client, config: Json) -> int | None:
+    """None for a model that keeps no state. An ensemble keeps that of its members."""
+    if "sequence_batching" not in config:
+        members = {step["model_name"] for step in config.get("ensemble_scheduling", {}).get("step", [])}
+        return min(filter(None, (_sequence_slots(client, client.model_config(name)) for name in members)), default=None)
+    each = config["sequence_batching"].get("oldest", {}).get("max_candidate_sequences") or config.get("max_batch_size")
+    groups = config.get("instance_group", [])
+    return int(max(1, each or 0) * max(1, sum(group["count"] * max(1, len(group["gpus"])) for group in groups)))
 
 
 def _spec(tensor: Json, optional: bool) -> TensorSpec:

@@ -22,6 +22,7 @@ from repotool.errors import RepotoolError
 _CONCURRENCY_STEP = 3
 _MOST_CONCURRENCY = 512
 _MOST_PROBES = 4
+_ROUNDS_WHEN_SATURATED = 4
 _PROFILED_LOAD = 0.7  # Of the closed loops' highest throughput.
 _WARM_UP_S = {"cpu": 0.15, "gpu": 1.0}  # A GPU tunes its kernels on the first batches.
 _TIMEOUT_S = 120.0
@@ -84,7 +85,7 @@ class Bench:
             if self.question.objectives:
                 self._probe(self.rate_search(runs, idle_ms), first_rate, len(runs) + probes)
             else:
-                runs.append(self.saturate(trial.settings, probes * self.budget.probe(first_rate)))
+                runs.append(self.saturate(trial.settings, probes * self.budget.probe(first_rate), first_rate))
             if all(run.errors for run in runs):
                 raise self._failure(runs[-1])
         except RepotoolError as error:
@@ -95,8 +96,10 @@ class Bench:
     def rate_search(self, runs: list[Measurement], idle_ms: float) -> RateSearch:
         return RateSearch(self.meter, self.question.objectives, idle_ms, runs=runs)
 
-    def saturate(self, candidate: Candidate, seconds: float) -> Measurement:
-        return self._closed_loop(self._saturating(candidate), seconds * 0.8, warmup=seconds * 0.2)
+    def saturate(self, candidate: Candidate, seconds: float, expected_rate: float) -> Measurement:
+        """A closed loop, with no more in flight than a slow model can answer in a small part of the run."""
+        affordable = max(2 * self._most_instances(candidate), round(expected_rate * seconds / _ROUNDS_WHEN_SATURATED))
+        return self._closed_loop(min(self._saturating(candidate), affordable), seconds * 0.8, warmup=seconds * 0.2)
 
     def fresh_seeds(self) -> Iterator[int]:
         """Seeds that no probe has used."""
@@ -162,4 +165,5 @@ def rate_of(run: Measurement) -> float:
 
 
 def _below(failed_runs: Sequence[Measurement]) -> list[float]:
-    return [RATE_MARGIN ** len(failed_runs) * rate_of(run) for run in failed_runs]
+    """Each further miss takes a longer step down."""
+    return [RATE_MARGIN ** (len(failed_runs) ** 2) * rate_of(run) for run in failed_runs]

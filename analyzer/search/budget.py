@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 DEFAULT_BUDGET_S = 120.0
+SHORTEST_BUDGET_S = 10.0
 # Each stage ends by this share of the time that the set-up left. The rest is for stopping and for the report.
 _STAGE_ENDS = {"profile": 0.24, "measure": 0.54, "runoff": 0.64, "confirm": 0.90, "curve": 0.94}
 _CLOSING_S = 2.0
@@ -35,7 +36,7 @@ class Budget:
             return Budget(self.seconds, limited=False)
         if is_first:
             return Budget(self.seconds / analyses_left, started=self.started)
-        return Budget((self.seconds - self.elapsed) / analyses_left)
+        return Budget(max(SHORTEST_BUDGET_S, (self.seconds - self.elapsed) / analyses_left))
 
     @property
     def profile_run(self) -> float:

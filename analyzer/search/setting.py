@@ -58,10 +58,6 @@ def asks_for_gpu(config: ModelConfig) -> bool:
     return any(group.kind == _KIND.KIND_GPU or group.gpus for group in config.instance_group)
 
 
-def asks_for_cpu(config: ModelConfig) -> bool:
-    return any(group.kind == _KIND.KIND_CPU for group in config.instance_group)
-
-
 def moved_to_cpu(config: ModelConfig) -> ModelConfig:
     config = copy_config(config)
     if not config.HasField("ensemble_scheduling"):
@@ -115,9 +111,11 @@ class Tunable:
     def config(self, setting: Setting, base: ModelConfig | None = None) -> ModelConfig:
         """The user's config, or `base`, changed only where `setting` differs from their own."""
         config, own = copy_config(self.base if base is None else base), self.own
+        if setting == own:
+            return config
         if setting.placement != own.placement:
             self._place(config, setting)
-        if setting.max_batch_size != own.max_batch_size:
+        if self.can_batch:  # Even where auto-complete would supply it, since preferred sizes are checked before that.
             config.max_batch_size = setting.max_batch_size
         if setting.batching:
             config.dynamic_batching.SetInParent()

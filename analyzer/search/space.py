@@ -63,7 +63,9 @@ def unbatched(setting: Setting) -> Setting:
     return replace(setting, batching=False, delay_us=0, preferred=())
 
 
-def build_space(tunable: Tunable, narrowing: Narrowing, cores: int, least_batch: int, slo_ms: float | None) -> Space:
+def build_space(
+    tunable: Tunable, narrowing: Narrowing, cores: int | None, least_batch: int, slo_ms: float | None
+) -> Space:
     """`least_batch` is the most rows that one request may bring, below which the maximum can't go."""
     if not tunable.thread_parameter:
         narrowing = replace(narrowing, threads=())
@@ -101,11 +103,14 @@ def _batch_sizes(tunable: Tunable, narrowing: Narrowing, least: int) -> list[int
     return sizes
 
 
-def _placements(tunable: Tunable, narrowing: Narrowing, cores: int) -> list[Placement]:
+def _placements(tunable: Tunable, narrowing: Narrowing, cores: int | None) -> list[Placement]:
     """Those most likely to win come first, since the budget may not reach the last."""
     counts = narrowing.instances or [n for n in _INSTANCE_COUNTS if n <= _MOST_GPU_INSTANCES or not tunable.on_gpu]
     if not tunable.thread_parameter:
         return [(count, None) for count in sorted(counts)]
+    if cores is None:  # Those of a remote server are unknown.
+        choices: Sequence[int | None] = narrowing.threads or [tunable.own.threads]
+        return [(count, threads) for count in sorted(counts) for threads in choices]
     placements = [
         (count, threads)
         for count in counts

@@ -15,6 +15,7 @@ from repotool.errors import RepotoolError
 _WORTHWHILE_GAIN = 1.03
 _AMPLE = 1.5
 _STRAIN_TIE = 1.05
+_SIMULATION_SHARE = 0.03  # Of the budget.
 
 
 def placements_of(candidate: Candidate) -> dict[str, Placement]:
@@ -61,7 +62,10 @@ class Survey:
         """The best of each placement first, since the simulator is less sure between placements than within one."""
         self.on_status("Simulating")
         allowed = [profile for profile in self.profiles if self._is_allowed(profile)]
-        ranked = sorted(map(self._best_batchings, allowed), key=lambda variants: self._rank(variants[0]))
+        allowed.sort(key=lambda profile: self._rank(profile.settings))
+        deadline = time.monotonic() + _SIMULATION_SHARE * self.bench.budget.seconds
+        found = [self._best_batchings(profile, deadline) for profile in allowed]
+        ranked = sorted(found, key=lambda variants: self._rank(variants[0]))
         return [variants[0] for variants in ranked] + [each for variants in ranked[:1] for each in variants[1:]]
 
     def _rank(self, candidate: Candidate) -> tuple[object, ...]:
@@ -128,7 +132,7 @@ class Survey:
             key=lambda each: (each.batching, each.max_batch_size, not each.preferred, -each.delay_us),
         )
 
-    def _best_batchings(self, profile: Profile) -> list[Candidate]:
+    def _best_batchings(self, profile: Profile, deadline: float) -> list[Candidate]:
         """Each way to batch is simulated once, at the rate that the best so far holds, one model at a time."""
         variants: list[Candidate] = [profile.settings]
         for name in reversed(profile.busiest_first):
@@ -138,6 +142,8 @@ class Survey:
                 for setting in self.spaces[name].at(profiled.placement)
                 if setting.max_batch_size <= profiled.max_batch_size or not setting.batching
             ]
+            if time.monotonic() > deadline:  # Only the maximum batch, which matters most.
+                options = [each for each in options if not (each[name].delay_us or each[name].preferred)]
             variants = self._least_strained(options, profile, 0.95 * (self.predict(best) or 0.0))
         return variants
 

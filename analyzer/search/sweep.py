@@ -1,4 +1,4 @@
-"""The measured half of a search: trials, a runoff between the closest, and the winner's confirmation."""
+"""The measured half of a search: trials, and a runoff between the closest."""
 
 import itertools
 import math
@@ -8,30 +8,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from analyzer.result import Origin, Trial
-from analyzer.search.bench import Bench, rate_of
+from analyzer.search.bench import Bench
 from analyzer.search.choice import contenders, preference
+from analyzer.search.confirmation import Winner, confirm_winner
 from analyzer.search.setting import Candidate, describe
 from analyzer.search.space import unbatched
 from analyzer.search.study import Proposal, Study
 from analyzer.search.survey import Survey
 from perf.capacity import RATE_MARGIN
-from perf.measurement import Measurement
-from perf.slo import Objective, within_limits
 from repotool.errors import RepotoolError
 
 _PROBES = {True: 2, False: 3}  # By whether the budget limits the search.
 _HOPELESS = 0.7  # Of the best prediction.
 _MOST_IDLE_PROPOSALS = 25
 _MOST_GRID_POINTS = 5000
-_CURVE_LOADS = (0.3, 0.6)
-
-
-@dataclass(frozen=True)
-class Winner:
-    trial: Trial
-    run: Measurement
-    curve: list[Measurement]
-    confirmed: bool
+_RESCUES = 3
+_CONFIRMED_SHARE = 0.8  # Of a trial's interpolated rate, about.
 
 
 @dataclass
@@ -58,9 +50,33 @@ class Sweep:
             explore=reachable and not exhaustive, probes=_PROBES[self.bench.budget.limited] if reachable else 0
         )
         trials = self._runoff(self._numbered_trials())
+        if reachable:
+            self._rescue(trials)
         ranked = preference(trials, self.bench.question, self.bench.tunables)
-        winner = self._confirm(ranked[0]) if ranked else None
-        return trials, winner
+        return trials, confirm_winner(self.bench, ranked, self._idle_ms_of, self.on_status) if ranked else None
+
+    def _rescue(self, trials: list[Trial]) -> None:
+        """Where nothing has held, there is nothing to confirm, so that time goes to lower rates."""
+        for _ in range(_RESCUES):
+            hopeful = [
+                trial for trial in trials if trial.interpolated_rate_rps and not (trial.failure or trial.excluded)
+            ]
+            if not hopeful or any(trial.score for trial in trials) or self.bench.budget.left_for("confirm") <= 0:
+                return
+            self._probe_again(trials, max(hopeful, key=lambda trial: trial.interpolated_rate_rps or 0.0), "Lower")
+
+    def _probe_again(self, trials: list[Trial], trial: Trial, reason: str) -> None:
+        self.on_status(f"{reason}: {describe(trial.settings)}")
+        rate = trial.interpolated_rate_rps or 0.0
+        trials[trial.number - 1] = self._judged(self.bench.measure(trial, self._idle_ms_of(trial), rate, 1))
+
+    def _spare_seconds(self, stage: str, trials: Sequence[Trial]) -> float:
+        """A slow model needs a long run to confirm its percentile, which comes before more trials."""
+        budget, best = self.bench.budget, max((trial.score for trial in trials), default=0.0)
+        if not (best and budget.limited and self.bench.question.objectives):
+            return budget.left_for(stage)
+        needed = self.bench.rate_search([], self.idle_ms).seconds_for_a_verdict(_CONFIRMED_SHARE * best)
+        return min(budget.left_for(stage), budget.left_for("confirm") - min(needed, budget.seconds / 2))
 
     def _grid(self) -> list[Candidate]:
         spaces = self.survey.spaces
@@ -87,7 +103,7 @@ class Sweep:
         """The two baselines are always measured. The queue follows, then Optuna's own proposals, while time lasts."""
         idle_proposals, trial_seconds = 0, 0.0
         while self.study.has_queue() or (explore and idle_proposals < _MOST_IDLE_PROPOSALS):
-            in_time = self.bench.budget.left_for("measure") > trial_seconds
+            in_time = self._spare_seconds("measure", self.study.trials()) > trial_seconds
             if not in_time and not self.study.has_queue():
                 return
             proposal = self.study.ask()
@@ -149,39 +165,10 @@ class Sweep:
     def _runoff(self, trials: list[Trial]) -> list[Trial]:
         """Probe the closest trials again, taking turns, so that a noisy minute favours none of them."""
         bench = self.bench
-        deadline = time.monotonic() + bench.budget.left_for("runoff")
+        deadline = time.monotonic() + self._spare_seconds("runoff", trials)
         while len(close := contenders(preference(trials, bench.question, bench.tunables))) > 1:
             trial = min(close, key=lambda each: len(each.runs))
             if time.monotonic() + bench.deploy_seconds + bench.budget.probe(trial.score) > deadline:
                 break
-            self.on_status(f"Runoff: {describe(trial.settings)}")
-            trials[trial.number - 1] = self._judged(bench.measure(trial, self._idle_ms_of(trial), trial.score, 1))
+            self._probe_again(trials, trial, "Runoff")
         return trials
-
-    def _confirm(self, trial: Trial) -> Winner:
-        bench = self.bench
-        self.on_status(f"Confirming {describe(trial.settings)}")
-        bench.deploy(trial.settings, afresh=True)
-        seconds = bench.budget.left_for("confirm")
-        runs = list(trial.runs)
-        search = bench.rate_search(runs, self._idle_ms_of(trial))
-        if seconds < bench.budget.probe(trial.score):
-            confirmation = None
-        elif bench.question.objectives:
-            confirmation = search.confirm(seconds, bench.fresh_seeds())
-        else:
-            runs.append(bench.saturate(trial.settings, seconds / 2))
-            confirmation = None if runs[-1].errors else runs[-1]
-        rate = rate_of(confirmation or _unrefuted(runs, trial, bench.question.objectives))
-        for load in _CURVE_LOADS if bench.question.objectives else ():
-            if bench.budget.left_for("curve") > (length := bench.budget.probe(load * rate)):
-                search.probe(load * rate, length, bench.seed)
-        run = confirmation or _unrefuted(runs, trial, bench.question.objectives)
-        return Winner(trial, run, sorted(runs, key=rate_of), confirmation is not None)
-
-
-def _unrefuted(runs: Sequence[Measurement], trial: Trial, objectives: Sequence[Objective]) -> Measurement:
-    """The highest rate that held and that lies below every rate that later failed; failing that, the lowest."""
-    held = [run for run in runs if within_limits(run, objectives)]
-    ceiling = min((rate_of(run) for run in runs[len(trial.runs) :] if run not in held), default=math.inf)
-    return max((run for run in held if rate_of(run) < ceiling), key=rate_of, default=min(held, key=rate_of))

@@ -33,12 +33,14 @@ class _Cursor:
         self._position = (self._position + 1) % len(self._script.payloads)
         return payload
 
-    def closing_payload(self) -> bytes | None:
-        """The request that ends the open sequence, which would otherwise hold its slot until it times out."""
+    @property
+    def is_in_sequence(self) -> bool:
         ends = self._script.sequence_ends
-        if not ends or self._position == 0 or self._position - 1 in ends:
-            return None
-        return self._script.payloads[next(end for end in ends if end >= self._position)]
+        return bool(ends) and self._position != 0 and self._position - 1 not in ends
+
+    def closing_payload(self) -> bytes:
+        """The request that ends the open sequence, which would otherwise hold its slot until it times out."""
+        return self._script.payloads[next(end for end in self._script.sequence_ends if end >= self._position)]
 
 
 def _permits(scripts: Sequence[Script], in_flight: int, start: int) -> deque[_Cursor]:
@@ -131,6 +133,9 @@ class Driver:
         model, cursor = self._model[number], self._in_flight.pop(number)
         if self._held_back[model]:
             self._send(self._held_back[model].popleft(), cursor)
+        elif cursor.is_in_sequence:
+            # Open sequences take turns ahead of new ones, so that at a low rate none idles until it expires.
+            self._free[model].insert(sum(other.is_in_sequence for other in self._free[model]), cursor)
         else:
             self._free[model].append(cursor)
         if self._plan.concurrency and now < self._plan.duration and not self._abandoned:
@@ -154,9 +159,9 @@ class Driver:
 
     async def _end_sequences(self) -> None:
         for cursor in itertools.chain(*self._free):
-            if payload := cursor.closing_payload():
+            if cursor.is_in_sequence:
                 self._closing_sequences += 1
-                self._sender.send(-self._closing_sequences, payload)
+                self._sender.send(-self._closing_sequences, cursor.closing_payload())
         deadline = self._now() + self._plan.timeout
         while self._closing_sequences and self._now() < deadline:
             await asyncio.sleep(_WATCH_INTERVAL_S)

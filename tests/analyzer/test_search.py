@@ -71,8 +71,8 @@ def test_batching_stays_off_where_triton_would_complete_the_config(tmp_path):
     folder = write_workload(tmp_path, "tiny")
     (folder / "config.pbtxt").unlink()
     tunable = tunable_of(folder)
-    completed = load_model(folder, override=tunable.config(unbatched(tunable.own))).config
-    assert list(completed.dynamic_batching.preferred_batch_size) == [1]
+    completed = load_model(folder, override=tunable.config(unbatched(tunable.own)))
+    assert (completed.errors, list(completed.config.dynamic_batching.preferred_batch_size)) == ([], [1])
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def test_real_inputs_arrive_whole_through_shared_memory(server, protocol, tmp_pa
 
 
 def test_sequences_start_and_end_in_order_across_runs(server):
-    flags = ["--concurrency", "2,4", "--sequences", "4", "--sequence-length", "7", "--duration", "0.4s"]
+    flags = ["--concurrency", "2,8", "--sequence-length", "7", "--duration", "0.4s"]
     assert [run["errors"] for run in perf(server, "stateful", *flags)["runs"]] == [0, 0]
 
 
