@@ -148,7 +148,7 @@ def _queue_target_us(models: Sequence[Model], best: Best | None, objectives: Seq
         return ceil(max(_SHARE_OF_MEASURED_QUEUE * at_limit_us, 1.25 * delay_us + 500))
     limits_us = [1e3 * each.limit_ms for each in objectives if each.metric is not Metric.ITL]
     allowance_us = _SHARE_OF_SLO * min(limits_us) if limits_us else _DEFAULT_QUEUE_US
-    return ceil(delay_us + allowance_us)
+    return ceil(float(delay_us + allowance_us))
 
 
 def sizing_notes(models: Sequence[Model], wishes: Wishes, size: Size, result: Result | None) -> Iterator[str]:
