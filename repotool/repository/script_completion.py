@@ -112,6 +112,8 @@ class _Reader:
                 return [self._value(item) for item in items]
             case ast.Dict(keys=keys, values=values) if all(isinstance(key, ast.Constant) for key in keys):
                 return {self._value(key): self._value(value) for key, value in zip(keys, values, strict=True)}
+            case ast.Call(func=ast.Name(id="dict"), args=[], keywords=items) if all(item.arg for item in items):
+                return {item.arg: self._value(item.value) for item in items}
         raise _NotFollowedError
 
     def _call(self, method: str, values: list[Any]) -> str | None:

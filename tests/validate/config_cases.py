@@ -117,6 +117,7 @@ CONFIG_CASES = [
     Case("no-execute", python_model(script=SCRIPT.replace("execute", "excute")), "Rename 'excute'"),
     Case("auto-complete-conflict", completing("config.set_max_batch_size(4) # <", "return config"), "below"),
     Case("auto-complete-conflict", completing("config.set_max_batch_size(8)"), "returns nothing"),
+    Case("auto-complete-conflict", completing("config.set_model_transaction_policy(dict(stream=True)) # <"), "policy"),
     Case("auto-complete-conflict", completing('config.add_input({"name": "x", "dims": [4]}) # <'), "data_type"),
     Case(
         "auto-complete-conflict",
@@ -163,6 +164,7 @@ CONFIG_CASES = [
     warming("invalid-warmup", "batch_size: 1", "batch_size: 9"),
     warming("idle-warmup", "batch_size: 1", ""),
     adding("invalid-instance-group", "instance_group { kind: KIND_CPU gpus: 0 }"),
+    adding("invalid-instance-group", "instance_group { kind: KIND_GPU gpus: [ 15, 100 ] }", "no GPU 100"),
     adding(
         "resource-conflict",
         'instance_group { rate_limiter { resources [ { name: "r" global: true }, { name: "r" } ] } }',

@@ -11,9 +11,8 @@ from repotool.validate.rules.tensors import TENSORRT_ONLY
 INVALID_INSTANCE_GROUP = Rule(
     "invalid-instance-group",
     ERROR,
-    "An instance group can load on no machine: it lists `gpus` with `KIND_CPU` or `KIND_MODEL`, has "
-    "a negative GPU or a "
-    "malformed `profile`, or its kind is one that the backend lacks.",
+    "An instance group can load on no machine: it lists `gpus` with `KIND_CPU` or `KIND_MODEL`, has a GPU outside "
+    "0 to 31 or a malformed `profile`, or its kind is one that the backend lacks.",
     "List `gpus` only with `KIND_GPU`. TensorRT runs only on GPUs, and OpenVINO only on the CPU.",
 )
 RESOURCE_CONFLICT = Rule(
@@ -29,6 +28,7 @@ NO_ACTIVE_INSTANCE = Rule(
     "Every instance group is `passive`, so no request is ever run.",
     "Remove `passive` from one group.",
 )
+_MOST_GPUS = 32  # Twice what NVIDIA's largest servers have.
 _REFUSED_KINDS = {"tensorrt": ("KIND_CPU", "KIND_MODEL"), "openvino": ("KIND_GPU", "KIND_MODEL")}
 
 
@@ -61,8 +61,8 @@ def _check_devices(model: Model, path: FieldPath, group: Message) -> Findings:
     else:
         # With KIND_AUTO, a GPU that isn't there turns the group into a CPU group, which may list none.
         for index, gpu in enumerate(group.gpus):
-            if gpu < 0:
-                mend = "GPUs count from 0. Leave gpus out to use them all."
+            if not 0 <= gpu < _MOST_GPUS:
+                mend = "GPUs count from 0 on each server. Leave gpus out to use them all."
                 yield INVALID_INSTANCE_GROUP.at(model, (*path, "gpus", index), f"There is no GPU {gpu}.", mend)
 
 
