@@ -1,15 +1,13 @@
 """What each release of Triton's container holds, from NVIDIA's compatibility tables and release notes."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 from repotool.errors import RepotoolError
 
-_Fact = TypeVar("_Fact")
 OLDEST, NEWEST = "23.01", "26.09"
 TENSORFLOW_DROPPED = "25.03"
+TORCH_AOTI_SINCE = "26.03"
 
 # The first release whose config has the field, by the schema in that release's tritonclient.
 FIELDS_SINCE = {
@@ -21,13 +19,13 @@ FIELDS_SINCE = {
     "model_metrics": "24.11",
     "max_inflight_requests": "25.11",
 }
+# By docs/introduction/compatibility.md in Triton's server repository, which starts at 24.04, and its build.py before.
 # Each entry holds from its release until the next entry.
 _ONNX_RUNTIME = {
-    "23.01": "1.13",
-    "23.03": "1.14",
-    "23.05": "1.15",
-    "23.10": "1.16",
-    "24.03": "1.17",
+    OLDEST: None,
+    "23.12": "1.16",
+    "24.01": None,
+    "24.04": "1.17",
     "24.05": "1.18",
     "24.09": "1.19",
     "24.12": "1.20",
@@ -39,11 +37,9 @@ _ONNX_RUNTIME = {
     "26.08": "1.28",
     "26.09": "1.30",
 }
-# The newest IR version and default-domain opset that each ONNX Runtime loads.
+# The newest IR version and default-domain opset that each ONNX Runtime loads: by its compatibility table up to 1.18,
+# and from there by loading models in its wheels.
 _ONNX_LIMITS = {
-    "1.13": (8, 17),
-    "1.14": (8, 18),
-    "1.15": (9, 19),
     "1.16": (9, 19),
     "1.17": (9, 20),
     "1.18": (10, 21),
@@ -53,25 +49,26 @@ _ONNX_LIMITS = {
     "1.22": (10, 22),
     "1.23": (11, 23),
     "1.24": (13, 25),
+    "1.27": (13, 26),
+    "1.28": (13, 26),
+    "1.30": (13, 26),
 }
+_ONNX_FLOOR = (8, 15)  # ONNX Runtime 1.10, which Triton had long before OLDEST.
+# Only the releases for which NVIDIA states it. An image for TensorRT-LLM may have an older one.
 _TENSORRT = {
-    "23.01": "8.5",
-    "23.04": "8.6",
+    **{f"23.{month:02}": "8.6" for month in range(4, 13)},
+    **{f"24.{month:02}": "8.6" for month in range(1, 5)},
     "24.05": "10.0",
-    "24.06": "10.1",
     "24.07": "10.2",
     "24.08": "10.3",
     "24.09": "10.4",
-    "24.10": "10.5",
     "24.11": "10.6",
     "24.12": "10.7",
     "25.01": "10.8",
     "25.03": "10.9",
-    "25.05": "10.10",
     "25.06": "10.11",
-    "25.08": "10.13",
-    "25.11": "10.14",
-    "26.02": None,
+    "25.10": "10.13",
+    "25.12": "10.14",
 }
 
 
@@ -81,7 +78,7 @@ class Release:
 
     name: str
     onnx_runtime: str | None
-    onnx_limits: tuple[int, int] | None
+    onnx_limits: tuple[int, int]  # Where the runtime is not known, what it reads at the least.
     tensorrt: str | None
 
 
@@ -95,15 +92,7 @@ def parse_release(text: str) -> str:
     return match[1]
 
 
-def newest_known_onnx_limits() -> tuple[int, int]:
-    """What a release too new for the table reads at the least."""
-    return max(_ONNX_LIMITS.values())
-
-
 def find_release(name: str) -> Release:
-    runtime = _held_by(name, _ONNX_RUNTIME)
-    return Release(name, runtime, _ONNX_LIMITS.get(runtime or ""), _held_by(name, _TENSORRT))
-
-
-def _held_by(name: str, table: Mapping[str, _Fact]) -> _Fact | None:
-    return table[max(first for first in table if first <= name)] if OLDEST <= name <= NEWEST else None
+    so_far = [runtime for first, runtime in _ONNX_RUNTIME.items() if first <= name]
+    limits = max((_ONNX_LIMITS[runtime] for runtime in so_far if runtime), default=_ONNX_FLOOR)
+    return Release(name, so_far[-1] if OLDEST <= name <= NEWEST else None, limits, _TENSORRT.get(name))

@@ -13,6 +13,7 @@ from tests.support.model_files import node, value, write_dense, write_dense_with
 from tests.support.repositories import Case, X, Y, ensemble, step
 
 ONNX = 'backend: "onnxruntime"\nmax_batch_size: 8\n'
+ONNX_IN_OPENVINO = 'backend: "openvino"\ndefault_model_filename: "model.onnx"\nmax_batch_size: 8\n'
 PLAN = 'platform: "tensorrt_plan"\nmax_batch_size: 8\n'
 STATEFUL = (
     f"{ONNX}{X}{Y.replace('[ 3', '[ 4')}"
@@ -139,8 +140,14 @@ FILE_CASES = [
     Case(
         "not-in-release",
         onnx_model(write=partial(write_dense, ir_version=10)),
-        "has IR version 10. Triton 24.01 has ONNX Runtime 1.16, which reads up to IR version 9",
-        {"triton_release": "24.01"},
+        "has IR version 10. Triton 24.04 has ONNX Runtime 1.17, which reads up to IR version 9",
+        {"triton_release": "24.04"},
+    ),
+    Case(
+        "unread-signature",
+        onnx_model(write=partial(write_dense, ir_version=10)),
+        "Whether Triton 24.02 reads IR version 10 is not known",
+        {"triton_release": "24.02"},
     ),
     Case(
         "unread-signature",
@@ -163,6 +170,7 @@ FILE_CASES = [
     Case("below-profile", plan(least=2)),
     Case("invalid-instance-group", plan(f"{PLAN}instance_group {{ kind: KIND_CPU }} # <\n")),
     Case("stale-plan", plan(source_changed=True)),
+    Case("shape-mismatch", plan(PLAN + marked(X, "dims", "is_shape_tensor: true dims") + Y), "no shape tensor"),
     Case("rtx-plan", plan(runtime=PlanRuntime.RTX)),
     Case("plan-version", plan(), "10.3.0.26, and Triton 25.01 has 10.8", {"triton_release": "25.01"}),
     Case("plan-version-unchecked", plan(), options={"triton_release": "39.01"}),
@@ -170,6 +178,13 @@ FILE_CASES = [
     Case("not-in-release", {"m/1/model.graphdef": "graph"}, "dropped in 25.03", {"triton_release": "25.03"}),
     Case("unchecked-backend", {"m/config.pbtxt": 'backend: "dali"', "m/1/model.dali": ""}),
     Case("unchecked-backend", {"m/config.pbtxt": 'backend: "own"', "m/1/libtriton_own.so": ""}),
+    Case("unknown-backend", {"m/config.pbtxt": 'backend: "repeat" runtime: "fast"', "m/1/.keep": ""}, "no runtime"),
+    Case(
+        "unknown-backend",
+        {"m/config.pbtxt": f'{ONNX}runtime: "../own.so"', "m/1/model.onnx": write_dense, "m/own.so": ""},
+        "outside the folders",
+    ),
+    Case("shape-mismatch", onnx_model(f"{ONNX_IN_OPENVINO}{X}{Y.replace('[ 3', '[ -1')}"), "Axis 1 of 'y' is 3"),
 ]
 
 SOUND_FILES = {
@@ -189,6 +204,7 @@ SOUND_FILES = {
         tensors=X.replace('"x"', '"in"') + Y.replace('"y"', '"out"').replace("[ 3", "[ 2, 2"),
     ),
     "another file name": {"m/config.pbtxt": f'{ONNX}default_model_filename: "a.onnx"', "m/1/a.onnx": write_dense},
+    "a varying input for OpenVINO": onnx_model(ONNX_IN_OPENVINO + X.replace("[ 4", "[ -1") + Y),
     "a plan with names alone": plan('input { name: "x" }\noutput { name: "y" }'),
     "a plan with whole shapes": plan((X + Y).replace("[ ", "[ -1, ")),
 }

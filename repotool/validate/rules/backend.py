@@ -1,5 +1,6 @@
 """Which backend runs a model, and the settings that belong to one backend."""
 
+import posixpath
 import re
 
 from repotool.config.schema import parameter
@@ -7,7 +8,7 @@ from repotool.spelling import did_you_mean, near_miss
 from repotool.validate.backends import CHECKED_BACKENDS, KINDS, OTHER_BACKENDS, PLATFORM_BACKENDS
 from repotool.validate.folders import Listing, exists, list_folder, version_number
 from repotool.validate.model import ENSEMBLE, Model
-from repotool.validate.releases import FIELDS_SINCE, TENSORFLOW_DROPPED
+from repotool.validate.releases import FIELDS_SINCE, TENSORFLOW_DROPPED, TORCH_AOTI_SINCE
 from repotool.validate.rule import ERROR, NOTE, WARNING, Findings, Rule, setting
 
 NO_BACKEND = Rule(
@@ -109,6 +110,8 @@ def check_backend(model: Model, listing: Listing) -> Findings:
         if config.backend not in ("vllm", "tensorrtllm"):  # These have rules of their own.
             message = f"The {config.backend} backend's files and parameters were not checked."
             yield UNCHECKED_BACKEND.at(model, ("backend",), message)
+        if config.runtime != "model.py":  # Any of these may be written in Python.
+            yield from _check_runtime(model)
     elif not model.written.backend:
         yield from _no_backend(model, listing)
     else:
@@ -168,6 +171,9 @@ def _check_platform(model: Model) -> Findings:
         fix = setting(("platform",), platforms[0]) if is_clear else None
         mend = "Write " + " or ".join(f'platform: "{platform}"' for platform in platforms) + "."
         yield PLATFORM_MISMATCH.at(model, ("platform",), message, mend, fix=fix)
+    if config.platform == "torch_aoti" and release and release < TORCH_AOTI_SINCE:
+        message = f"Triton {release} loads no AOTInductor packages: they came in {TORCH_AOTI_SINCE}."
+        yield NOT_IN_RELEASE.at(model, ("platform",), message, "Use a newer Triton, or export TorchScript or ONNX.")
     if config.backend == "tensorflow" and "tensorflow" not in model.options.custom_backends:
         where = ("platform",) if model.written.platform else ("backend",)
         if release is None:
@@ -186,6 +192,9 @@ def _check_runtime(model: Model) -> Findings:
     backend, runtime = model.config.backend, model.config.runtime
     if runtime == "model.py" and backend == "pytorch":
         yield UNCHECKED_BACKEND.at(model, ("runtime",), "The files for PyTorch's Python runtime were not checked.")
+    elif posixpath.normpath(runtime).startswith("../"):
+        message = f"The runtime '{runtime}' is outside the folders in which Triton looks."
+        yield UNKNOWN_BACKEND.at(model, ("runtime",), message, "Put the library in the model's folder, and name it.")
     elif runtime in ("", f"libtriton_{backend}.so") or backend in model.options.custom_backends:
         return
     elif not (runtime.endswith(".so") and _has_library(model, runtime)):

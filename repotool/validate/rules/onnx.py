@@ -6,7 +6,7 @@ from repotool.config import ModelConfig
 from repotool.config.schema import datatype_of, enum_name, model_dims
 from repotool.formats.signature import Signature
 from repotool.tensors.spec import VARIABLE, format_shape
-from repotool.validate.releases import find_release, newest_known_onnx_limits
+from repotool.validate.releases import find_release
 from repotool.validate.rule import HINT, Findings, Rule, quoted
 from repotool.validate.rules.backend import NOT_IN_RELEASE
 from repotool.validate.rules.files import UNREAD_SIGNATURE
@@ -95,10 +95,10 @@ def _check_release(comparison: Comparison) -> Findings:
     if not model.options.triton_release:
         return
     release = find_release(model.options.triton_release)
-    limits = release.onnx_limits or newest_known_onnx_limits()
+    limits = release.onnx_limits
     found = {"IR version": signature.ir_version or 0, "opset": signature.opsets.get("ai.onnx", 0)}
     over = [(what, found[what], limit) for what, limit in zip(found, limits, strict=True) if found[what] > limit]
-    if over and release.onnx_limits is None:
+    if over and release.onnx_runtime is None:
         message = f"Whether Triton {release.name} reads {over[0][0]} {over[0][1]} is not known to this repotool."
         yield UNREAD_SIGNATURE.at(model, signature.path, message, "")
     elif over:

@@ -20,7 +20,9 @@ def check_openvino(comparison: Comparison) -> Findings:
     if (parameter(config, "RESHAPE_IO_LAYERS") or "").lower() != "yes":
         for pair in comparison.pairs():
             if pair.actual.shape:
-                yield from comparison.check_shape(pair, accepts if pair.is_input else overlaps)
+                # Only for an input of a model that batches may -1 stand for a size that the file fixes.
+                is_lenient = pair.is_input and config.max_batch_size > 0
+                yield from comparison.check_shape(pair, overlaps if is_lenient else accepts)
 
 
 def check_fil_config(model: Model) -> Findings:

@@ -5,12 +5,12 @@ from repotool.config.schema import model_dims
 from repotool.formats.sidecar import PlanRuntime, SidecarError, read_sidecar
 from repotool.formats.signature import Profile, Signature
 from repotool.formats.tensorrt_plan import plan_runtime
-from repotool.tensors.spec import VARIABLE
+from repotool.tensors.spec import VARIABLE, format_shape
 from repotool.validate.model import Model, Version
 from repotool.validate.releases import find_release
 from repotool.validate.rule import ERROR, NOTE, WARNING, Findings, Rule
 from repotool.validate.rules.instances import profile_index
-from repotool.validate.rules.signatures import Comparison, Pair, overlaps
+from repotool.validate.rules.signatures import SHAPE_MISMATCH, Comparison, Pair, overlaps
 
 OUTSIDE_PROFILE = Rule(
     "outside-profile",
@@ -61,6 +61,7 @@ def selected_profiles(config: ModelConfig, signature: Signature) -> list[Profile
 def largest_batch(config: ModelConfig, signature: Signature) -> int:
     """The most rows that a selected profile takes in every input."""
     flat = {tensor.name for tensor in config.input if tensor.allow_ragged_batch or tensor.is_shape_tensor}
+    flat -= {tensor.name for tensor in signature.inputs if len(tensor.shape or ()) > 1}
     limits = [
         min(
             (sizes.maximum[0] if sizes.maximum else 0 for name, sizes in profile.items() if name not in flat), default=0
@@ -78,9 +79,18 @@ def check_tensorrt(comparison: Comparison) -> Findings:
     for pair in comparison.pairs():
         yield from comparison.check_type(pair)
         tensor = pair.configured
-        if not (tensor.is_shape_tensor or tensor.name in scattered or (pair.is_input and tensor.allow_ragged_batch)):
+        if tensor.is_shape_tensor:
+            yield from _check_shape_tensor(comparison, pair)
+        elif not (tensor.name in scattered or (pair.is_input and tensor.allow_ragged_batch)):
             faults = list(comparison.check_shape(pair, overlaps)) if pair.actual.shape else []
             yield from faults or _check_sizes(comparison, pair)
+
+
+def _check_shape_tensor(comparison: Comparison, pair: Pair) -> Findings:
+    """A signature doesn't mark shape tensors, but they are only ever one list of sizes."""
+    if len(shape := pair.actual.shape or ()) > 1:
+        message = f"'{pair.configured.name}' is no shape tensor: it is {format_shape(shape)} in {comparison.file}."
+        yield SHAPE_MISMATCH.at(comparison.model, (*pair.path, "is_shape_tensor"), message, "Remove is_shape_tensor.")
 
 
 def _check_batch_range(comparison: Comparison) -> Findings:
