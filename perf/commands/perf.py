@@ -95,7 +95,7 @@ def perf(
     Give --rate for independent arrivals, or --concurrency for a closed loop. With an SLO and neither, it searches for
     the highest rate that meets the SLO. A model that generates text is measured token by token.
     """
-    wire = protocol and (Protocol.GRPC if protocol is Api.GRPC else Protocol.HTTP)
+    wire = None if protocol is None else Protocol.GRPC if protocol is Api.GRPC else Protocol.HTTP
     endpoint = parse_endpoint(url, wire, header or [], Tls(tls_ca, tls_cert, tls_key))
     limits = {"p50": slo_p50, "p95": slo_p95, "p99": slo_p99, "ttft-p95": slo_ttft_p95, "ttft-p99": slo_ttft_p99}
     limits |= {"itl-p95": slo_itl_p95, "itl-p99": slo_itl_p99}

@@ -57,11 +57,10 @@ def agree(endpoint: Endpoint, model: ModelInterface | OpenAiModel, prompts: Prom
     for dialect in dialects:
         route = replace(dialect.route, fresh_prompts=prompts.made_up)
         trial = generate_once(endpoint, route, dialect.encode(ask), _TRIAL_TIMEOUT_S)
-        if trial.error is None:
+        # A stream that began was understood. If it then broke, the run shows how often that happens.
+        if trial.error is None or trial.first_at is not None:
             payloads = [dialect.encode(each) for each in prompts.asks]
-            # Only a server that has shown that it says why a stream ends is held to that.
-            script = Script(payloads, route=replace(route, gives_reason=trial.finished))
-            return Agreement(script, trial, dialect.fixes_length)
+            return Agreement(Script(payloads, route=route), trial, dialect.fixes_length)
         error = trial.error
         if not error.startswith(("HTTP 400", "HTTP 422")):
             break
@@ -86,7 +85,7 @@ def _openai_dialects(endpoint: Endpoint, model: OpenAiModel) -> Iterator[Dialect
             body |= {"ignore_eos": True} if fixes_length and ask.exact else {}
             return orjson.dumps(body | dict(ask.extra))
 
-        yield Dialect(Route(path, is_openai=True, gives_reason=True), encode, fixes_length)
+        yield Dialect(Route(path, is_openai=True), encode, fixes_length)
 
 
 def _triton_dialect(endpoint: Endpoint, model: ModelInterface) -> Dialect:

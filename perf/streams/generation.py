@@ -7,7 +7,6 @@ from typing import Any
 from repotool.llm.requests import ANSWER
 
 UNREACHABLE = "could not connect"
-_UNFINISHED = (None, "", "None")
 _BROKEN_OFF = ("abort", "aborted", "error", "cancelled", "timeout")
 
 
@@ -18,7 +17,6 @@ class Route:
     path: str  # Over HTTP.
     is_openai: bool = False
     repeats_text: bool = False  # Each chunk holds all the text so far.
-    gives_reason: bool = False  # A whole stream says why it ended.
     fresh_prompts: bool = False  # Payloads hold a mark, to be replaced by words that no cache has seen.
 
 
@@ -37,6 +35,7 @@ class Generation:
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     finished: bool = False
+    owes_reason: bool = False  # The stream has said that it goes on, so it must also say why it ends.
     error: str | None = None
 
     def read(self, event: dict[str, Any], route: Route) -> None:
@@ -52,7 +51,7 @@ class Generation:
         """Once the server has closed the stream."""
         if self.error:
             return self.error
-        if route.gives_reason and not self.finished:
+        if (route.is_openai or self.owes_reason) and not self.finished:
             return "the stream was cut before its end"
         return "the stream held no token" if self.first_at is None and self.ended_at is None else None
 
@@ -97,7 +96,9 @@ class Generation:
     def _conclude(self, reason: object, is_empty: bool) -> None:
         if reason in _BROKEN_OFF:
             self.error = self.error or f"the server broke the stream off ({reason})"
-        elif reason not in _UNFINISHED and not self.finished:
+        elif reason == "None":
+            self.owes_reason = True
+        elif reason and not self.finished:
             self.finished = True
             self.ended_at = time.monotonic() if is_empty else None
 

@@ -57,7 +57,8 @@ class StreamMeter:
                 f"{name!r} is not decoupled, so its tokens come all at once and there is no time between them.",
                 "Turn on decoupled mode, or drop the limit on inter-token latency.",
             )
-        if self._agreement.trial.output_tokens is None and self._tokenizer is None:
+        trial = self._agreement.trial
+        if trial.output_tokens is None and not trial.error and self._tokenizer is None:
             raise RepotoolError(
                 f"{name!r} reports no token counts, and a chunk may hold any number of tokens.",
                 "Give --tokenizer the model's Hugging Face name or folder.",

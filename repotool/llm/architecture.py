@@ -16,7 +16,7 @@ _ALIASES = {
 # Configs from before `layer_types`: in these families every n-th layer attends to everything, and the rest to a window.
 _FULL_LAYER_PERIODS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4, "gpt_oss": 2}
 # Published configs of these leave out values that equal the defaults of their class in `transformers`.
-_DEFAULTS = {
+_DEFAULTS: dict[str, dict[str, int]] = {
     "gemma3_text": {
         "num_hidden_layers": 26,
         "num_attention_heads": 8,

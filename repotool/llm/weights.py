@@ -59,7 +59,7 @@ def count_weights(checkpoint: Checkpoint) -> Weights:
 
 def count_tensors(stored: Mapping[str, StoredTensor], checkpoint: Checkpoint) -> Weights:
     kept = {name: tensor for name, tensor in stored.items() if _is_loaded(name, tensor, checkpoint)}
-    buffers = len(stored) - len(kept)
+    left_out = f", and without {len(stored) - len(kept)} tensors that are no parameters" * (len(kept) < len(stored))
     copies = _tied_copies(kept) if checkpoint.architecture.ties_embeddings else []
     kept = {name: tensor for name, tensor in kept.items() if name not in copies}
     quantized = stored_quantization(checkpoint)
@@ -74,7 +74,7 @@ def count_tensors(stored: Mapping[str, StoredTensor], checkpoint: Checkpoint) ->
         precision=quantized or next((_FLOATS.get(dtype) for dtype, _ in by_type.most_common(1)), None),
         embedding_parameters=sum(count for name, count in counts.items() if _EMBEDDING.search(name)),
         expert_parameters=sum(count for name, count in counts.items() if ".experts." in name),
-        method=f"from the safetensors headers, leaving out {buffers} buffer(s) and {len(copies)} tied copy(ies)",
+        method=f"from the safetensors headers, with tied weights once{left_out}",
     )
 
 

@@ -1,7 +1,11 @@
 """`perf` on streams. Times are held only from below here; benchmarks/token_timing.py has their accuracy."""
 
 import json
+import os
 import random
+import signal
+import socket
+import subprocess
 
 import pytest
 
@@ -14,9 +18,9 @@ from perf.streams.prompts import PromptChoice, parse_lengths
 from repotool.errors import RepotoolError
 from repotool.llm.prompt_files import read_prompts
 from repotool.llm.requests import Ask, request_values
-from tests.support.cli import free_port, run_repotool
+from tests.support.cli import free_port, program_or_skip, run_repotool
 from tests.support.language_models import write_tokenizer
-from tests.support.server import running_server
+from tests.support.server import running_server, wait_until
 from tests.support.timed_streams import timed_openai_server, write_timed_model
 
 FOUR_REQUESTS = Load(duration=0.2, rate=20)
@@ -79,6 +83,12 @@ def test_a_broken_stream_is_a_failure(fault, words):
     ((message, count),) = run.error_messages.items()
     assert (run.errors, count, run.stream.ttft.samples) == (2, 2, 2)
     assert words in message
+
+
+def test_a_server_that_breaks_every_stream_gets_a_run_of_failures():
+    with timed_openai_server(fault="dropped", every=1) as server:
+        run = measure(server)
+    assert (run.errors, run.throughput_rps, run.stream.ttft.latency_ms["p50"]) == (4, 0, None)
 
 
 def test_a_strict_server_gets_no_extensions():
@@ -177,3 +187,28 @@ def test_each_tensorrtllm_layout_is_asked_in_its_own_names():
     assert ensemble == {"text_input": "hi", "max_tokens": 8, "min_tokens": 8, "stream": True, "top_k": 1}
     llm_api = request_values({"text_input", "streaming", "sampling_param_max_tokens"}, ask)
     assert llm_api == {"text_input": "hi", "streaming": True, "sampling_param_max_tokens": 8}
+
+
+@pytest.mark.integration
+def test_the_server_of_transformers():
+    for module in ("fastapi", "uvicorn", "openai", "accelerate"):
+        pytest.importorskip(module)
+    name, port = "HuggingFaceTB/SmolLM2-135M-Instruct", free_port()
+    command = [program_or_skip("transformers"), "serve", name, "--host=127.0.0.1", f"--port={port}", "--dtype=float32"]
+    with subprocess.Popen(command, start_new_session=True) as server:
+        try:
+            wait_until(lambda: server.poll() is not None or is_listening(port), 300)
+            load = ["--duration", "2s", "--prompt-tokens", 8, "--output-tokens", 8, "--format", "json"]
+            process = run_repotool("perf", name, "--url", f"http://127.0.0.1:{port}/v1", *load)
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)  # Its engine is a process of its own.
+    assert process.returncode == 0, process.stderr
+    result = json.loads(process.stdout)
+    assert (result["errors"], result["stream"]["tokens_counted_by"]) == (0, "the server")
+    assert 1 < result["stream"]["mean_output_tokens"] <= 8
+    assert 0 < result["ttft_ms"]["p50"] < result["latency_ms"]["p50"]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -46,8 +46,8 @@ def ensemble(*steps, name="e", head='platform: "ensemble"\nmax_batch_size: 8\n',
     return {f"{name}/config.pbtxt": config, f"{name}/1/.gitkeep": ""}
 
 
-def findings(root, **options):
-    return review(Scope(root, LoadOptions(**options))).diagnostics
+def findings(root, gpu=None, **options):
+    return review(Scope(root, LoadOptions(**options), gpu=gpu)).diagnostics
 
 
 def faults(root, **options):
@@ -62,9 +62,10 @@ class Case:
     files: dict
     says: str = ""
     options: dict = field(default_factory=dict)
+    gpu: str | None = None
 
     def check(self, root):
-        found = findings(write_tree(root, self.files), **self.options)
+        found = findings(write_tree(root, self.files), self.gpu, **self.options)
         shown = [each for each in found if each.code == self.code or each.severity in ("error", "warning")]
         assert [each.code for each in shown] == [self.code], list(map(str, found))
         assert self.says in f"{shown[0].message} {shown[0].mend}"

@@ -76,13 +76,13 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             self.stream(body, start, **self.server.settings)
 
-    def stream(self, body, start, ttft=0, itl=0, chunk=1, usage=True, fault=None, refuses=()):
+    def stream(self, body, start, ttft=0, itl=0, chunk=1, usage=True, fault=None, every=2, refuses=()):
         total, is_chat = body["max_tokens"], "messages" in body
-        fault = fault if next(self.server.numbers) % 2 else None  # Every other one, and not the trial request.
+        fault = fault if next(self.server.numbers) % every == every - 1 else None
         self.event({"choices": [{"delta": {"role": "assistant", "content": ""}} if is_chat else {"text": ""}]})
         for sent in range(0, total, chunk):
             time.sleep(max(0, start + ttft + sent * itl - time.monotonic()))
-            if sent >= 4 and fault:
+            if sent >= 2 and fault:
                 return self.fail(fault)
             text = " the" * min(chunk, total - sent)
             self.event({"choices": [{"delta": {"content": text}} if is_chat else {"text": text}]})

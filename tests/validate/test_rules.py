@@ -8,9 +8,10 @@ from tests.support.model_files import shared_files
 from tests.support.repositories import faults, findings, write_tree
 from tests.validate.config_cases import CONFIG_CASES, SOUND
 from tests.validate.file_cases import FILE_CASES, SOUND_FILES, made_cases, plan
+from tests.validate.llm_cases import LLM_CASES, SOUND_LLMS
 
 
-@pytest.mark.parametrize("case", CONFIG_CASES + FILE_CASES, ids=lambda case: case.code)
+@pytest.mark.parametrize("case", CONFIG_CASES + FILE_CASES + LLM_CASES, ids=lambda case: case.code)
 def test_one_cause_gives_one_diagnostic_at_its_line(case, tmp_path):
     case.check(tmp_path)
 
@@ -20,9 +21,9 @@ def test_files_from_other_libraries(tmp_path, tmp_path_factory):
         case.check(tmp_path / str(index))
 
 
-@pytest.mark.parametrize("name", SOUND | SOUND_FILES)
+@pytest.mark.parametrize("name", SOUND | SOUND_FILES | SOUND_LLMS)
 def test_what_triton_loads_raises_no_alarm(name, tmp_path):
-    assert faults(write_tree(tmp_path, (SOUND | SOUND_FILES)[name])) == []
+    assert faults(write_tree(tmp_path, (SOUND | SOUND_FILES | SOUND_LLMS)[name])) == []
 
 
 def test_a_batch_outside_the_profile_is_reported_for_every_served_version(tmp_path):
@@ -36,7 +37,7 @@ def test_a_batch_outside_the_profile_is_reported_for_every_served_version(tmp_pa
 
 
 def test_every_rule_has_a_case(tmp_path_factory):
-    cases = CONFIG_CASES + FILE_CASES + made_cases(shared_files(tmp_path_factory))
+    cases = CONFIG_CASES + FILE_CASES + LLM_CASES + made_cases(shared_files(tmp_path_factory))
     assert {case.code for case in cases} == set(RULES)
 
 

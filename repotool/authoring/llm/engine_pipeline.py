@@ -7,6 +7,7 @@ from repotool.authoring.drafting import Draft
 from repotool.authoring.llm.wishes import Wishes, locate_tokenizer
 from repotool.authoring.scaffolds import render_template
 from repotool.config import ModelConfig, model_config_pb2, render_config
+from repotool.config.render import Comments
 from repotool.errors import RepotoolError
 from repotool.llm.precision import precision_named
 from repotool.llm.tensorrtllm import BACKEND, REQUIRED_PARAMETERS, BuiltEngine
@@ -63,7 +64,7 @@ def draft_engine_pipeline(engine: BuiltEngine, name: str, wishes: Wishes) -> lis
     notes = [f"The engine stays in {engine.folder}; the server must see it under that path."]
     if engine.gpus > 1:
         notes.append(f"The engine spans {engine.gpus} GPUs: start Triton with NVIDIA's launch_triton_server.py.")
-    comments = {
+    comments: Comments = {
         ("max_batch_size",): "The rows in one request. The engine batches requests in flight by itself.",
         ("instance_group",): "KIND_CPU, though it runs on GPUs: the backend places the engine.",
     }

@@ -5,6 +5,7 @@ import json
 from repotool.authoring.drafting import Draft
 from repotool.authoring.llm.wishes import Wishes, locate_tokenizer, location_notes, needs_quantizing, require_possible
 from repotool.config import ModelConfig, model_config_pb2, render_config
+from repotool.config.render import Comments
 from repotool.errors import RepotoolError
 from repotool.llm import vllm
 from repotool.llm.checkpoint import Checkpoint
@@ -67,7 +68,7 @@ def _config_text(name: str) -> str:
     config = ModelConfig(name=name, backend=vllm.BACKEND)
     config.model_transaction_policy.decoupled = True
     config.instance_group.add(count=1, kind=model_config_pb2.ModelInstanceGroup.KIND_MODEL)
-    comments = {
+    comments: Comments = {
         (): f"The engine's arguments are in 1/{vllm.ENGINE_FILE}. The backend adds the inputs and outputs.",
         ("max_batch_size",): "vLLM batches continuously by itself, so Triton must not.",
         ("model_transaction_policy",): "Lets a request be answered token by token.",
