@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from analyzer.checks.selection import Selection
@@ -36,13 +36,6 @@ class Served:
     def name(self) -> str:
         return self.interface.name
 
-    @property
-    def sequence_slots(self) -> int:
-        """Of one instance. A sequence beyond them would wait for others to end, while they wait for it."""
-        batchers = (each for each in self.configs if each.HasField("sequence_batching"))
-        slots = (each.sequence_batching.oldest.max_candidate_sequences or each.max_batch_size for each in batchers)
-        return max(1, int(min(slots, default=1)))
-
 
 def describe_server(target: Target) -> str:
     server = target.client.server_metadata()
@@ -53,12 +46,9 @@ def describe_served(client: Client, name: str, callees: Sequence[str]) -> Served
     if not client.is_model_ready(name):
         client.server_metadata()  # Raises if it is the server that is missing.
         raise NotServedError(f"The server says that {name!r} is not ready.", "Check that it is loaded.")
-    configs = {each: config for each in [name, *callees] if (config := _served_config(client, each))}
-    interface = describe_model(client, name)
-    # An ensemble's own config doesn't show that a member keeps state.
-    interface = replace(interface, stateful=_keeps_state(name, configs))
+    configs = [config for each in [name, *callees] if (config := _served_config(client, each))]
     binary = "binary_tensor_data" in client.server_metadata().get("extensions", [])
-    return Served(client, interface, list(configs.values()), binary)
+    return Served(client, describe_model(client, name), configs, binary)
 
 
 def _served_config(client: Client, name: str) -> ModelConfig | None:
@@ -66,12 +56,6 @@ def _served_config(client: Client, name: str) -> ModelConfig | None:
         return config_from_json(client.model_config(name))
     except RepotoolError:  # Other KServe servers have no such route.
         return None
-
-
-def _keeps_state(name: str, configs: dict[str, ModelConfig]) -> bool:
-    config = configs.get(name, ModelConfig())
-    members = (step.model_name for step in config.ensemble_scheduling.step)
-    return config.HasField("sequence_batching") or any(_keeps_state(member, configs) for member in members)
 
 
 class Stage:

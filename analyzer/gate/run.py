@@ -26,7 +26,6 @@ from repotool.validate.reports import summary
 
 _ASKED = "skipped, as asked"
 _SATURATION_S = 2.0
-_MOST_SEQUENCES = 64
 _MOST_IN_FLIGHT = 512
 
 
@@ -156,8 +155,7 @@ class Gate:
                 return self._unmeasured(name, Part.REGRESSION, error)
 
     def _meter(self, stage: Stage, served: Served, processes: int | None = None) -> Meter:
-        options = MeterOptions(processes, sequences=min(_MOST_SEQUENCES, served.sequence_slots))
-        return Meter(stage.target.endpoint, [self._workload(served)], options)
+        return Meter(stage.target.endpoint, [self._workload(served)], MeterOptions(processes))
 
     def _unmeasured(self, name: str, part: Part, error: RepotoolError) -> Check:
         if notice := self.stage.target.death_notice():

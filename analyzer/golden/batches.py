@@ -73,7 +73,7 @@ def play_in_batches(stage: Stage, served: Served, cases: Sequence[Case]) -> Batc
 def _can_batch(config: ModelConfig, served: Served, cases: Sequence[Case]) -> bool:
     inputs = (array for case in cases for array in case.steps[0].inputs.values())
     rows = min(map(len, inputs), default=1) if served.interface.batched else 1
-    if served.interface.stateful and served.sequence_slots < 2:
+    if served.interface.sequence_slots == 1:
         return False
     has_batcher = config.HasField("dynamic_batching") or config.HasField("sequence_batching")
     return bool(has_batcher and config.max_batch_size >= 2 * rows)
@@ -87,7 +87,8 @@ def _bursts(
     shuffler.shuffle(order)
     if not mixed:
         order.sort(key=lambda case: str(shape_key(case.steps[0].inputs)))
-    size = min(_LARGEST_BURST, served.sequence_slots) if served.interface.stateful else _LARGEST_BURST
+    # A sequence beyond the slots would wait for others to end, while they wait for it.
+    size = min(_LARGEST_BURST, served.interface.sequence_slots or _LARGEST_BURST)
     for start in range(0, len(order), size):
         yield order[start : start + size]
 
