@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from analyzer.llm.limits import EngineLimits
+from analyzer.llm.sweep import CLEAR_GAIN
 from analyzer.result import Best, Outcome, Result
 from perf.figures import figure
 from perf.percentiles import samples_needed
@@ -49,6 +50,9 @@ def _on_winner(result: Result, best: Best) -> Iterator[str]:
     yield f"The nearest limit is {tightest}, at {figure(tightest.latency_in(run), 'ms')}. {_ADVICE[tightest.metric]}"
     in_flight = best.max_rate_rps * (run.latency_ms["mean"] or 0.0) / 1e3
     yield f"At this rate, {figure(in_flight)} answers are under way at a time on average."
+    own, winner = result.trials[0], result.trials[best.trial - 1]
+    if winner is not own and winner.score < CLEAR_GAIN * own.score:
+        yield "These limits won a short comparison, but the longer runs put them within the noise of yours."
     if result.outcome is Outcome.UNCONFIRMED:
         needed = max(samples_needed(each.percentile) for each in objectives)
         yield (

@@ -15,11 +15,11 @@ from perf.streams.capacity import StreamSearch
 from perf.streams.meter import StreamMeter
 from repotool.errors import RepotoolError
 
-# Short runs of streams are noisy, so other limits must beat the best so far by this much.
-_CLEAR_GAIN = 1.15
+# Short runs of streams are noisy, so other limits must beat the best so far by this much, on the same requests.
+CLEAR_GAIN = 1.15
 _DEFAULT_SEQUENCES = 256
 # Shares of the time that the set-up left.
-_WAVES_END, _OWN_ENDS = 0.08, 0.22
+_WAVES_END, _OWN_ENDS = 0.07, 0.18
 _SWEEP_ENDS = 0.42, 0.65
 _TRIAL_SHARE = 0.07
 _CLOSING_S = 3.0
@@ -51,14 +51,14 @@ class LimitSweep:
             self._record(Origin.OWN, self._serving, own)
             return None
         own.approach(own.first_rate(self._moment(_WAVES_END)), self._moment(_OWN_ENDS))
+        self._set_yardstick(own)
         self._best = self._record(Origin.OWN, self._serving, own)
         for limits in self._candidates(own):
-            if time.monotonic() > self._sweep_deadline(own) and self.budget.limited:
+            # However short the budget, one other config is tried.
+            if self.budget.limited and len(self.trials) > 1 and time.monotonic() > self._sweep_deadline(own):
                 self.untried.append(limits)
-            elif _worth(trial := self._try(limits, self.searches[self._best.number])) > _CLEAR_GAIN * _worth(
-                self._best
-            ):
-                self._best = trial
+            else:
+                self._challenge(limits)
         return None if self._best.excluded else self._confirm(self._best)
 
     def _candidates(self, own: StreamSearch) -> Iterator[EngineLimits]:
@@ -84,17 +84,28 @@ class LimitSweep:
             if count != base.max_batched_tokens:
                 yield EngineLimits(sequences, count)
 
-    def _try(self, limits: EngineLimits, rival: StreamSearch) -> Trial:
+    def _set_yardstick(self, search: StreamSearch) -> None:
+        """A run at this config's limit, whose very arrivals and prompts each challenger will get."""
+        if self.engine:
+            load = search.load(search.estimate(), _TRIAL_SHARE * self.budget.seconds, next(self._seeds))
+            self._yardstick = load, search.estimate(runs=[search.run(load)])
+
+    def _challenge(self, limits: EngineLimits) -> None:
         self.on_status(f"Measuring {limits}")
-        search = StreamSearch(self.meter, self._seeds)
+        search, (load, to_beat) = StreamSearch(self.meter, self._seeds), self._yardstick
         try:
             self._serve(limits)
         except RepotoolError as error:
-            return self._record(Origin.GRID, limits, search, error.cause)
-        if search.measure_alone():
-            seconds = _TRIAL_SHARE * self.budget.seconds
-            search.approach(rival.estimate(), time.monotonic() + seconds)
-        return self._record(Origin.GRID, limits, search)
+            self._record(Origin.GRID, limits, search, error.cause)
+            return
+        implied = search.estimate(runs=[search.run(load)]) if search.measure_alone() else 0.0
+        is_allowed = not self._trial(0, Origin.GRID, limits, search, None).excluded
+        wins = is_allowed and implied > (0.0 if self._best.excluded else CLEAR_GAIN * to_beat)
+        if wins:
+            search.approach(implied, time.monotonic() + _TRIAL_SHARE * self.budget.seconds)
+            self._set_yardstick(search)
+        trial = self._record(Origin.GRID, limits, search)
+        self._best = trial if wins else self._best
 
     def _confirm(self, best: Trial) -> tuple[Trial, Measurement] | None:
         self.on_status(f"Confirming {best.limits}")
@@ -153,8 +164,3 @@ class LimitSweep:
         samples = max(samples_needed(each.percentile) for each in self.meter.objectives)
         earliest, latest = map(self._moment, _SWEEP_ENDS)
         return min(latest, max(earliest, self._moment(1.0) - 2 * samples / own.estimate()))
-
-
-def _worth(trial: Trial) -> float:
-    """By where its runs put the limit, since a few short ones may all have been above it."""
-    return 0.0 if trial.failure or trial.excluded else trial.interpolated_rate_rps or 0.0

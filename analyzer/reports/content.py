@@ -108,10 +108,12 @@ def trials_legend(result: Result) -> str:
     errors = [abs(trial.simulator_error) for trial in result.trials if trial.simulator_error is not None]
     median = f" (median {statistics.median(errors):.0%})" if errors else ""
     margin = " The winner's own rate is lower, since it must hold in long runs." if result.question.objectives else ""
-    simulated = "" if result.is_of_streams else f" simulated: the simulator's error against that{median}."
+    ranking = f", which ranks the trials. simulated: the simulator's error against that{median}."
+    if result.is_of_streams:
+        ranking = ". A trial wins only by clearly beating the best so far on the same requests."
     return (
-        "held: the highest rate that one of the trial's short runs held. limit: where its runs put the limit, which "
-        f"ranks the trials.{simulated}{margin}"
+        "held: the highest rate that one of the trial's short runs held. limit: where its runs put the limit"
+        f"{ranking}{margin}"
     )
 
 

@@ -6,7 +6,7 @@ requests that they need, and the search ends as soon as one long run has confirm
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from perf.arrivals import Schedule, poisson
@@ -64,26 +64,29 @@ class StreamSearch:
             best = size / wave.elapsed_s
         return _FIRST_RATE_SHARE * best
 
-    def probe(self, rate: float, most_seconds: float, seed: int, requests: float = _PROBE_REQUESTS) -> Measurement:
+    def load(self, rate: float, most_seconds: float, seed: int, requests: float = _PROBE_REQUESTS) -> Load:
         latency = self._latency_s()
         seconds = max(min(max(requests / rate, _PROBE_LATENCIES * latency), most_seconds), 2 * latency, 2 / rate)
         warmup = min(2 * latency, seconds / 5)
-        load = Load(seconds, rate, 0, warmup, seed, self.schedule, self.timeout, self._patience_s())
+        return Load(seconds, rate, 0, warmup, seed, self.schedule, self.timeout, self._patience_s())
+
+    def run(self, load: Load) -> Measurement:
         self.runs.append(self.meter.measure(load))
         return self.runs[-1]
 
     def approach(self, rate: float, deadline: float) -> None:
         """Probe from `rate` on, until the runs agree on where the limit lies or the time is up."""
         for _ in range(_MOST_PROBES):
-            run = self.probe(rate, max(0.0, deadline - time.monotonic()) / 2, next(self.seeds))
+            run = self.run(self.load(rate, max(0.0, deadline - time.monotonic()) / 2, next(self.seeds)))
             previous, rate = rate, self.estimate()
             is_close = max(rate / previous, previous / rate) < _CLOSE_ENOUGH
             if (is_close and within_limits(run, self.meter.objectives)) or time.monotonic() + run.elapsed_s > deadline:
                 return
 
-    def estimate(self, latency_share: float = 1.0) -> float:
+    def estimate(self, latency_share: float = 1.0, runs: Sequence[Measurement] = ()) -> float:
+        """The rate at which the nearest limit is reached, by `runs` or else by all."""
         objectives = self.meter.objectives
-        return min(estimate_rate(self.runs, [each], self._idle_ms(each), latency_share) for each in objectives)
+        return min(estimate_rate(runs or self.runs, [each], self._idle_ms(each), latency_share) for each in objectives)
 
     def confirm(self, deadline: float) -> Measurement | None:
         """A fresh run within the limits. It has the samples that its percentiles need, unless time ran short."""
@@ -92,7 +95,7 @@ class StreamSearch:
         rate = self._safe_rate()
         while (left := deadline - time.monotonic() - 4 * self._latency_s()) > 2 * self._latency_s():
             # A run that can't be conclusive anyway leaves time for another, should it miss.
-            run = self.probe(rate, left if requests / rate < left else 0.6 * left, next(self.seeds), requests)
+            run = self.run(self.load(rate, left if requests / rate < left else 0.6 * left, next(self.seeds), requests))
             if within_limits(run, objectives):
                 return run
             rate = min(self._safe_rate(), _STEP_DOWN * rate)

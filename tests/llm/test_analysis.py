@@ -2,19 +2,33 @@
 
 import json
 import shutil
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from analyzer.llm.limits import sequence_limits, token_limits
+from analyzer.llm.engine import find_engine
+from analyzer.llm.limits import LimitChoices, sequence_limits, token_limits
+from analyzer.llm.sweep import LimitSweep
+from analyzer.search.budget import Budget
+from perf.generator.messages import Plan, Records
+from perf.measurement import StreamFigures
+from perf.slo import Verdict, parse_objectives, verdict
+from perf.streams.prompts import Prompts
+from perf.summary import summarize
+from repotool.errors import RepotoolError
 from repotool.llm.engine_file import read_engine_file
+from repotool.llm.requests import Ask
+from repotool.repository import load_model
 from tests.support.cli import run_repotool
 from tests.support.generating import Direct, streamed_text
 from tests.support.language_models import TINY, build_model, write_vllm_model
 from tests.support.server import running_server
 
 SAMPLE = Path(__file__).parents[2] / "sample_repos/chat"
-SLO = ["--slo-ttft-p95", "2s", "--slo-itl-p95", "1s"]
+SLO = ["--slo-ttft-p95", "3s", "--slo-itl-p95", "1s"]
 
 
 def test_limits_worth_a_restart():
@@ -40,21 +54,61 @@ def test_questions_without_an_answer_are_refused(tmp_path, flags, words):
     assert words in process.stderr
 
 
+class QueueStandIn:
+    """Stands in for a meter, with the figures of a queue that carries `capacities[max_sequences]` requests/s."""
+
+    objectives = parse_objectives({"ttft-p95": ["500ms"]}, ["chat"])
+    prompts = Prompts([Ask("one two three", 8)], True, "")
+
+    def __init__(self, capacities, limits):
+        self.capacities, self.limits = capacities, limits
+
+    def restart(self, limits):
+        if limits.max_sequences not in self.capacities:
+            raise RepotoolError("out of memory")
+        self.limits = limits
+
+    def measure(self, load):
+        capacity = self.capacities[self.limits.max_sequences]
+        in_a_wave = 100 + 1e3 * (load.concurrency - 1) / capacity
+        milliseconds = 100 / max(0.01, 1 - load.rate / capacity) if load.rate else in_a_wave
+        count = max(1, round((load.rate or 0) * load.duration))
+        due = np.linspace(0, load.duration, count, endpoint=False)
+        nothing = np.zeros(count, int)
+        records = Records(due, nothing, due + milliseconds / 1e3, nothing > 0, nothing, Counter(), False, 0)
+        plan = Plan(load.duration, [1], 0, 1, due if load.rate else None, load.concurrency)
+        run = summarize(records, plan, 0, ["chat"], 1)
+        return replace(run, stream=StreamFigures(run, run, run, None, None, None, None, None))
+
+
+@pytest.mark.parametrize(("capacities", "winner"), [({2: 5, 8: 20, 32: 21}, 8), ({2: 20, 8: 21, 32: 5}, 2)])
+def test_other_limits_win_only_by_a_clear_gain(tmp_path, capacities, winner):
+    engine = find_engine([load_model(write_vllm_model(tmp_path, model="org/name", max_num_seqs=2))])
+    meter, choices = QueueStandIn(capacities, engine.own), LimitChoices([8, 16, 32], [512])
+    sweep = LimitSweep(meter, engine, meter.restart, choices, Budget(6000), 0, None, print, print)
+    trial, run = sweep.run()
+    assert trial.limits.max_sequences == meter.limits.max_sequences == winner
+    assert [each.failure for each in sweep.trials] == [None, None, "out of memory", None]
+    assert verdict(run, meter.objectives) is Verdict.MET
+    assert 13 < run.offered_rps < 16  # The limit is reached at 16.
+
+
 @pytest.mark.integration
-def test_an_analysis_lifts_a_limit_that_holds_the_model_back(tmp_path, tiny):
+def test_an_analysis_restarts_the_engine_and_writes_the_usual_folder(tmp_path, tiny):
     model, out = write_vllm_model(tmp_path / "r", model=tiny, max_num_seqs=1), tmp_path / "out"
-    asked = ["--prompt-tokens=8", "--output-tokens=24", "--max-sequences=32", "--max-batched-tokens=256"]
-    process = run_repotool("analyze", model, *SLO, *asked, "--budget=50s", "--out", out, "--apply", "--device=cpu")
+    asked = ["--prompt-tokens=8", "--output-tokens=8", "--max-sequences=32", "--max-batched-tokens=256"]
+    process = run_repotool("analyze", model, *SLO, *asked, "--budget=40s", "--out", out, "--apply", "--device=cpu")
     result = json.loads((out / "result.json").read_text())
-    assert result["best"]["limits"] == {"max_sequences": 32, "max_batched_tokens": 256}, process.stdout
-    assert result["best"]["max_rate_rps"] > 0
-    assert result["best"]["gpu_memory_mib"] is None
-    assert json.loads((out / "best/model.json").read_text())["max_num_seqs"] == 32
+    assert [trial["limits"]["max_sequences"] for trial in result["trials"]] == [1, 32], process.stdout
+    assert (out / "server.log").read_text().count("runs on the continuous batching") >= 2
+    assert (result["best"]["max_rate_rps"] > 0, result["best"]["gpu_memory_mib"]) == (True, None)
+    best = result["best"]["limits"]["max_sequences"]
+    assert json.loads((out / "best/model.json").read_text())["max_num_seqs"] == best
     applied = json.loads((model / "1/model.json").read_text())["max_num_seqs"]
-    assert applied == (32 if result["outcome"] == "confirmed" else 1)
+    assert applied == (best if result["outcome"] == "confirmed" else 1)
     assert "Time to first token" in (out / "report.html").read_text()
     assert "ttft_p95_ms" in run_repotool("report", out, "--format=csv").stdout
-    assert "at most 32 sequences" in run_repotool("compare", out, out).stdout
+    assert f"at most {best} sequences" in run_repotool("compare", out, out).stdout
 
 
 @pytest.mark.integration

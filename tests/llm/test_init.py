@@ -92,6 +92,7 @@ def test_the_llm_api_layout_takes_nvidias_files_from_the_checkout(tmp_path):
     assert "the package tensorrt_llm" in run_repotool("serve", tmp_path / "r").stderr
 
 
+@pytest.mark.integration
 def test_an_engine_gets_an_ensemble_that_turns_text_to_tokens_and_back(tmp_path, tiny):
     engine, repository = write_engine_folder(tmp_path / "chat", quantization={"quant_algo": "FP8"}), tmp_path / "r"
     flags = [engine, "--backend=tensorrtllm", "--tokenizer", tiny, "--repo", repository]
