@@ -1,7 +1,7 @@
 """Choosing the scales of activations and weights.
 
 TensorRT gives an activation one scale and no zero point, while in a transformer a few channels are a hundred times the
-rest. So before a matrix product each channel is centred and, for INT8, narrowed (Xiao et al., SmoothQuant); the
+rest. So before an INT8 matrix product each channel is centred and narrowed (Xiao et al., SmoothQuant); the
 weights and the bias undo both. A convolution's input is left as it is: TensorRT would no longer fuse the layer before.
 """
 
@@ -19,6 +19,7 @@ _CLIPPING_RATIOS = 2.0 ** -np.arange(0, 4.1, 0.25)
 _BLOCK_CLIPPING_RATIOS = (1.0, 0.92, 0.84, 0.76)
 _FP8_HEADROOM = 2  # FP8 is as precise in the middle of its range as at the end, so room for unseen values is free.
 _LARGEST_SMOOTHING = 256
+_FAR_FROM_ZERO = 4  # In standard deviations.
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,17 @@ def scale_product_input(
 ) -> ActivationScale:
     """`matrix` is [depth, channels], of all the layers that read the tensor."""
     shift = observation.rows.mean(axis=0)
+    if not grid.is_uniform:
+        # FP8 is finest near zero, where most channels already rest. Only one that stays far from it gains.
+        shift = np.where(np.abs(shift) > _FAR_FROM_ZERO * observation.rows.std(axis=0), shift, np.float32(0))
     rows = observation.rows - shift
     reach = np.maximum(observation.highest - shift, shift - observation.lowest)
     importance = np.einsum("ij,ij->i", matrix, matrix)
     factor = _choose_smoothing(rows, reach, matrix, importance) if grid.is_uniform else None
     if factor is not None:
         rows, reach, importance = rows * factor, reach * factor, importance / factor**2
-    return ActivationScale(_choose_scale(rows, float(reach.max()), importance, grid, settings), shift, factor)
+    scale = _choose_scale(rows, float(reach.max()), importance, grid, settings)
+    return ActivationScale(scale, shift if shift.any() else None, factor)
 
 
 def scale_blocks(matrix: Array, rows: Array, grid: Grid, block_size: int, base: Precision) -> Array:

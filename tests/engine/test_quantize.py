@@ -199,3 +199,20 @@ def test_the_output_is_the_same_each_time_and_never_replaces_something_else(repo
     assert "never changed" in refusal.stderr
     again = repotool("quantize", output, "--calibration", case.data, "--fp8", "-o", tmp_path / "twice", expect=2)
     assert "quantized already" in again.stderr
+
+
+def test_fp8_centres_only_channels_that_are_far_from_zero(quantize, tmp_path):
+    """Centring the others would move their many small values to where FP8 is coarse."""
+    generator = np.random.default_rng(0)
+    weights = {f"w{index}": models.matrix(generator, WIDTH, WIDTH) for index in range(4)} | {"b": np.ones(WIDTH) / 9}
+    weights["w0"][0] /= 1000
+    graph = f"""(float[n, {WIDTH}] x) => (float[n, {WIDTH}] embedding) {{
+        a = MatMul(x, w0) kept = Relu(a) c = Gemm(kept, w1, b) d = MatMul(c, w2) embedding = MatMul(d, w3) }}"""
+    samples = models.features()
+    samples["x"][:, 0] += 500
+    case = models.write_case(tmp_path, "offset", graph, weights, samples)
+    result = quantize(*case.arguments, "--fp8")
+    shifts = [each for each in onnx.load(result["file"]).graph.initializer if each.name.endswith("_shift")]
+    assert [np.flatnonzero(onnx.numpy_helper.to_array(each)).tolist() for each in shifts] == [[0]]
+    assert result["float_layers"] == []
+    assert mean_cosine(case.model, result["file"], samples) > 0.995
