@@ -1,7 +1,9 @@
 """Reading the user's prompts: a line each, a CSV column, or JSON as benchmark sets and chat logs have it."""
 
 import csv
+import itertools
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -12,6 +14,7 @@ from repotool.tensors.inputs.text import open_text
 _TEXT_KEYS = ("prompt", "text_input", "text", "question", "instruction")
 _LIMIT_KEYS = ("max_tokens", "output_length", "output_tokens")
 _MOST_JSON_BYTES = 1 << 30
+_MOST_TITLE_LINES = 20
 _MEND = f"Give a .txt with a prompt on each line, or a .jsonl, .json or .csv whose rows have a '{_TEXT_KEYS[0]}'."
 
 
@@ -53,18 +56,28 @@ def _json(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _table(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
-    heading = file.readline()
-    delimiter = max(",;\t", key=heading.count)
     csv.field_size_limit(_MOST_JSON_BYTES)
     try:
-        names = [name.strip().lower() for name in next(csv.reader([heading], delimiter=delimiter), [])]
+        skipped, names, delimiter = _heading(file, path)
         rows = csv.DictReader(file, names, delimiter=delimiter, strict=True)
-        for row in (row for row in rows if any(row.values())):
-            if None in row:
-                raise csv.Error(f"line {rows.line_num + 1} has more fields than the heading")
-            yield f"line {rows.line_num + 1}", row
+        for row in (
+            row for row in rows if any(isinstance(cell, list) or (cell and cell.strip()) for cell in row.values())
+        ):
+            if any(row.pop(None, ())):
+                raise csv.Error(f"line {skipped + rows.line_num} has more fields than the heading")
+            yield f"line {skipped + rows.line_num}", row
     except csv.Error as error:
         raise RepotoolError(f"{path} is not CSV: {error}.", "Put each prompt in double quotes.") from error
+
+
+def _heading(file: TextIO, path: Path) -> tuple[int, list[str], str]:
+    """The number, names and delimiter of the first line that names a column of prompts."""
+    for number, line in enumerate(itertools.islice(file, _MOST_TITLE_LINES), 1):
+        delimiter = max(",;\t|", key=line.count)
+        names = ["_".join(name.lower().split()) for name in next(csv.reader([line], delimiter=delimiter), [])]
+        if any(name in _TEXT_KEYS for name in names):
+            return number, names, delimiter
+    raise RepotoolError(f"{path} has no column of prompts.", _MEND)
 
 
 def _parsed(text: str, where: str) -> Any:
@@ -80,9 +93,9 @@ def _prompt(row: Any, where: str) -> tuple[str, int | None]:
     if not isinstance(text, str) or not text.strip():
         raise RepotoolError(f"{where}: there is no prompt here.", _MEND)
     limit = _only(next((fields[key] for key in _LIMIT_KEYS if fields.get(key) not in (None, "")), None))
-    if limit is not None and not (str(limit).strip().isdecimal() and len(str(limit)) < 10 and int(limit)):
+    if limit is not None and not re.fullmatch(r"\s*[1-9][0-9]{0,8}(\.0*)?\s*", str(limit)):
         raise RepotoolError(f"{where}: {limit!r} is not a number of tokens.", "Write a positive whole number.")
-    return text.encode(errors="replace").decode(), None if limit is None else int(limit)
+    return text.encode(errors="replace").decode(), None if limit is None else int(float(limit))
 
 
 def _first_question(fields: dict[str, Any]) -> Any:

@@ -83,7 +83,8 @@ def _is_loaded(name: str, tensor: StoredTensor, checkpoint: Checkpoint) -> bool:
     # Layers that predict further tokens are loaded only for speculative decoding.
     layer, layers = _LAYER.match(name), checkpoint.config.get("num_hidden_layers")
     is_draft = name.startswith("mtp.") or bool(layer and isinstance(layers, int) and int(layer[1]) >= layers)
-    return not (is_mask or is_draft or tensor.dtype == "BOOL" or _BUFFER.search(name))
+    is_obsolete = name.endswith("EncDecAttention.relative_attention_bias.weight")  # Left in early T5 checkpoints.
+    return not (is_mask or is_draft or is_obsolete or tensor.dtype == "BOOL" or _BUFFER.search(name))
 
 
 def _tied_copies(tensors: Mapping[str, StoredTensor]) -> list[str]:

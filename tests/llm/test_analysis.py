@@ -5,13 +5,16 @@ import shutil
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from analyzer.apply import apply_best
 from analyzer.llm.engine import find_engine
 from analyzer.llm.limits import LimitChoices, sequence_limits, token_limits
 from analyzer.llm.sweep import LimitSweep
+from analyzer.result import ConfigChange, unified_diff
 from analyzer.search.budget import Budget
 from perf.generator.messages import Plan, Records
 from perf.measurement import StreamFigures
@@ -52,6 +55,19 @@ def test_questions_without_an_answer_are_refused(tmp_path, flags, words):
     process = run_repotool("analyze", tmp_path / "r", "--out", tmp_path / "out", *flags)
     assert process.returncode == 2
     assert words in process.stderr
+
+
+def test_applying_writes_the_engines_file_unless_it_was_edited_meanwhile(tmp_path):
+    model = load_model(write_vllm_model(tmp_path, model="org/name", max_num_seqs=2))
+    file = find_engine([model]).file
+    text = file.with_counts({"max_num_seqs": 8})
+    change = ConfigChange(model.text, unified_diff(file.text, text, "chat/1/model.json"), {"1/model.json": text})
+    best = SimpleNamespace(configs={"chat": change})
+    assert apply_best(best, [model]) == [file.path]
+    assert json.loads(file.path.read_text()) == {"model": "org/name", "max_num_seqs": 8}
+    file.path.write_text('{"model": "org/other"}')
+    with pytest.raises(RepotoolError, match="edited"):
+        apply_best(best, [model])
 
 
 class QueueStandIn:

@@ -159,7 +159,7 @@ def test_lengths():
         ("p.jsonl", '{"text": "a, b", "output_length": 9}\n', 9),
         ("p.json", '[{"conversations": [{"from": "human", "value": "a, b"}]}]', None),
         ("p.json", '{"data": [{"text_input": ["a, b"], "max_tokens": [9]}]}', 9),
-        ("p.csv", 'Prompt;max_tokens\n"a, b";9\n', 9),
+        ("p.csv", 'sep=;\nOur prompts\n\nPrompt;max_tokens\n"a, b";9.0;\n', 9),
     ],
 )
 def test_files_of_prompts(tmp_path, name, text, limit):
