@@ -31,6 +31,10 @@ _OPTIONAL = [
     (("tensorrt-rtx",), "rtx", "building engines without a GPU (build-engine --runtime rtx)"),
     (("openvino",), "openvino", "serving OpenVINO models"),
     (("treelite",), "fil", "serving XGBoost and LightGBM models"),
+    (("transformers",), "llm", "serving language models without vLLM"),
+    (("s3fs",), "s3", "repositories at s3://"),
+    (("gcsfs",), "gcs", "repositories at gs://"),
+    (("adlfs",), "azure", "repositories at as://"),
     (("psycopg",), "postgres", "sharing a study between machines (analyze --storage)"),
 ]
 
