@@ -91,7 +91,17 @@ def link_repository(models: Sequence[Model], repository: Path, on_cpu: bool = Fa
                 # Triton loads an ensemble's members from their files, before any override reaches them.
                 (folder / entry.name).write_text(render_config(moved_to_cpu(model.written)))
             else:
-                (folder / entry.name).symlink_to(entry.resolve())
+                link_entry(entry, folder / entry.name)
+
+
+def link_entry(source: Path, link: Path) -> None:
+    """A folder of Python code is linked file by file, since Triton writes a `__pycache__` beside what it imports."""
+    if source.is_dir() and any(source.glob("*.py")):
+        link.mkdir()
+        for entry in source.iterdir():
+            link_entry(entry, link / entry.name)
+    elif source.name != "__pycache__":
+        link.symlink_to(source.resolve())
 
 
 def table_sizes(model: Model, models: Sequence[Model]) -> dict[str, int]:

@@ -22,6 +22,9 @@ _LATENCY_MARGIN = 0.8
 _LONGEST_STEP = 2.0
 _RUN_NOISE = 0.04
 _EXTRAPOLATION_ERROR = 0.6  # Of the distance extrapolated.
+_ERROR_AWAY_FROM_LIMIT = 0.2  # Of a run whose latency is a factor of e, or more, from the limit.
+_NEAR_LIMIT = 0.75
+_BOLDNESS = 0.35
 _ABANDON_FACTOR = 8
 _SPARE_SAMPLES = 1.25
 _STEP_DOWN = 0.92
@@ -51,6 +54,21 @@ class RateSearch:
 
     def estimate(self, latency_share: float = 1.0) -> float:
         return estimate_rate(self.runs, self.objectives, self.idle_ms, latency_share)
+
+    @property
+    def has_reached_limit(self) -> bool:
+        """Whether a run has missed, or has come near enough to the limit that its estimate can be trusted."""
+        return any(
+            not within_limits(run, self.objectives) or _strain(run, self.objectives) >= _NEAR_LIMIT for run in self.runs
+        )
+
+    def next_rate(self) -> float:
+        """Far below the limit the estimate errs low, since latency is then mostly noise; so step more boldly there."""
+        if self.has_reached_limit:
+            return self.estimate()
+        last = self.runs[-1]
+        bold = (last.offered_rps or 0.0) * min(_LONGEST_STEP, _strain(last, self.objectives) ** -_BOLDNESS)
+        return max(self.estimate(), bold)
 
     def safe_rate(self) -> float:
         return min(RATE_MARGIN * self.estimate(), self.estimate(_LATENCY_MARGIN))
@@ -95,10 +113,17 @@ def estimate_rate(
     for run in runs:
         offered = run.offered_rps or run.throughput_rps
         implied = _implied_rate(run, offered, objectives, idle_ms, latency_share)
-        weight = run.elapsed_s / (_RUN_NOISE**2 + (_EXTRAPOLATION_ERROR * math.log(implied / offered)) ** 2)
+        extrapolation = _EXTRAPOLATION_ERROR * math.log(implied / offered)
+        distance = _ERROR_AWAY_FROM_LIMIT * min(1.0, abs(math.log(_strain(run, objectives) / latency_share)))
+        weight = run.elapsed_s / (_RUN_NOISE**2 + extrapolation**2 + distance**2)
         total += weight * math.log(implied)
         weights += weight
     return math.exp(total / weights)
+
+
+def _strain(run: Measurement, objectives: Sequence[Objective]) -> float:
+    """The largest ratio of a latency to its limit."""
+    return max((objective.latency_in(run) or math.inf) / objective.limit_ms for objective in objectives)
 
 
 def _implied_rate(
@@ -142,7 +167,7 @@ def find_highest_rate(
     rate = 0.75 * max(run.throughput_rps for run in closed)
     for _ in range(8):
         run = search.probe(rate, seconds / 3, next(seeds))
-        previous, rate = rate, search.estimate()
+        previous, rate = rate, search.next_rate()
         if len(search.runs) >= 3 and (within_limits(run, objectives) and rate < _WORTH_RAISING * previous):
             break
     return search.confirm(seconds / _FIRST_ATTEMPT_SHARE, seeds), closed + search.runs

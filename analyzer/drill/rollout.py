@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from analyzer.subject import link_entry
 from repotool.config import ModelConfig, copy_config, render_config
 from repotool.repository import Model
 from repotool.validate.folders import list_folder, version_numbers
@@ -33,7 +34,9 @@ class Rollout:
         self._added: list[int] = []
 
     def add_good_version(self) -> None:
-        (self._folder / str(self.good)).symlink_to(self._source.folder.resolve())
+        staged = self._staging / "version"
+        link_entry(self._source.folder, staged)
+        staged.rename(self._folder / str(self.good))
         self._announce(self.good)
 
     def add_corrupt_version(self) -> None:
@@ -43,8 +46,8 @@ class Rollout:
         damaged = file.relative_to(self._source.folder).parts[0]
         staged.mkdir()
         for entry in self._source.folder.iterdir():
-            if entry.name not in (damaged, "__pycache__"):
-                (staged / entry.name).symlink_to(entry.resolve())
+            if entry.name != damaged:
+                link_entry(entry, staged / entry.name)
         head = b""
         if file.is_file():
             with file.open("rb") as source:

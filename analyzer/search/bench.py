@@ -78,7 +78,7 @@ class Bench:
         return fit_profile(candidate, instances, self.routes, runs, open_run)
 
     def measure(self, trial: Trial, idle_ms: float, first_rate: float, probes: int) -> Trial:
-        """The trial with `probes` more runs, and a few more if none has met the SLO. Zero asks for just one run."""
+        """The trial with `probes` more runs, and a few more until they lie about the limit. Zero asks for one run."""
         runs = list(trial.runs)
         try:
             self.deploy(trial.settings)
@@ -110,14 +110,14 @@ class Bench:
             if search.runs:
                 # Aim to pass until one run has, since only a rate that was held can be reported.
                 held = any(within_limits(run, search.objectives) for run in search.runs)
-                rate = search.estimate() if held else min(RATE_MARGIN * search.estimate(), *_below(search.runs))
+                rate = search.next_rate() if held else min(RATE_MARGIN * search.estimate(), *_below(search.runs))
             # Every config's nth probe has the same seed, so that luck in the arrivals favours none of them.
             run = search.probe(rate, self.budget.probe(rate), self.seed + len(search.runs))
             if run.errors and not self.target.client.is_live():
                 raise self._failure(run)
             held = any(within_limits(run, search.objectives) for run in search.runs)
             out_of_time = self.budget.left_for("runoff") < self.budget.probe(rate)
-            persist = wanted and not held and len(search.runs) < _MOST_PROBES
+            persist = wanted and not (held and search.has_reached_limit) and len(search.runs) < _MOST_PROBES
             if out_of_time or (len(search.runs) >= wanted and not persist):
                 return
 

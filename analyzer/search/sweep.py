@@ -15,13 +15,15 @@ from analyzer.search.setting import Candidate, describe
 from analyzer.search.space import unbatched
 from analyzer.search.study import Proposal, Study
 from analyzer.search.survey import Survey
-from perf.capacity import RATE_MARGIN
 from repotool.errors import RepotoolError
 
 _PROBES = {True: 2, False: 3}  # By whether the budget limits the search.
-_HOPELESS = 0.7  # Of the best prediction.
+# Shares of the best prediction. The shortlist's is lower, since a noisy second can spoil a placement's profile.
+_HOPELESS = 0.7
+_HOPELESS_PLACEMENT = 0.45
 _MOST_IDLE_PROPOSALS = 25
 _MOST_GRID_POINTS = 5000
+_FIRST_PROBE = 0.93  # Of the predicted rate.
 _RESCUES = 3
 _CONFIRMED_SHARE = 0.8  # Of a trial's interpolated rate, about.
 
@@ -91,13 +93,13 @@ class Sweep:
 
     def _shortlist(self) -> list[Candidate]:
         shortlist = self.survey.shortlist()
-        bar = self._bar(shortlist)
+        bar = _HOPELESS_PLACEMENT * self._aim(shortlist)
         return [candidate for candidate in shortlist if (self.survey.predict(candidate) or 0.0) >= bar]
 
-    def _bar(self, candidates: Sequence[Candidate]) -> float:
-        """The prediction below which a config is not worth measuring."""
+    def _aim(self, candidates: Sequence[Candidate]) -> float:
+        """The best prediction among the candidates, or the rate asked for if that is lower."""
         best = max((self.survey.predict(candidate) or 0.0 for candidate in candidates), default=0.0)
-        return _HOPELESS * min(best, self.bench.question.rate_rps or math.inf)
+        return min(best, self.bench.question.rate_rps or math.inf)
 
     def _measure(self, explore: bool, probes: int) -> None:
         """The two baselines are always measured. The queue follows, then Optuna's own proposals, while time lasts."""
@@ -127,20 +129,19 @@ class Sweep:
             return in_time
         measured = [trial.settings for trial in self.study.trials() if trial.score]
         predicted = self.survey.predict(proposal.candidate)
-        return bool(predicted) and (predicted or 0.0) >= self._bar(measured)
+        return bool(predicted) and (predicted or 0.0) >= _HOPELESS * self._aim(measured)
 
     def _measure_one(self, proposal: Proposal, probes: int) -> Trial:
         self.on_status(f"Measuring {describe(proposal.candidate)}")
         predicted = self.survey.predict(proposal.candidate)
         trial = Trial(proposal.handle.number, proposal.origin, proposal.candidate, [], predicted)
-        first_rate = RATE_MARGIN * (predicted or 0.0) * self._simulator_correction() or self._blind_guess(proposal)
+        first_rate = _FIRST_PROBE * (predicted or 0.0) * self._simulator_correction() or self._blind_guess(proposal)
         return self._judged(self.bench.measure(trial, self._idle_ms_of(trial), first_rate, probes))
 
     def _blind_guess(self, proposal: Proposal) -> float:
         """A first rate for a config that the simulator can't predict, or predicts to fail."""
-        if self.survey.profile_for(proposal.candidate):
-            return 0.2 * 1e3 / self.idle_ms
-        return 0.6 * max(profile.peak_rps for profile in self.survey.profiles)
+        profile = self.survey.profile_for(proposal.candidate)
+        return 0.5 * (profile.peak_rps if profile else max(each.peak_rps for each in self.survey.profiles))
 
     def _simulator_correction(self) -> float:
         errors = [trial.simulator_error for trial in self.study.trials() if trial.simulator_error is not None]

@@ -58,7 +58,7 @@ class DataType(StrEnum):
             import ml_dtypes
 
             return np.dtype(ml_dtypes.bfloat16)
-        return np.dtype(object if self is DataType.BYTES else self.value.lower().replace("fp", "float"))
+        return np.dtype("object" if self is DataType.BYTES else self.value.lower().replace("fp", "float"))
 
     @classmethod
     def from_dtype(cls, dtype: "np.dtype[Any]") -> "DataType":

@@ -36,7 +36,7 @@ def decode_tensor(buffer: bytes | memoryview, datatype: DataType, shape: Sequenc
 
 
 def _decode_strings(buffer: bytes | memoryview, count: int) -> Array:
-    elements = []
+    elements: list[bytes] = []
     offset = 0
     while offset + _LENGTH.size <= len(buffer) and len(elements) < count:
         start = offset + _LENGTH.size
