@@ -19,9 +19,11 @@ from benchmarks.workloads import write_workload
 from perf.endpoint import Protocol
 from repotool.config import parse_config
 
+_PROFILE = ["model-analyzer", "profile", "-f", "search.yaml"]
+
 
 def model_analyzer(repository, folder):
-    """Its best config, the rate that it reports for it, and the seconds that it took."""
+    """The seconds that its search takes."""
     settings = {
         "model_repository": str(repository),
         "output_model_repository_path": str(folder / "variants"),
@@ -34,25 +36,28 @@ def model_analyzer(repository, folder):
         "perf_analyzer_flags": {"percentile": 95},
         "profile_models": {"ranker": {"cpu_only": True, "constraints": {"perf_latency_p95": {"max": SLO_MS}}}},
         "inference_output_fields": ["model_config_path", "satisfies_constraints", "perf_throughput"],
-        # Its time is that of the search alone.
-        "skip_summary_reports": True,
         "skip_detailed_reports": True,
     }
     folder.mkdir()
     (folder / "search.yaml").write_text(json.dumps(settings))
     started = time.monotonic()
-    subprocess.run(["model-analyzer", "profile", "-f", "search.yaml"], cwd=folder, check=True, stdout=sys.stderr)
-    seconds = time.monotonic() - started
+    # Its time is that of the search alone, without its reports.
+    subprocess.run([*_PROFILE, "--skip-summary-reports"], cwd=folder, check=True, stdout=sys.stderr)
+    return time.monotonic() - started
+
+
+def its_answer(folder):
+    """Its best config, and the rate that it reports. This second run writes the tables from the first's checkpoint."""
+    subprocess.run([*_PROFILE, "--override-output-model-repository"], cwd=folder, check=True, stdout=sys.stderr)
     rows = list(csv.reader((folder / "results" / "metrics-model-inference.csv").read_text().splitlines()))
     rate, variant = max((float(row[2]), row[0]) for row in rows if row[1:2] == ["Yes"])
     config = parse_config((folder / "variants" / variant / "config.pbtxt").read_text())
     config.name = "ranker"
-    return config, rate, seconds
+    return config, rate
 
 
-def main(out):
-    repository = write_workload(out / "models", "ranker", wrapped=True).parent
-    theirs, claimed, their_seconds = model_analyzer(repository, out / "model-analyzer")
+def compare(repository, out, their_seconds):
+    theirs, claimed = its_answer(out / "model-analyzer")
     instances = theirs.instance_group[0].count
     print(f"Model Analyzer: {their_seconds:.0f} s; {instances} instance(s), max batch {theirs.max_batch_size}")
     ours, seconds = analyze(repository, "ranker", out / "repotool", "--target", "triton", "--protocol", "grpc")
@@ -72,4 +77,6 @@ if __name__ == "__main__":
     if absent := [name for name in ("tritonserver", "perf_analyzer", "model-analyzer") if not shutil.which(name)]:
         sys.exit(f"Skipped: {', '.join(absent)} not on PATH.")
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(sys.argv[1] if len(sys.argv) > 1 else scratch).resolve())
+        kept = Path(sys.argv[1] if len(sys.argv) > 1 else scratch).resolve()
+        models = write_workload(kept / "models", "ranker", wrapped=True).parent
+        compare(models, kept, model_analyzer(models, kept / "model-analyzer"))

@@ -17,8 +17,9 @@ from perf.percentiles import samples_needed
 from perf.slo import Objective, Verdict, has_enough_samples, likely_to_hold, verdict, within_limits
 
 # At the estimated rate, half of all runs miss. A rate to provision from keeps this far below it, and below the limit.
-RATE_MARGIN = 0.9
+RATE_MARGIN = 0.87
 _LATENCY_MARGIN = 0.8
+_SHARE_OF_SATURATION = 0.9  # The most that the limit allows of what an overloaded server answered.
 _LONGEST_STEP = 2.0
 _RUN_NOISE = 0.04
 _EXTRAPOLATION_ERROR = 0.6  # Of the distance extrapolated.
@@ -27,8 +28,9 @@ _NEAR_LIMIT = 0.75
 _BOLDNESS = 0.35
 _ABANDON_FACTOR = 8
 _SPARE_SAMPLES = 1.25
-_STEP_DOWN = 0.92
+_STEP_DOWN = 0.88
 _WORTH_RAISING = 1.08
+_NOISY_MARGIN = 0.93  # On top of the others, once a run has shown that they don't cover this machine's noise.
 _FIRST_ATTEMPT_SHARE = 0.55
 _SHORTEST_ATTEMPT_SHARE = 0.15
 
@@ -99,7 +101,9 @@ class RateSearch:
             else:
                 barely_held = run if verdict(run, self.objectives) is Verdict.MET else barely_held
                 # This run alone counts too: the machine may have slowed since the earlier ones.
-                rate = ceiling = min(self.safe_rate(), replace(self, runs=[run]).safe_rate(), rate * _STEP_DOWN)
+                safe = min(self.safe_rate(), replace(self, runs=[run]).safe_rate())
+                margin = 1.0 if within_limits(run, self.objectives) else _NOISY_MARGIN
+                rate = ceiling = min(margin * safe, rate * _STEP_DOWN)
             left = deadline - time.monotonic()
             duration = left * _FIRST_ATTEMPT_SHARE if left > seconds / 2 else left
         return held or barely_held
@@ -131,7 +135,7 @@ def _implied_rate(
 ) -> float:
     if run.errors or not run.samples:
         return offered / _LONGEST_STEP
-    rates = [RATE_MARGIN * run.throughput_rps if run.overloaded else offered * _LONGEST_STEP]
+    rates = [_SHARE_OF_SATURATION * run.throughput_rps if run.overloaded else offered * _LONGEST_STEP]
     for objective in objectives:
         if latency := objective.latency_in(run):
             limit = objective.limit_ms * latency_share

@@ -23,7 +23,7 @@ _CONCURRENCY_STEP = 3
 _MOST_CONCURRENCY = 512
 _MOST_PROBES = 4
 _ROUNDS_WHEN_SATURATED = 4
-_PROFILED_LOAD = 0.7  # Of the closed loops' highest throughput.
+_PROFILED_LOAD = 0.65  # Of the highest throughput that the closed loops imply.
 _WARM_UP_S = {"cpu": 0.15, "gpu": 1.0}  # A GPU tunes its kernels on the first batches.
 _TIMEOUT_S = 120.0
 
@@ -71,10 +71,11 @@ class Bench:
             lambda count: self._closed_loop(count, seconds), levels[1:], min(limit_ms, seconds * 1e3)
         )
         instances = {name: self.tunables[name].total_instances(setting) for name, setting in candidate.items()}
-        open_run = None
-        if self.question.objectives and len(runs) > 2:
-            rate = _PROFILED_LOAD * max(run.throughput_rps for run in runs)
-            open_run = self.rate_search([], idle_ms=0.0).probe(rate, 1.5 * seconds, self.seed)
+        profile = fit_profile(candidate, instances, self.routes, runs, None)
+        if not self.question.objectives or profile.idle_ms > limit_ms:
+            return profile
+        search = self.rate_search([], profile.idle_ms)
+        open_run = search.probe(_PROFILED_LOAD * profile.peak_rps, 1.5 * seconds, self.seed)
         return fit_profile(candidate, instances, self.routes, runs, open_run)
 
     def measure(self, trial: Trial, idle_ms: float, first_rate: float, probes: int) -> Trial:

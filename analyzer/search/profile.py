@@ -17,7 +17,8 @@ from perf.measurement import Measurement, ServerSide
 
 _P90_IN_SIGMAS = 1.28
 _MOST_JITTER = 0.3
-_MOST_INTERFERENCE = 1.3
+_MOST_INTERFERENCE = 1.4
+_NEARLY_ONE = 1.5
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Profile:
     overhead_ms: dict[str, float]  # For each entry, the latency that is neither queueing nor a batch's cost.
     idle_ms: float
     jitter: float  # The standard deviation of the logarithm of a batch's cost.
-    peak_rps: float
+    peak_rps: float  # The highest throughput that was measured, or that the costs allow at the sizes measured.
 
     @property
     def busiest_first(self) -> list[str]:
@@ -69,10 +70,7 @@ def fit_profile(
     }
     on_routes = {stop.model for route in routes.values() for stop in route}
     bottleneck = max(busy.keys() & on_routes, key=busy.__getitem__, default=None)
-    loaded = runs[len(runs) > 1 :]
-    costs = {
-        name: _cost_curve(name, loaded, open_run, instances[name] if name == bottleneck else None) for name in busy
-    }
+    costs = {name: _cost_curve(name, runs, open_run, instances[name] if name == bottleneck else None) for name in busy}
     inside = {name: heaviest.server[name].queue_ms + _request_ms(heaviest.server[name]) for name in busy}
     median, p90 = lone.latency_ms["p50"] or 0.0, lone.latency_ms["p90"] or 0.0
     return Profile(
@@ -85,14 +83,26 @@ def fit_profile(
         },
         idle_ms=min(each.latency_ms["p50"] or math.inf for each in lone.by_model.values()),
         jitter=min(_MOST_JITTER, math.log(p90 / median) / _P90_IN_SIGMAS),
-        peak_rps=max(run.throughput_rps for run in runs),
+        peak_rps=max(
+            *(run.throughput_rps for run in runs),
+            _busy_rate(bottleneck, costs, instances, heaviest) if bottleneck else 0.0,
+        ),
     )
+
+
+def _busy_rate(name: str, costs: Mapping[str, CostCurve], instances: Mapping[str, int], run: Measurement) -> float:
+    """The run's throughput, had this model's instances never lacked work."""
+    side = run.server[name]
+    batch_seconds = float(costs[name].seconds([_batch_rows(side)])[0])
+    return instances[name] * _requests(run) / _executions(side) / batch_seconds
 
 
 def _cost_curve(
     name: str, runs: Sequence[Measurement], open_run: Measurement | None, saturated_instances: int | None
 ) -> CostCurve:
     sides = [run.server[name] for run in runs if name in run.server and run.server[name].batches]
+    if len(sides) > 1 and _batch_rows(sides[1]) < _NEARLY_ONE * _batch_rows(sides[0]):
+        del sides[0]  # The same size under load says more than a lone request does.
     rows, milliseconds = np.array(sorted((_batch_rows(side), _batch_ms(side)) for side in sides)).T
     milliseconds = np.maximum.accumulate(milliseconds)
     if open_run and name in open_run.server and (side := open_run.server[name]).batches:
@@ -100,18 +110,22 @@ def _cost_curve(
         expected_ms = 1e3 * CostCurve(rows.tolist(), milliseconds.tolist()).seconds([_batch_rows(side)])[0]
         milliseconds *= np.clip(_batch_ms(side) / expected_ms, 1.0, _MOST_INTERFERENCE)
     if saturated_instances:
-        milliseconds += rows * min(_gap_ms(name, run, saturated_instances) for run in runs if name in run.server)
+        loaded = [run for run in (*runs, open_run) if run and run.samples and name in run.server]
+        milliseconds += rows * min(_gap_ms(name, run, saturated_instances) for run in loaded)
     return CostCurve(rows.tolist(), milliseconds.tolist())
 
 
 def _gap_ms(name: str, run: Measurement, instances: int) -> float:
     """For each row, the time between an instance's batches, which the server's statistics leave out.
 
-    It is a cost only where the instance had work waiting, so each run gives an upper bound.
+    An instance also idles for lack of work, so each run gives only an upper bound. A closed loop may even bunch all its
+    requests into one instance's batch; but a gap that costs anything also shows in the latency outside the model.
     """
     side = run.server[name]
     batches_per_second = run.throughput_rps * _executions(side) / _requests(run)
-    return max(0.0, instances * 1e3 / batches_per_second - _batch_ms(side)) / _batch_rows(side)
+    idle_ms = instances * 1e3 / batches_per_second - _batch_ms(side) if batches_per_second else math.inf
+    outside_ms = (run.latency_ms["mean"] or 0.0) - _request_ms(side)
+    return max(0.0, min(idle_ms, instances * outside_ms)) / _batch_rows(side)
 
 
 def _batch_rows(side: ServerSide) -> float:
