@@ -34,7 +34,9 @@ def describe(name: str, expected: np.ndarray, actual: np.ndarray) -> str:
         return f"mean cosine of the pooled embedding {cosines(expected, actual).mean():.4f} on {len(actual)}"
     agrees = expected.argmax(axis=1) == actual.argmax(axis=1)
     is_sure = np.exp(expected - expected.max(axis=1, keepdims=True)).sum(axis=1) < 2
-    return f"top-1 {agrees[is_sure].mean():.1%} on {is_sure.sum()} over 0.5, and {agrees.mean():.1%} on all {agrees.size}"
+    return (
+        f"top-1 {agrees[is_sure].mean():.1%} on {is_sure.sum()} over 0.5, and {agrees.mean():.1%} on all {agrees.size}"
+    )
 
 
 def quantize(model: Path, data: Path, output: Path, *flags: str) -> tuple[dict, float]:
@@ -56,7 +58,9 @@ def main() -> None:
     options = parser.parse_args()
     for name in options.models:
         model, given, unseen = prepare(options.folder, name, dynamo=options.dynamo)
-        data = {key: array[: _MOST_FOR_A_COSINE if name == "minilm" else None] for key, array in np.load(unseen).items()}
+        data = {
+            key: array[: _MOST_FOR_A_COSINE if name == "minilm" else None] for key, array in np.load(unseen).items()
+        }
         cache = options.folder / f"{name}_expected.npy"
         if not cache.exists():
             np.save(cache, run_model(model, data))

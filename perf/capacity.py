@@ -122,7 +122,9 @@ def estimate_rate(
         weight = run.elapsed_s / (_RUN_NOISE**2 + extrapolation**2 + distance**2)
         total += weight * math.log(implied)
         weights += weight
-    return math.exp(total / weights)
+    # Only the result is held to a step: a light run's own estimate, if cut short, would drag down the others.
+    highest = max(run.offered_rps or run.throughput_rps for run in runs)
+    return min(math.exp(total / weights), _LONGEST_STEP * highest)
 
 
 def _strain(run: Measurement, objectives: Sequence[Objective]) -> float:
@@ -135,7 +137,7 @@ def _implied_rate(
 ) -> float:
     if run.errors or not run.samples:
         return offered / _LONGEST_STEP
-    rates = [_SHARE_OF_SATURATION * run.throughput_rps if run.overloaded else offered * _LONGEST_STEP]
+    rates = [_SHARE_OF_SATURATION * run.throughput_rps if run.overloaded else offered * _LONGEST_STEP**3]
     for objective in objectives:
         if latency := objective.latency_in(run):
             limit = objective.limit_ms * latency_share
