@@ -57,7 +57,8 @@ class DataType(StrEnum):
         if self is DataType.BF16:
             import ml_dtypes
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         return np.dtype("object" if self is DataType.BYTES else self.value.lower().replace("fp", "float"))
 
     @classmethod
