@@ -6,7 +6,6 @@ import grpc
 
 from perf.endpoint import Endpoint
 
-INFER_METHOD = "/inference.GRPCInferenceService/ModelInfer"
 _OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),

@@ -1,42 +1,92 @@
-"""The timed path over gRPC: unary calls whose messages are neither serialized nor parsed here."""
+"""The timed path over gRPC: unary calls on one connection, and on another whenever the server allows no more."""
 
 import asyncio
-from contextlib import suppress
-
-import grpc
+from collections import deque
+from urllib.parse import unquote
 
 from perf.clients.base import OnAnswer
-from perf.clients.grpc_channel import INFER_METHOD, call_metadata, open_channel
+from perf.clients.http2 import Connection, Exchange, encode_headers
 from perf.endpoint import Endpoint
 
+INFER_METHOD = "/inference.GRPCInferenceService/ModelInfer"
 _CONNECT_TIMEOUT_S = 5.0
 
 
 class GrpcSender:
     def __init__(self, endpoint: Endpoint, on_answer: OnAnswer) -> None:
-        self._channel = open_channel(grpc.aio, endpoint)
-        self._infer = self._channel.unary_unary(INFER_METHOD)
-        self._metadata = call_metadata(endpoint) or None
+        self._endpoint = endpoint
         self._on_answer = on_answer
-        self._calls: dict[int, asyncio.Task[None]] = {}
+        self._tls = endpoint.tls.context() if endpoint.tls else None
+        if self._tls:
+            self._tls.set_alpn_protocols(["h2"])
+        self._headers = encode_headers(
+            [
+                (":method", "POST"),
+                (":scheme", "https" if endpoint.tls else "http"),
+                (":path", INFER_METHOD),
+                (":authority", endpoint.address),
+                ("content-type", "application/grpc"),
+                ("te", "trailers"),
+                *((name.lower(), value) for name, value in endpoint.headers),
+            ]
+        )
+        self._connections: list[Connection] = []
+        self._waiting: deque[Exchange] = deque()
+        self._opening: asyncio.Task[None] | None = None
 
     async def connect(self, expected_in_flight: int) -> None:
-        with suppress(TimeoutError):  # The failure comes again at the first request, which is where it is counted.
-            await asyncio.wait_for(self._channel.channel_ready(), _CONNECT_TIMEOUT_S)
+        await self._open()  # A failure here comes again at the first request, which is where it is counted.
 
     def send(self, number: int, payload: bytes) -> None:
-        self._calls[number] = asyncio.create_task(self._call(number, payload))
+        self._waiting.append(Exchange(number, len(payload).to_bytes(5) + payload))  # The first byte: not compressed.
+        self._send_waiting()
 
     async def close(self) -> None:
-        for task in self._calls.values():
-            task.cancel()
-        await self._channel.close()
+        if self._opening:
+            self._opening.cancel()
+        for connection in self._connections:
+            connection.drop()
 
-    async def _call(self, number: int, payload: bytes) -> None:
-        failure = None
+    def _send_waiting(self) -> None:
+        for connection in self._connections:
+            while self._waiting and connection.has_room:
+                connection.send(self._waiting.popleft())
+        if self._waiting and not self._opening:
+            self._opening = asyncio.create_task(self._open_for_waiting())
+
+    async def _open_for_waiting(self) -> None:
+        failure = await self._open()
+        self._opening = None
+        for _ in range(len(self._waiting) if failure else 0):
+            self._on_answer(self._waiting.popleft().number, f"could not connect: {failure}")
+        self._send_waiting()
+
+    async def _open(self) -> str | None:
+        """Returns the reason, if it fails."""
+        connection, endpoint = Connection(self._headers, self._on_end), self._endpoint
         try:
-            await self._infer(payload, metadata=self._metadata)
-        except grpc.RpcError as error:
-            failure = error.details() or error.code().name
-        del self._calls[number]
-        self._on_answer(number, failure)
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                loop = asyncio.get_running_loop()
+                await loop.create_connection(lambda: connection, endpoint.host, endpoint.port, ssl=self._tls)
+                failure = await connection.ready
+        except OSError as error:
+            return str(error) or f"no answer in {_CONNECT_TIMEOUT_S:g} s"
+        self._connections = [each for each in (*self._connections, connection) if not each.is_spent]
+        return failure or (None if connection.has_room else "the server takes no requests")
+
+    def _on_end(self, exchange: Exchange) -> None:
+        if exchange.is_untouched:  # Proxies renew connections every so many requests. The clock keeps running.
+            self._waiting.append(Exchange(exchange.number, exchange.body))
+            self._send_waiting()
+        else:
+            self._on_answer(exchange.number, exchange.failure or _error_in(exchange))
+
+
+def _error_in(exchange: Exchange) -> str | None:
+    headers = exchange.headers or {}
+    status = headers.get("grpc-status")
+    if status == "0":
+        return None if exchange.has_data else "the answer has no message"
+    if status is None:
+        return f"HTTP {headers.get(':status')}, with no gRPC status"
+    return unquote(headers.get("grpc-message", "")) or f"gRPC status {status}"
