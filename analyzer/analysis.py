@@ -12,7 +12,7 @@ from pathlib import Path
 from analyzer.findings import explain
 from analyzer.question import Question
 from analyzer.result import FORMAT_VERSION, Best, ConfigChange, Outcome, Result, Setup, Trial, unified_diff
-from analyzer.search.bench import Bench, rate_of
+from analyzer.search.bench import Bench
 from analyzer.search.budget import Budget
 from analyzer.search.confirmation import Winner
 from analyzer.search.routes import route_of
@@ -26,6 +26,7 @@ from analyzer.subject import Subject, content_digest, table_sizes
 from analyzer.targets.base import Target
 from analyzer.targets.choice import TargetChoice, open_target
 from perf.hardware import describe_hardware
+from perf.limit import rate_of
 from perf.meter import Meter, MeterOptions
 from perf.workload import InputChoice, Workload, build_workload, describe_model, shape_key
 from repotool import __version__

@@ -46,7 +46,7 @@ class Trial:
     settings: dict[str, Setting]
     runs: list[Measurement]
     simulated_rate_rps: float | None = None
-    interpolated_rate_rps: float | None = None  # Where its runs put the limit. Trials are ranked by this.
+    interpolated_rate_rps: float | None = None  # Where its runs put the limit.
     max_rate_rps: float | None = None  # The highest that one of its short runs held.
     throughput_rps: float | None = None
     p95_ms: float | None = None
@@ -56,6 +56,7 @@ class Trial:
     excluded: str | None = None  # Why it may not win.
     limits: EngineLimits | None = None  # A language model has these in place of `settings`.
     stream: StreamFigures | None = None
+    interpolation_error: float | None = None  # The standard error of `interpolated_rate_rps`, as a share of it.
 
     @property
     def label(self) -> str:

@@ -21,6 +21,7 @@ from analyzer.subject import Subject
 from analyzer.targets.base import Target
 from analyzer.targets.choice import TargetChoice, open_target
 from perf.hardware import describe_hardware
+from perf.limit import rate_of
 from perf.measurement import Measurement
 from perf.meter import MeterOptions
 from perf.slo import Verdict, verdict
@@ -168,7 +169,7 @@ def _best(trial: Trial, run: Measurement, experiment: LanguageExperiment, engine
         text, place = engine.text(trial.limits), engine.file.path.relative_to(engine.model.folder).as_posix()
         diff = unified_diff(engine.file.text, text, f"{engine.model.name}/{place}")
         configs[engine.model.name] = ConfigChange(engine.model.text, diff, {place: text})
-    rate, wanted = run.offered_rps or run.throughput_rps, experiment.question.rate_rps
+    rate, wanted = rate_of(run), experiment.question.rate_rps
     return Best(
         trial=trial.number,
         settings={},

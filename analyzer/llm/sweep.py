@@ -9,8 +9,8 @@ from analyzer.llm.engine import TunableEngine
 from analyzer.llm.limits import EngineLimits, LimitChoices, sequence_limits, token_limits
 from analyzer.result import Origin, Trial
 from analyzer.search.budget import Budget
+from perf.confirmation import RATE_MARGIN, seconds_for_a_verdict
 from perf.measurement import Measurement
-from perf.percentiles import samples_needed
 from perf.streams.capacity import StreamSearch
 from perf.streams.meter import StreamMeter
 from repotool.errors import RepotoolError
@@ -160,7 +160,7 @@ class LimitSweep:
         return self._began + share * (end - self._began)
 
     def _sweep_deadline(self, own: StreamSearch) -> float:
-        """Early enough for a confirming run with all its samples, where the budget has room for one."""
-        samples = max(samples_needed(each.percentile) for each in self.meter.objectives)
+        """Early enough for two confirming runs with all their samples, where the budget has room for them."""
+        needed = seconds_for_a_verdict(RATE_MARGIN * own.estimate(), self.meter.objectives)
         earliest, latest = map(self._moment, _SWEEP_ENDS)
-        return min(latest, max(earliest, self._moment(1.0) - 2 * samples / own.estimate()))
+        return min(latest, max(earliest, self._moment(1.0) - 2 * needed))

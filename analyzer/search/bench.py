@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from analyzer.question import Question
@@ -12,7 +12,9 @@ from analyzer.search.profile import Profile, fit_profile
 from analyzer.search.routes import Route
 from analyzer.search.setting import Candidate, Tunable
 from analyzer.targets.base import Target
-from perf.capacity import RATE_MARGIN, RateSearch, climb_concurrency, estimate_rate
+from perf.capacity import RateSearch, climb_concurrency
+from perf.confirmation import RATE_MARGIN
+from perf.limit import find_limit, rate_of
 from perf.measurement import Measurement
 from perf.meter import Load, Meter
 from perf.slo import within_limits
@@ -23,7 +25,9 @@ _CONCURRENCY_STEP = 3
 _MOST_CONCURRENCY = 512
 _MOST_PROBES = 4
 _ROUNDS_WHEN_SATURATED = 4
-_PROFILED_LOAD = 0.65  # Of the highest throughput that the closed loops imply.
+_FIRST_PROFILED_LOAD = 0.6  # Of the highest throughput that the closed loops imply.
+_SECOND_PROFILED_LOAD = 0.9  # Of the limit that the first implies.
+_PROBED_LOAD = 0.96  # Of the limit. An overloaded run says less than one just short of it, and takes longer.
 _WARM_UP_S = {"cpu": 0.15, "gpu": 1.0}  # A GPU tunes its kernels on the first batches.
 _TIMEOUT_S = 120.0
 
@@ -68,15 +72,16 @@ class Bench:
         limit_ms = max((objective.limit_ms for objective in self.question.objectives), default=math.inf)
         runs = [self._closed_loop(1, seconds)]
         runs += climb_concurrency(
-            lambda count: self._closed_loop(count, seconds), levels[1:], min(limit_ms, seconds * 1e3)
+            lambda count: self._closed_loop(count, seconds), levels[1:], min(limit_ms, 2 * seconds * 1e3)
         )
         instances = {name: self.tunables[name].total_instances(setting) for name, setting in candidate.items()}
-        profile = fit_profile(candidate, instances, self.routes, runs, None)
+        profile = fit_profile(candidate, instances, self.routes, runs, [])
         if not self.question.objectives or profile.idle_ms > limit_ms:
             return profile
         search = self.rate_search([], profile.idle_ms)
-        open_run = search.probe(_PROFILED_LOAD * profile.peak_rps, 1.5 * seconds, self.seed)
-        return fit_profile(candidate, instances, self.routes, runs, open_run)
+        search.probe(_FIRST_PROFILED_LOAD * profile.peak_rps, 2.5 * seconds, self.seed)
+        search.probe(_SECOND_PROFILED_LOAD * search.next_rate(), 4.5 * seconds, self.seed + 1)
+        return fit_profile(candidate, instances, self.routes, runs, search.runs)
 
     def measure(self, trial: Trial, idle_ms: float, first_rate: float, probes: int) -> Trial:
         """The trial with `probes` more runs, and a few more until they lie about the limit. Zero asks for one run."""
@@ -111,7 +116,7 @@ class Bench:
             if search.runs:
                 # Aim to pass until one run has, since only a rate that was held can be reported.
                 held = any(within_limits(run, search.objectives) for run in search.runs)
-                rate = search.next_rate() if held else min(RATE_MARGIN * search.estimate(), *_below(search.runs))
+                rate = _PROBED_LOAD * search.next_rate() if held else _step_down(search)
             # Every config's nth probe has the same seed, so that luck in the arrivals favours none of them.
             run = search.probe(rate, self.budget.probe(rate), self.seed + len(search.runs))
             if run.errors and not self.target.client.is_live():
@@ -128,13 +133,11 @@ class Bench:
         shown = max(held, key=rate_of) if held else min(trial.runs, key=rate_of)
         sizes = [side.mean_batch_size for name, side in shown.server.items() if name in trial.settings]
         memories = [run.gpu.memory_mib for run in trial.runs if run.gpu and run.gpu.memory_mib is not None]
+        limit = find_limit(trial.runs, objectives, idle_ms)
         return replace(
             trial,
-            interpolated_rate_rps=(
-                estimate_rate(trial.runs, objectives, idle_ms)
-                if objectives
-                else sum(run.throughput_rps for run in trial.runs) / len(trial.runs)
-            ),
+            interpolated_rate_rps=limit.rate,
+            interpolation_error=limit.spread / math.sqrt(limit.runs),
             max_rate_rps=rate_of(shown) if held else None,
             throughput_rps=shown.throughput_rps,
             p95_ms=shown.latency_ms["p95"],
@@ -161,10 +164,6 @@ class Bench:
         return min(_MOST_CONCURRENCY, 2 * self._most_instances(candidate) * batch)
 
 
-def rate_of(run: Measurement) -> float:
-    return run.offered_rps or run.throughput_rps
-
-
-def _below(failed_runs: Sequence[Measurement]) -> list[float]:
-    """Each further miss takes a longer step down."""
-    return [RATE_MARGIN ** (len(failed_runs) ** 2) * rate_of(run) for run in failed_runs]
+def _step_down(search: RateSearch) -> float:
+    """After nothing but misses. Each further one takes a longer step."""
+    return min(RATE_MARGIN * search.estimate(), RATE_MARGIN ** (len(search.runs) ** 2) * min(map(rate_of, search.runs)))

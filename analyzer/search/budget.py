@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 DEFAULT_BUDGET_S = 120.0
 SHORTEST_BUDGET_S = 10.0
 # Each stage ends by this share of the time that the set-up left. The rest is for stopping and for the report.
-_STAGE_ENDS = {"profile": 0.24, "measure": 0.54, "runoff": 0.64, "confirm": 0.90, "curve": 0.94}
+_STAGE_ENDS = {"profile": 0.26, "measure": 0.48, "runoff": 0.68, "confirm": 0.93, "curve": 0.95}
 _CLOSING_S = 2.0
 _SAMPLES_IN_A_PROBE = 500
 
@@ -40,7 +40,7 @@ class Budget:
 
     @property
     def profile_run(self) -> float:
-        return min(max(self.seconds / 170, 0.2), 3.0)
+        return min(max(self.seconds / 300, 0.15), 2.0)
 
     def probe(self, rate: float) -> float:
         """Longer at a low rate, which gives few samples."""

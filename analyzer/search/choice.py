@@ -1,16 +1,19 @@
 """Which trial wins. Among those that are tied, the simplest does."""
 
+import math
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 
 from analyzer.question import Question
 from analyzer.result import Trial
-from analyzer.search.setting import Candidate, Tunable
-from perf.capacity import RATE_MARGIN
+from analyzer.search.setting import Candidate, Tunable, placements_of
+from perf.confirmation import RATE_MARGIN
 from repotool.processes import usable_cores
 
-# Repeated trials of one config differ by about this much.
 TIE = 0.03
-_CONTENTION = 0.12
+_BATCHING_ERROR = 0.03  # The simulator's, between two ways to batch on one placement.
+_AKIN = 0.3  # Configs whose simulated rates differ by more say little about each other.
+_MOST_POOLING, _CONTENTION = 1.5, 1.5  # In standard errors.
 _MOST_CONTENDERS = 3
 
 
@@ -39,21 +42,52 @@ def complexity(candidate: Candidate, tunables: Mapping[str, Tunable]) -> tuple[i
     )
 
 
+def pooled_rate(trial: Trial, trials: Sequence[Trial]) -> float:
+    """The trial's rate with its luck taken out, as far as its own noise allows.
+
+    Between ways to batch on one placement, the simulator errs less than a few seconds on a noisy machine do. So a trial
+    is drawn towards its simulated rate, as corrected by all the trials that are akin to it.
+    """
+    if not (trial.simulated_rate_rps and trial.interpolation_error):
+        return trial.score
+    surprises, weights = [], []
+    for other in trials:
+        if other.score and other.simulated_rate_rps and other.interpolation_error and _are_akin(trial, other):
+            surprises.append(math.log(other.score / other.simulated_rate_rps))
+            weights.append(1 / (other.interpolation_error**2 + _BATCHING_ERROR**2))
+    error = trial.interpolation_error
+    luck = math.log(trial.score / trial.simulated_rate_rps) - fmean(surprises, weights)
+    luck *= error**2 / (error**2 + _BATCHING_ERROR**2)
+    return trial.score * math.exp(-max(-_MOST_POOLING * error, min(luck, _MOST_POOLING * error)))
+
+
+def _are_akin(one: Trial, other: Trial) -> bool:
+    ratio = (one.simulated_rate_rps or 1.0) / (other.simulated_rate_rps or 1.0)
+    return placements_of(one.settings) == placements_of(other.settings) and abs(math.log(ratio)) < _AKIN
+
+
 def preference(trials: Sequence[Trial], question: Question, tunables: Mapping[str, Tunable]) -> list[Trial]:
     """The trials that met the SLO, the winner first."""
     eligible = [trial for trial in trials if trial.score]
-    tied = (1 - TIE) * max((trial.score for trial in eligible), default=0.0)
+    rates = {trial.number: pooled_rate(trial, eligible) for trial in eligible}
+    tied = (1 - TIE) * max(rates.values(), default=0.0)
 
     def rank(trial: Trial) -> tuple[object, ...]:
-        simplicity = complexity(trial.settings, tunables)
-        if question.rate_rps and RATE_MARGIN * trial.score >= question.rate_rps:
-            return 0, cost(trial.settings, tunables), simplicity, -trial.score
-        return 1, -min(trial.score, tied), simplicity, -trial.score
+        simplicity, rate = complexity(trial.settings, tunables), rates[trial.number]
+        if question.rate_rps and RATE_MARGIN * rate >= question.rate_rps:
+            return 0, cost(trial.settings, tunables), simplicity, -rate
+        return 1, -min(rate, tied), simplicity, -rate
 
     return sorted(eligible, key=rank)
 
 
 def contenders(ranked: Sequence[Trial]) -> list[Trial]:
-    """Those near enough to the winner that more runs could change the order."""
-    close = [trial for trial in ranked if abs(trial.score / ranked[0].score - 1) < _CONTENTION]
+    """The winner, and those that more runs could put in its place: the best of a placement, or one that outran it."""
+    close: list[Trial] = []
+    for trial in ranked:
+        noise = math.hypot(trial.interpolation_error or 0.0, ranked[0].interpolation_error or 0.0)
+        gap = abs(math.log(pooled_rate(trial, ranked) / pooled_rate(ranked[0], ranked)))
+        siblings = [each for each in close if placements_of(each.settings) == placements_of(trial.settings)]
+        if gap <= TIE + _CONTENTION * noise and all(trial.score > (1 + TIE) * each.score for each in siblings):
+            close.append(trial)
     return close[:_MOST_CONTENDERS]

@@ -6,8 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from analyzer.result import Trial
-from analyzer.search.bench import Bench, rate_of
+from analyzer.search.bench import Bench
 from analyzer.search.setting import describe
+from perf.limit import rate_of
 from perf.measurement import Measurement
 from perf.slo import Objective, within_limits
 from repotool.errors import RepotoolError

@@ -1,12 +1,13 @@
 """What a batch costs at one placement of the models, fitted to a few short runs.
 
-The runs use the real requests, with every instance busy. So the costs include the work for each request, and the
-instances' competition with one another, with the server's front end and with the load generator.
+Closed loops give the curve's shape, and Poisson runs near the limit its height. All use the real requests, so the costs
+include the instances' competition with one another, with the server's front end and with the load generator.
 """
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
@@ -17,7 +18,6 @@ from perf.measurement import Measurement, ServerSide
 
 _P90_IN_SIGMAS = 1.28
 _MOST_JITTER = 0.3
-_MOST_INTERFERENCE = 1.4
 _NEARLY_ONE = 1.5
 
 
@@ -59,7 +59,7 @@ def fit_profile(
     instances: Mapping[str, int],
     routes: Mapping[str, Route],
     runs: Sequence[Measurement],
-    open_run: Measurement | None,
+    open_runs: Sequence[Measurement],
 ) -> Profile:
     """`runs` are closed loops at rising concurrency, the first with one request at a time."""
     lone, heaviest = runs[0], runs[-1]
@@ -70,16 +70,16 @@ def fit_profile(
     }
     on_routes = {stop.model for route in routes.values() for stop in route}
     bottleneck = max(busy.keys() & on_routes, key=busy.__getitem__, default=None)
-    costs = {name: _cost_curve(name, runs, open_run, instances[name] if name == bottleneck else None) for name in busy}
-    inside = {name: heaviest.server[name].queue_ms + _request_ms(heaviest.server[name]) for name in busy}
+    open_runs = [run for run in open_runs if run.samples]
+    costs = {name: _cost_curve(name, runs, open_runs, instances[name] if name == bottleneck else None) for name in busy}
+    steady = [run for run in open_runs if not run.overloaded] or [heaviest]
     median, p90 = lone.latency_ms["p50"] or 0.0, lone.latency_ms["p90"] or 0.0
     return Profile(
         settings=dict(settings),
         costs=costs,
         busy=busy,
         overhead_ms={
-            entry: max(0.0, (heaviest.by_model[entry].latency_ms["mean"] or 0.0) - longest_path(route, inside))
-            for entry, route in routes.items()
+            entry: fmean(_overhead_ms(entry, route, run) for run in steady) for entry, route in routes.items()
         },
         idle_ms=min(each.latency_ms["p50"] or math.inf for each in lone.by_model.values()),
         jitter=min(_MOST_JITTER, math.log(p90 / median) / _P90_IN_SIGMAS),
@@ -90,6 +90,11 @@ def fit_profile(
     )
 
 
+def _overhead_ms(entry: str, route: Route, run: Measurement) -> float:
+    inside = {name: side.queue_ms + _request_ms(side) for name, side in run.server.items()}
+    return max(0.0, (run.by_model[entry].latency_ms["mean"] or 0.0) - longest_path(route, inside))
+
+
 def _busy_rate(name: str, costs: Mapping[str, CostCurve], instances: Mapping[str, int], run: Measurement) -> float:
     """The run's throughput, had this model's instances never lacked work."""
     side = run.server[name]
@@ -98,19 +103,25 @@ def _busy_rate(name: str, costs: Mapping[str, CostCurve], instances: Mapping[str
 
 
 def _cost_curve(
-    name: str, runs: Sequence[Measurement], open_run: Measurement | None, saturated_instances: int | None
+    name: str, runs: Sequence[Measurement], open_runs: Sequence[Measurement], saturated_instances: int | None
 ) -> CostCurve:
     sides = [run.server[name] for run in runs if name in run.server and run.server[name].batches]
     if len(sides) > 1 and _batch_rows(sides[1]) < _NEARLY_ONE * _batch_rows(sides[0]):
         del sides[0]  # The same size under load says more than a lone request does.
     rows, milliseconds = np.array(sorted((_batch_rows(side), _batch_ms(side)) for side in sides)).T
     milliseconds = np.maximum.accumulate(milliseconds)
-    if open_run and name in open_run.server and (side := open_run.server[name]).batches:
-        # Requests that arrive one by one interrupt the instances more often than a closed loop's bunches do.
-        expected_ms = 1e3 * CostCurve(rows.tolist(), milliseconds.tolist()).seconds([_batch_rows(side)])[0]
-        milliseconds *= np.clip(_batch_ms(side) / expected_ms, 1.0, _MOST_INTERFERENCE)
+    if open_sides := [run.server[name] for run in open_runs if name in run.server and run.server[name].batches]:
+        closed = CostCurve(rows.tolist(), milliseconds.tolist())
+        counts = np.array([_executions(side) for side in open_sides])
+        sizes = np.array([_batch_rows(side) for side in open_sides])
+        taken, expected = counts @ [_batch_ms(side) for side in open_sides], counts @ closed.seconds(sizes) * 1e3
+        if taken > expected:
+            # Requests that arrive one by one each interrupt the instances, which a closed loop's bunches don't.
+            milliseconds += rows * (taken - expected) / (counts @ sizes)
+        else:
+            milliseconds *= taken / expected
     if saturated_instances:
-        loaded = [run for run in (*runs, open_run) if run and run.samples and name in run.server]
+        loaded = [run for run in (*runs, *open_runs) if run.samples and name in run.server]
         milliseconds += rows * min(_gap_ms(name, run, saturated_instances) for run in loaded)
     return CostCurve(rows.tolist(), milliseconds.tolist())
 

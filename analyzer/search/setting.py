@@ -54,6 +54,10 @@ def describe(candidate: Candidate) -> str:
     return "; ".join(f"{name}: {setting}" for name, setting in candidate.items())
 
 
+def placements_of(candidate: Candidate) -> dict[str, tuple[int, int | None]]:
+    return {name: setting.placement for name, setting in candidate.items()}
+
+
 def asks_for_gpu(config: ModelConfig) -> bool:
     return any(group.kind == _KIND.KIND_GPU or group.gpus for group in config.instance_group)
 

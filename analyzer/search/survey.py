@@ -5,21 +5,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from analyzer.search.bench import Bench
-from analyzer.search.choice import complexity, cost
+from analyzer.search.choice import TIE, complexity, cost
 from analyzer.search.profile import Profile
-from analyzer.search.setting import Candidate, Setting, describe
+from analyzer.search.setting import Candidate, Setting, describe, placements_of
 from analyzer.search.simulator import Simulator
 from analyzer.search.space import Placement, Space, placed, unbatched
 from repotool.errors import RepotoolError
 
 _WORTHWHILE_GAIN = 1.03
 _AMPLE = 1.5
-_STRAIN_TIE = 1.05
+_STRAIN_TIE = 1.12  # Near the limit, about 3% of the rate.
 _SIMULATION_SHARE = 0.03  # Of the budget.
-
-
-def placements_of(candidate: Candidate) -> dict[str, Placement]:
-    return {name: setting.placement for name, setting in candidate.items()}
 
 
 @dataclass
@@ -150,9 +146,10 @@ class Survey:
     def _least_strained(self, options: Sequence[Candidate], profile: Profile, rate: float) -> list[Candidate]:
         if self.bench.question.objectives and rate:
             strains = [self.simulator.strain(option, profile, rate) for option in options]
+            tied = _STRAIN_TIE * min(strains)
         else:
             strains = [1 / self.simulator.capacity(option, profile) for option in options]
-        tied = _STRAIN_TIE * min(strains)
+            tied = (1 + TIE) * min(strains)
         ranks = [
             (max(strain, tied), complexity(each, self.bench.tunables))
             for strain, each in zip(strains, options, strict=True)

@@ -15,16 +15,19 @@ from analyzer.search.setting import Candidate, describe
 from analyzer.search.space import unbatched
 from analyzer.search.study import Proposal, Study
 from analyzer.search.survey import Survey
+from perf.confirmation import seconds_for_a_verdict
 from repotool.errors import RepotoolError
 
 _PROBES = {True: 2, False: 3}  # By whether the budget limits the search.
 # Shares of the best prediction. The shortlist's is lower, since a noisy second can spoil a placement's profile.
-_HOPELESS = 0.7
-_HOPELESS_PLACEMENT = 0.45
+_HOPELESS = 0.95
+_HOPELESS_PLACEMENT = 0.65
 _MOST_IDLE_PROPOSALS = 25
 _MOST_GRID_POINTS = 5000
 _FIRST_PROBE = 0.93  # Of the predicted rate.
 _RESCUES = 3
+_RUNS_IN_A_TURN = 2
+_SETTLED = 0.02  # The standard error at which a winner without rivals needs no more runs.
 _CONFIRMED_SHARE = 0.8  # Of a trial's interpolated rate, about.
 
 
@@ -67,17 +70,17 @@ class Sweep:
                 return
             self._probe_again(trials, max(hopeful, key=lambda trial: trial.interpolated_rate_rps or 0.0), "Lower")
 
-    def _probe_again(self, trials: list[Trial], trial: Trial, reason: str) -> None:
+    def _probe_again(self, trials: list[Trial], trial: Trial, reason: str, runs: int = 1) -> None:
         self.on_status(f"{reason}: {describe(trial.settings)}")
         rate = trial.interpolated_rate_rps or 0.0
-        trials[trial.number - 1] = self._judged(self.bench.measure(trial, self._idle_ms_of(trial), rate, 1))
+        trials[trial.number - 1] = self._judged(self.bench.measure(trial, self._idle_ms_of(trial), rate, runs))
 
     def _spare_seconds(self, stage: str, trials: Sequence[Trial]) -> float:
         """A slow model needs a long run to confirm its percentile, which comes before more trials."""
         budget, best = self.bench.budget, max((trial.score for trial in trials), default=0.0)
         if not (best and budget.limited and self.bench.question.objectives):
             return budget.left_for(stage)
-        needed = self.bench.rate_search([], self.idle_ms).seconds_for_a_verdict(_CONFIRMED_SHARE * best)
+        needed = seconds_for_a_verdict(_CONFIRMED_SHARE * best, self.bench.question.objectives)
         return min(budget.left_for(stage), budget.left_for("confirm") - min(needed, budget.seconds / 2))
 
     def _grid(self) -> list[Candidate]:
@@ -136,6 +139,9 @@ class Sweep:
         predicted = self.survey.predict(proposal.candidate)
         trial = Trial(proposal.handle.number, proposal.origin, proposal.candidate, [], predicted)
         first_rate = _FIRST_PROBE * (predicted or 0.0) * self._simulator_correction() or self._blind_guess(proposal)
+        best = self._aim([profile.settings for profile in self.survey.profiles])
+        if self.bench.budget.limited and predicted and predicted < _HOPELESS_PLACEMENT * best:
+            probes = min(probes, 1)  # A baseline, which is only there to be compared with.
         return self._judged(self.bench.measure(trial, self._idle_ms_of(trial), first_rate, probes))
 
     def _blind_guess(self, proposal: Proposal) -> float:
@@ -164,12 +170,18 @@ class Sweep:
         return [replace(trial, number=number) for number, trial in enumerate([*self.study.trials(), *failed], 1)]
 
     def _runoff(self, trials: list[Trial]) -> list[Trial]:
-        """Probe the closest trials again, taking turns, so that a noisy minute favours none of them."""
+        """Probe the closest trials again, taking turns, so that a noisy minute favours none of them.
+
+        A winner without rivals is probed alone, since its runs set the rate that will be confirmed.
+        """
         bench = self.bench
         deadline = time.monotonic() + self._spare_seconds("runoff", trials)
-        while len(close := contenders(preference(trials, bench.question, bench.tunables))) > 1:
+        while close := contenders(preference(trials, bench.question, bench.tunables)):
             trial = min(close, key=lambda each: len(each.runs))
-            if time.monotonic() + bench.deploy_seconds + bench.budget.probe(trial.score) > deadline:
+            if len(close) == 1 and (trial.interpolation_error or 0.0) < _SETTLED:
                 break
-            self._probe_again(trials, trial, "Runoff")
+            runs = int((deadline - time.monotonic() - bench.deploy_seconds) / bench.budget.probe(trial.score))
+            if runs < 1:
+                break
+            self._probe_again(trials, trial, "Runoff", min(runs, _RUNS_IN_A_TURN))
         return trials

@@ -1,7 +1,7 @@
 """The highest rate of streams within an SLO.
 
 Streams last seconds, so a percentile takes minutes where for tensors it takes moments. Runs are therefore sized by the
-requests that they need, and the search ends as soon as one long run has confirmed a rate.
+requests that they need.
 """
 
 import math
@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from perf.arrivals import Schedule, poisson
-from perf.capacity import RATE_MARGIN, estimate_rate
+from perf.confirmation import confirm_rate
+from perf.limit import Limit, find_limit
 from perf.measurement import Measurement
 from perf.meter import Load
-from perf.percentiles import samples_needed
 from perf.slo import Metric, Objective, Verdict, verdict, within_limits
 from perf.streams.meter import StreamMeter
 
@@ -25,9 +25,7 @@ _PROBE_REQUESTS = 40
 _PROBE_LATENCIES = 8
 _MOST_PROBES = 8
 _CLOSE_ENOUGH = 1.15
-_LATENCY_MARGIN = 0.8
-_STEP_DOWN = 0.85
-_SPARE_SAMPLES = 1.15
+_DRAINING_LATENCIES = 4
 _PATIENCE = 3
 _PROBING_SHARE = 0.3
 
@@ -83,23 +81,20 @@ class StreamSearch:
             if (is_close and within_limits(run, self.meter.objectives)) or time.monotonic() + run.elapsed_s > deadline:
                 return
 
-    def estimate(self, latency_share: float = 1.0, runs: Sequence[Measurement] = ()) -> float:
+    def estimate(self, runs: Sequence[Measurement] = ()) -> float:
         """The rate at which the nearest limit is reached, by `runs` or else by all."""
-        objectives = self.meter.objectives
-        return min(estimate_rate(runs or self.runs, [each], self._idle_ms(each), latency_share) for each in objectives)
+        return self._limit(runs or self.runs, 1.0).rate
 
     def confirm(self, deadline: float) -> Measurement | None:
         """A fresh run within the limits. It has the samples that its percentiles need, unless time ran short."""
-        objectives = self.meter.objectives
-        requests = _SPARE_SAMPLES * max(samples_needed(each.percentile) for each in objectives)
-        rate = self._safe_rate()
-        while (left := deadline - time.monotonic() - 4 * self._latency_s()) > 2 * self._latency_s():
-            # A run that can't be conclusive anyway leaves time for another, should it miss.
-            run = self.run(self.load(rate, left if requests / rate < left else 0.6 * left, next(self.seeds), requests))
-            if within_limits(run, objectives):
-                return run
-            rate = min(self._safe_rate(), _STEP_DOWN * rate)
-        return None
+
+        def measure(rate: float, seconds: float) -> Measurement:
+            return self.run(self.load(rate, seconds - 2 * self._latency_s(), next(self.seeds), requests=math.inf))
+
+        seconds = deadline - time.monotonic() - _DRAINING_LATENCIES * self._latency_s()
+        if seconds < _DRAINING_LATENCIES * self._latency_s():
+            return None
+        return confirm_rate(measure, self.runs, self._limit, self.meter.objectives, seconds)
 
     def best_probe(self, below: float = math.inf) -> Measurement | None:
         held = [
@@ -107,9 +102,9 @@ class StreamSearch:
         ]
         return max(held, key=lambda run: run.offered_rps or 0.0, default=None)
 
-    def _safe_rate(self) -> float:
-        near_the_floor = self.estimate() / 2  # Where a lone request is close to the limit, no rate leaves the margin.
-        return min(RATE_MARGIN * self.estimate(), max(self.estimate(_LATENCY_MARGIN), near_the_floor))
+    def _limit(self, runs: Sequence[Measurement], latency_share: float) -> Limit:
+        limits = (find_limit(runs, [each], self._idle_ms(each), latency_share) for each in self.meter.objectives)
+        return min(limits, key=lambda limit: limit.rate)
 
     def _wave(self, size: int, seconds: float) -> Measurement:
         return self.meter.measure(Load(seconds, concurrency=size, seed=next(self.seeds), timeout=self.timeout))
