@@ -15,6 +15,7 @@ from analyzer.result import FORMAT_VERSION, Best, ConfigChange, Outcome, Result,
 from analyzer.search.bench import Bench
 from analyzer.search.budget import Budget
 from analyzer.search.confirmation import Winner
+from analyzer.search.digest import content_digest
 from analyzer.search.routes import route_of
 from analyzer.search.setting import Tunable, asks_for_gpu, moved_to_cpu
 from analyzer.search.simulator import Simulator
@@ -22,7 +23,7 @@ from analyzer.search.space import Narrowing, Space, build_space
 from analyzer.search.study import Study, open_storage, sqlite_url
 from analyzer.search.survey import Survey
 from analyzer.search.sweep import Sweep
-from analyzer.subject import Subject, content_digest, table_sizes
+from analyzer.subject import Subject, table_sizes
 from analyzer.targets.base import Target
 from analyzer.targets.choice import TargetChoice, open_target
 from perf.hardware import describe_hardware

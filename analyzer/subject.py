@@ -1,22 +1,16 @@
-"""The models under experiment, and the scratch repository of links that stands in for the user's."""
+"""The models under experiment: those that get the traffic, and those that they call."""
 
 import ast
-import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from analyzer.search.setting import asks_for_gpu, moved_to_cpu
 from repotool.authoring.drafting import draft_model
 from repotool.authoring.layout import link_model
-from repotool.config import render_config
 from repotool.errors import RepotoolError
 from repotool.formats.onnx_indices import index_limits
 from repotool.repository import Model, Repository, load_repository, model_folders
-
-_HASHED_PARTS = 32
-_HASHED_PART_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -81,29 +75,6 @@ def _named_in_code(model: Model, repository: Repository) -> Iterator[Model]:
             yield repository.models.get(folder.name) or load_repository(folder).choose(None)
 
 
-def link_repository(models: Sequence[Model], repository: Path, on_cpu: bool = False) -> None:
-    """A server's logs and caches then land beside the links, and not in the user's model folders."""
-    for model in models:
-        folder = repository / model.name
-        folder.mkdir(parents=True)
-        for entry in model.folder.iterdir():
-            if on_cpu and entry == model.config_path and asks_for_gpu(model.written):
-                # Triton loads an ensemble's members from their files, before any override reaches them.
-                (folder / entry.name).write_text(render_config(moved_to_cpu(model.written)))
-            else:
-                link_entry(entry, folder / entry.name)
-
-
-def link_entry(source: Path, link: Path) -> None:
-    """A folder of Python code is linked file by file, since Triton writes a `__pycache__` beside what it imports."""
-    if source.is_dir() and any(source.glob("*.py")):
-        link.mkdir()
-        for entry in source.iterdir():
-            link_entry(entry, link / entry.name)
-    elif source.name != "__pycache__":
-        link.symlink_to(source.resolve())
-
-
 def table_sizes(model: Model, models: Sequence[Model]) -> dict[str, int]:
     """For each of the model's inputs that indexes a table in an ONNX graph, the table's size."""
     if model.backend == "onnxruntime":
@@ -115,18 +86,3 @@ def table_sizes(model: Model, models: Sequence[Model]) -> dict[str, int]:
             if tensor := step.input_map.get(name):
                 sizes[tensor] = min(size, sizes.get(tensor, size))
     return sizes
-
-
-def content_digest(paths: Sequence[Path]) -> str:
-    """Of these files and folders, wherever they lie. Large files are sampled, since hashing would eat the budget."""
-    digest = hashlib.sha256()
-    for root in paths:
-        files = sorted(root.rglob("*")) if root.is_dir() else [root]
-        for path in (path for path in files if path.is_file() and "__pycache__" not in path.parts):
-            size = path.stat().st_size
-            digest.update(f"{path.relative_to(root)} {size}".encode())
-            with path.open("rb") as file:
-                for offset in range(0, size, max(_HASHED_PART_BYTES, size // _HASHED_PARTS)):
-                    file.seek(offset)
-                    digest.update(file.read(_HASHED_PART_BYTES))
-    return digest.hexdigest()

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from repotool.gpus import Device
+
 
 class ControlMode(StrEnum):
     NONE = "none"
@@ -14,11 +16,6 @@ class ControlMode(StrEnum):
 class GrpcTransport(StrEnum):
     CORE = "core"
     AIO = "aio"
-
-
-class Device(StrEnum):
-    AUTO = "auto"
-    CPU = "cpu"
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,16 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import StrEnum
 
 import pynvml
+
+
+class Device(StrEnum):
+    """The values of `--device`."""
+
+    AUTO = "auto"
+    CPU = "cpu"
 
 
 @dataclass(frozen=True)

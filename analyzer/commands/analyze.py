@@ -2,7 +2,6 @@
 
 import tempfile
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -13,22 +12,23 @@ import typer
 from typer import Argument, Option
 
 from analyzer.analysis import Experiment, run_analysis
-from analyzer.apply import apply_best, require_same_device
+from analyzer.apply import apply_best
 from analyzer.commands.analyze_options import Options
+from analyzer.commands.analyze_subjects import check_use, choose_out, is_of_tokens, open_subjects
 from analyzer.commands.progress import showing_progress
 from analyzer.llm import analysis as language
 from analyzer.reports.folder import BEST_FOLDER, REPORT_FILE, write_folder
 from analyzer.reports.terminal import render_terminal
 from analyzer.result import RESULTS_FOLDER, Outcome, Result
 from analyzer.search.budget import DEFAULT_BUDGET_S, Budget
-from analyzer.subject import Subject, open_subject
-from analyzer.targets.choice import Device, parse_target
+from analyzer.subject import Subject
+from analyzer.targets.choice import parse_target
 from perf.commands import options
-from perf.commands.prompt_options import refuse_flags
 from perf.endpoint import Tls
 from repotool.cloud import local_repository, refuse_url
-from repotool.console import show, stderr, stdout
-from repotool.errors import ExitStatus, RepotoolError
+from repotool.console import show, stdout
+from repotool.errors import ExitStatus
+from repotool.gpus import Device
 
 _STATUS = {
     Outcome.CONFIRMED: ExitStatus.OK,
@@ -133,11 +133,11 @@ def analyze(
         local_repository(source, models=[] if variant else model or []) as path,
         tempfile.TemporaryDirectory(prefix="repotool-") as scratch,
     ):
-        subjects = _open_subjects(path, model or [], variant or [], Path(scratch))
-        _check_use(subjects, choice.on_cpu and not force, apply, rate)
-        of_tokens = _is_of_tokens(subjects, {"--storage": storage, "--batch-size": batch_size > 1})
+        subjects = open_subjects(path, model or [], variant or [], Path(scratch))
+        check_use(subjects, choice.on_cpu and not force, apply, rate)
+        of_tokens = is_of_tokens(subjects, {"--storage": storage, "--batch-size": batch_size > 1})
         chosen = Options.read(flags, subjects[0].entries[0].folder.parent, of_tokens)
-        out = _choose_out(out, path, subjects[0])
+        out = choose_out(out, path, subjects[0])
         seconds, exhaustive = chosen.budget_seconds(), search is Search.EXHAUSTIVE
         default_seconds = language.DEFAULT_BUDGET_S if of_tokens else DEFAULT_BUDGET_S
         whole = Budget(seconds or default_seconds, limited=bool(seconds) or not exhaustive, started=started)
@@ -166,48 +166,6 @@ def analyze(
         stdout.print(f"Best config: {out / BEST_FOLDER / next(files, 'config.pbtxt')}")
     stdout.print(f"Report: {(out / REPORT_FILE).resolve()}")
     raise typer.Exit(_STATUS[result.outcome])
-
-
-def _open_subjects(path: Path, names: Sequence[str], variants: Sequence[str], scratch: Path) -> list[Subject]:
-    subjects = [open_subject(path, names, scratch / "0")]
-    for index, variant in enumerate(variants, 1):
-        if subjects[0].from_file or Path(variant).is_file():
-            subjects.append(open_subject(Path(variant), [], scratch / str(index)))
-        else:
-            subjects.append(open_subject(subjects[0].entries[0].folder.parent, [variant], scratch / str(index)))
-    for note in (note for subject in subjects for note in subject.notes):
-        stderr.print(f"note: {note}")
-    return subjects
-
-
-def _is_of_tokens(subjects: Sequence[Subject], tensor_flags: dict[str, object]) -> bool:
-    kinds = [language.is_language_model(entry) for subject in subjects for entry in subject.entries]
-    if not any(kinds):
-        return False
-    if not all(kinds) or len(subjects[0].entries) > 1:
-        raise RepotoolError("A language model is analysed alone, or beside its own variants.", "Name one --model.")
-    refuse_flags(tensor_flags, "this is a language model")
-    return True
-
-
-def _check_use(subjects: Sequence[Subject], on_other_device: bool, apply: bool, rate: float | None) -> None:
-    """Refuse before the long work what would be refused after it."""
-    for subject in subjects:
-        if apply and subject.from_file:
-            raise RepotoolError(
-                "--apply needs a repository, and this is a bare model file.",
-                "Make one with `repotool init MODEL_FILE --repo DIR`, and analyze that.",
-            )
-        if apply or rate:
-            require_same_device(subject.models, on_other_device, "--apply" if apply else "--rate")
-
-
-def _choose_out(out: Path | None, path: Path, subject: Subject) -> Path:
-    """Not inside the repository, unless the user says so, since Triton takes every folder there for a model."""
-    folder = subject.entries[0].folder.resolve()
-    inside = next((each for each in (path.resolve(), folder) if Path.cwd().is_relative_to(each)), None)
-    base = folder.parent.parent if inside and not subject.from_file else Path()
-    return out or base / RESULTS_FOLDER / "+".join(entry.name for entry in subject.entries)
 
 
 def _apply(subject: Subject, result: Result) -> None:

@@ -11,11 +11,12 @@ from analyzer.commands import verdicts
 from analyzer.commands.verdicts import Format, Verdicts, show_status, workspace
 from analyzer.drill.run import ControlMode, DrillPlan, open_drill
 from analyzer.golden.requests import RequestChoice
-from analyzer.targets.choice import Device, parse_target
+from analyzer.targets.choice import parse_target
 from perf.commands import options
 from perf.endpoint import Tls
 from repotool.cloud import local_repository
 from repotool.errors import RepotoolError
+from repotool.gpus import Device
 from repotool.repository import Model
 from repotool.tensors.synthetic import parse_shape_ranges
 from repotool.units import parse_duration

@@ -14,10 +14,11 @@ from analyzer.gate.baseline import open_baseline
 from analyzer.gate.run import Gate, check_validity
 from analyzer.gate.settings import DEFAULT_BUDGET, DEFAULT_DURATION, DEFAULT_SLOWDOWN, Part, read_gate_settings
 from analyzer.golden.reading import find_golden_file
-from analyzer.targets.choice import Device, parse_target
+from analyzer.targets.choice import parse_target
 from perf.commands import options
 from perf.endpoint import Tls
 from repotool.cloud import local_repository
+from repotool.gpus import Device
 
 _Limit = Annotated[str | None, Option(metavar="DURATION", help="A limit on that latency at --rate.")]
 

@@ -18,12 +18,13 @@ from analyzer.golden.reading import GoldenFile, find_golden_file
 from analyzer.golden.requests import DEFAULT_COUNT, RequestChoice
 from analyzer.golden.rules import Rule, parse_rule_options
 from analyzer.golden.updating import Outcome, Recorder
-from analyzer.targets.choice import Device, parse_target
+from analyzer.targets.choice import parse_target
 from perf.commands import options
 from perf.endpoint import Tls
 from repotool.cloud import local_repository, refuse_url
 from repotool.console import stdout
 from repotool.errors import ExitStatus, RepotoolError
+from repotool.gpus import Device
 from repotool.repository import Model
 from repotool.spelling import did_you_mean
 from repotool.tensors.synthetic import parse_shape_ranges

@@ -13,11 +13,11 @@ from typer import Argument, Option
 
 from analyzer.checks.reports import as_json, as_junit, as_markdown, check_lines, closing_line
 from analyzer.checks.result import Check, Report, Status, timed
-from analyzer.targets.choice import Device
 from repotool.cloud import with_urls
 from repotool.console import stderr, stdout
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.files import write_atomically
+from repotool.gpus import Device
 from repotool.validate.reports import printable
 
 

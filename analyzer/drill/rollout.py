@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from analyzer.subject import link_entry
+from analyzer.targets.links import link_entry
 from repotool.config import ModelConfig, copy_config, render_config
 from repotool.repository import Model
 from repotool.validate.folders import list_folder, version_numbers

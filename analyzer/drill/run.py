@@ -17,8 +17,9 @@ from analyzer.golden.playing import play_alone
 from analyzer.golden.reading import find_golden_file
 from analyzer.golden.requests import DEFAULT_COUNT, RequestChoice, cases_from_file, synthetic_cases
 from analyzer.search.setting import moved_to_cpu
-from analyzer.subject import link_repository, table_sizes
+from analyzer.subject import table_sizes
 from analyzer.targets.choice import TargetChoice
+from analyzer.targets.links import link_repository
 from analyzer.targets.local import local_target
 from repotool.config import render_config
 from repotool.errors import RepotoolError

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from analyzer.llm.limits import EngineLimits
+from analyzer.targets.links import link_entry
 from repotool.llm import tensorrtllm, vllm
 from repotool.llm.engine_file import EngineFile, read_engine_file
 from repotool.llm.vllm_arguments import parse_length
@@ -48,7 +49,7 @@ class TunableEngine:
         copy.parent.mkdir(parents=True)
         for entry in (*self.model.folder.iterdir(), *version.iterdir()):
             if entry not in (version, self.file.path):
-                (folder / entry.relative_to(self.model.folder)).symlink_to(entry.resolve())
+                link_entry(entry, folder / entry.relative_to(self.model.folder))
         copy.write_bytes(self.file.text.encode())
         return replace(self.model, folder=folder), copy
 

@@ -4,11 +4,10 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 
-from analyzer.subject import link_repository
 from analyzer.targets.base import Target
+from analyzer.targets.links import link_repository
 from analyzer.targets.local import local_target
 from analyzer.targets.remote import remote_target
 from perf.endpoint import Endpoint, Protocol, Tls, parse_endpoint
@@ -17,11 +16,6 @@ from repotool.errors import RepotoolError
 from repotool.repository import Model
 
 _LOCAL_KINDS = ("embedded", "triton")
-
-
-class Device(StrEnum):
-    AUTO = "auto"
-    CPU = "cpu"
 
 
 @dataclass(frozen=True)

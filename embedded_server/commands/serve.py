@@ -13,11 +13,12 @@ import psutil
 import typer
 
 from embedded_server.frontends.service import Service
-from embedded_server.options import ControlMode, Device, Endpoint, GrpcTransport, Limits, ServerOptions
+from embedded_server.options import ControlMode, Endpoint, GrpcTransport, Limits, ServerOptions
 from embedded_server.server import Server
 from repotool.cloud import local_repository
 from repotool.console import stdout
 from repotool.errors import ExitStatus, RepotoolError
+from repotool.gpus import Device
 from repotool.units import parse_size
 
 _log = logging.getLogger(__name__)

@@ -14,12 +14,12 @@ from embedded_server.control.folders import Upload, check_file_names, find_folde
 from embedded_server.control.host import ServerHost
 from embedded_server.control.swapper import Swapper
 from embedded_server.errors import ServerError, Status, invalid
-from embedded_server.options import ControlMode, Device, ServerOptions
+from embedded_server.options import ControlMode, ServerOptions
 from embedded_server.scheduling.cache import ResponseCache
 from repotool.cloud import refresh_copies
 from repotool.config import config_from_json
 from repotool.errors import RepotoolError
-from repotool.gpus import visible_gpus
+from repotool.gpus import Device, visible_gpus
 from repotool.repository import LoadOptions, Model, load_model
 
 _log = logging.getLogger(__name__)

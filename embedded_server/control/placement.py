@@ -3,9 +3,9 @@
 from typing import Any
 
 from embedded_server.backends.interface import Placement
-from embedded_server.options import Device
 from repotool.config import copy_config, model_config_pb2, with_instance_groups
 from repotool.errors import RepotoolError
+from repotool.gpus import Device
 
 _Group = model_config_pb2.ModelInstanceGroup
 

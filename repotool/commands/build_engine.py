@@ -15,11 +15,12 @@ from repotool.commands import engine_options as shared
 from repotool.commands.engine_display import print_quantization, print_refusal, print_verdict, progress_bars
 from repotool.console import stdout
 from repotool.engine.profiles import ShapeOptions, format_profile
-from repotool.engine.settings import Precision, QuantizeSettings
+from repotool.engine.settings import QuantizeSettings
 from repotool.engine.toolchain import choose_toolchain
 from repotool.errors import ExitStatus
 from repotool.formats.reading import read_signature
 from repotool.formats.sidecar import PlanRuntime
+from repotool.precision import Precision
 from repotool.units import format_size, parse_size
 
 if TYPE_CHECKING:

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from repotool.engine.settings import DEFAULT_THRESHOLDS, LEAST_SAMPLES, Method, Precision, QuantizeSettings, Thresholds
+from repotool.engine.settings import DEFAULT_THRESHOLDS, LEAST_SAMPLES, Method, QuantizeSettings, Thresholds
 from repotool.errors import RepotoolError
+from repotool.precision import Precision
 from repotool.tensors.spec import parse_shapes
 
 

@@ -17,9 +17,9 @@ from repotool.errors import ExitStatus, RepotoolError
 from repotool.llm.cards import Card, find_card, local_card
 from repotool.llm.checkpoint import CONFIG
 from repotool.llm.estimate import Estimate, Fit, Serving
-from repotool.llm.precision import Precision
 from repotool.llm.sizing import estimate_model, estimate_source
 from repotool.llm.tenancy import tenants_by_gpu
+from repotool.precision import Precision
 from repotool.repository import load_repository
 from repotool.units import format_size
 

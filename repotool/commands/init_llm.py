@@ -16,8 +16,8 @@ from repotool.authoring.llm.vllm import draft_vllm
 from repotool.authoring.llm.wishes import Wishes
 from repotool.errors import RepotoolError
 from repotool.llm.checkpoint import open_checkpoint
-from repotool.llm.precision import Precision
 from repotool.llm.tensorrtllm import is_engine_folder, read_engine
+from repotool.precision import Precision
 from repotool.validate.model import CONFIG_FILE
 
 Files = dict[Path, Path | str]

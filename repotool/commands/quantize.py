@@ -10,8 +10,9 @@ import typer
 from repotool.commands import engine_options as shared
 from repotool.commands.engine_display import print_quantization, print_refusal, progress_bars
 from repotool.console import stdout
-from repotool.engine.settings import Precision, QuantizeSettings
+from repotool.engine.settings import QuantizeSettings
 from repotool.errors import ExitStatus, RepotoolError
+from repotool.precision import Precision
 
 
 def quantize(

@@ -20,7 +20,7 @@ from repotool.engine.profiles import KnownShapes, ShapeOptions, choose_profile
 from repotool.engine.progress import Progress
 from repotool.engine.quantizer import open_gate, quantize_model
 from repotool.engine.samples import Samples, collect_samples
-from repotool.engine.settings import Precision, QuantizeSettings
+from repotool.engine.settings import QuantizeSettings
 from repotool.engine.source import Source, model_files, open_source
 from repotool.engine.toolchain import Toolchain
 from repotool.engine.torch_export import export_to_onnx
@@ -28,6 +28,7 @@ from repotool.errors import RepotoolError
 from repotool.files import file_sha256
 from repotool.formats.sidecar import Sidecar, SourceFile
 from repotool.formats.signature import ModelFormat, ModelTensor, Profile, Signature
+from repotool.precision import Precision
 from repotool.runtimes.tensorrt import TensorRtRuntime
 from repotool.tensors.spec import VARIABLE, TensorSpec
 

@@ -22,7 +22,7 @@ from repotool.engine.graph import (
 )
 from repotool.engine.progress import Progress
 from repotool.engine.samples import Batch
-from repotool.engine.settings import Precision
+from repotool.precision import Precision
 from repotool.tensors.wire import Array
 
 FLOAT = TensorProto.FLOAT

@@ -16,7 +16,8 @@ from repotool.engine.layers import Layer
 from repotool.engine.progress import Progress
 from repotool.engine.rounding import GRIDS, error_feedback, round_weights
 from repotool.engine.scales import ActivationScale, scale_blocks, scale_convolution_input, scale_product_input
-from repotool.engine.settings import Precision, QuantizeSettings
+from repotool.engine.settings import QuantizeSettings
+from repotool.precision import Precision
 from repotool.tensors.wire import Array
 
 

@@ -19,12 +19,13 @@ from repotool.engine.progress import Progress
 from repotool.engine.result import FloatLayer, QuantizationResult
 from repotool.engine.samples import Batch, Samples, SampleSets, count_samples
 from repotool.engine.search import choose_layers
-from repotool.engine.settings import Precision, QuantizeSettings
+from repotool.engine.settings import QuantizeSettings
 from repotool.engine.source import Source, model_files
 from repotool.engine.spool import Spool
 from repotool.engine.variants import Variants
 from repotool.engine.widen import HALVES, Widener
 from repotool.errors import RepotoolError
+from repotool.precision import Precision
 from repotool.runtimes.base import ModelLoadError, ModelRunError, Runtime
 from repotool.tensors.spec import format_shape
 

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from repotool.engine.accuracy import Accuracy, OutputAccuracy
-from repotool.engine.settings import Precision, QuantizeSettings, Thresholds
+from repotool.engine.settings import QuantizeSettings, Thresholds
+from repotool.precision import Precision
 
 FORMAT_VERSION = 1
 

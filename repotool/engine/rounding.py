@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from repotool.engine.settings import Precision
+from repotool.precision import Precision
 from repotool.tensors.wire import Array
 
 _SPAN = 256  # Errors are passed on within this many neighbouring inputs, which keeps the work linear in a layer's size.

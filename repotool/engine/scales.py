@@ -11,7 +11,8 @@ import numpy as np
 
 from repotool.engine.calibration import Observation
 from repotool.engine.rounding import Grid
-from repotool.engine.settings import Method, Precision, QuantizeSettings
+from repotool.engine.settings import Method, QuantizeSettings
+from repotool.precision import Precision
 from repotool.tensors.wire import Array
 
 _SMOOTHING_STRENGTHS = (0.0, 0.35, 0.5, 0.65, 0.8)

@@ -6,26 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from repotool.files import file_sha256
+from repotool.precision import Precision
 from repotool.tensors.spec import Shape
 
 LEAST_SAMPLES = 16
-
-
-class Precision(StrEnum):
-    FP32 = "fp32"
-    FP16 = "fp16"
-    BF16 = "bf16"
-    FP8 = "fp8"
-    INT8 = "int8"
-    INT4 = "int4"
-
-    @property
-    def label(self) -> str:
-        return self.value.upper()
-
-    @property
-    def is_quantized(self) -> bool:
-        return self in (Precision.FP8, Precision.INT8, Precision.INT4)
 
 
 class Method(StrEnum):

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from repotool.engine.settings import Precision
 from repotool.errors import RepotoolError
 from repotool.extras import require
 from repotool.formats.sidecar import PlanRuntime
 from repotool.gpus import Gpu, visible_gpus
+from repotool.precision import Precision
 
 _MODULES = {PlanRuntime.TENSORRT: ("tensorrt", "gpu"), PlanRuntime.RTX: ("tensorrt_rtx", "rtx")}
 _LEAST_CAPABILITY = {

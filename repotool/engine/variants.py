@@ -10,8 +10,9 @@ from repotool.engine.layers import Layer
 from repotool.engine.progress import Progress
 from repotool.engine.qdq import apply_patches, make_patches
 from repotool.engine.samples import Batch
-from repotool.engine.settings import Precision, QuantizeSettings
+from repotool.engine.settings import QuantizeSettings
 from repotool.engine.widen import Widener
+from repotool.precision import Precision
 from repotool.runtimes.base import Runtime
 
 

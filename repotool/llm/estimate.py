@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from repotool.errors import RepotoolError
 from repotool.llm.architecture import Architecture
 from repotool.llm.cards import Card
-from repotool.llm.precision import Precision
 from repotool.llm.weights import Weights
+from repotool.precision import Precision
 
 # For the CUDA context, activations and graphs of an engine, on each of its GPUs. Engines measure this as they start.
 WORKING_BYTES = 3 << 29

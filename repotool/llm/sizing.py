@@ -14,8 +14,8 @@ from repotool.llm.architecture import Architecture
 from repotool.llm.checkpoint import CONFIG, Checkpoint, open_checkpoint, read_header
 from repotool.llm.engine_file import EngineFile, read_engine_file
 from repotool.llm.estimate import Estimate, Serving
-from repotool.llm.precision import Precision, precision_named
 from repotool.llm.weights import Weights, count_tensors, count_weights, stored_quantization
+from repotool.precision import Precision, precision_named
 from repotool.validate.model import Model
 
 _COUNT = re.compile(r"(\d{1,4}(?:\.\d{1,6})?)([mbt])", re.IGNORECASE)

@@ -89,6 +89,15 @@ REMOVED = words(
     num_lookahead_slots num_scheduler_steps num_speculative_tokens override_pooler_config preemption_mode
     quantization_param_path rope_scaling rope_theta scheduler_delay_factor speculative_model swap_space task
     tokenizer_pool_size use_v2_block_manager worker_use_ray engine_use_ray
+    disable_logprobs_during_spec_decoding enable_lora_bias enable_multimodal_encoder_data_parallel
+    eplb_log_balancedness eplb_step_interval eplb_window_size guided_decoding_disable_additional_properties
+    guided_decoding_disable_any_whitespace guided_decoding_disable_fallback image_feature_size image_input_shape
+    image_input_type image_token_id max_log_len max_prompt_adapter_token max_prompt_adapters ngram_prompt_lookup_max
+    ngram_prompt_lookup_min num_redundant_experts override_attention_dtype override_neuron_config
+    qlora_adapter_name_or_path spec_decoding_acceptance_method speculative_disable_by_batch_size
+    speculative_disable_mqa_scorer speculative_draft_tensor_parallel_size speculative_max_model_len
+    speculative_model_quantization tokenizer_pool_extra_config tokenizer_pool_type
+    typical_acceptance_sampler_posterior_alpha typical_acceptance_sampler_posterior_threshold
     """
 )
 # What other tools call the same thing.

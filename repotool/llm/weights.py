@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from repotool.errors import RepotoolError
 from repotool.extras import require
 from repotool.llm.checkpoint import Checkpoint, StoredTensor
-from repotool.llm.precision import Precision, precision_named
+from repotool.precision import Precision, precision_named
 
 _BUFFER = re.compile(
     r"(^|\.)(inv_freq|position_ids|token_type_ids|masked_bias|causal_mask|cos_cached|sin_cached|running_mean"

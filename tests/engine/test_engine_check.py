@@ -4,11 +4,12 @@ from repotool.engine.engine_check import batches_within, check_engine
 from repotool.engine.progress import Progress
 from repotool.engine.quantizer import open_gate
 from repotool.engine.samples import collect_samples
-from repotool.engine.settings import DEFAULT_THRESHOLDS, Precision, QuantizeSettings
+from repotool.engine.settings import DEFAULT_THRESHOLDS, QuantizeSettings
 from repotool.engine.source import open_source
 from repotool.errors import RepotoolError
 from repotool.formats.signature import ShapeRange
 from repotool.gpus import visible_gpus
+from repotool.precision import Precision
 from repotool.runtimes.onnx import OnnxRuntime
 from tests.support import engine_models as models
 

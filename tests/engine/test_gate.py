@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from repotool.engine.samples import collect_samples
-from repotool.engine.settings import DEFAULT_THRESHOLDS, Precision, QuantizeSettings
+from repotool.engine.settings import DEFAULT_THRESHOLDS, QuantizeSettings
 from repotool.engine.source import open_source
 from repotool.engine.tally import Tally
+from repotool.precision import Precision
 from tests.support import engine_models as models
 
 

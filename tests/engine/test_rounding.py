@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import arrays
 from repotool.engine.fast_fp8 import with_fast_fp8
 from repotool.engine.graph_files import load_graph
 from repotool.engine.rounding import GRIDS, error_feedback, round_weights
-from repotool.engine.settings import Precision
+from repotool.precision import Precision
 from tests.support.engine_models import write_case
 
 

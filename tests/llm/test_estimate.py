@@ -7,8 +7,8 @@ import pytest
 from repotool.errors import RepotoolError
 from repotool.llm.cards import find_card
 from repotool.llm.estimate import Serving
-from repotool.llm.precision import Precision
 from repotool.llm.sizing import estimate_source
+from repotool.precision import Precision
 from tests.support.cli import run_repotool
 from tests.support.language_models import (
     TINY,

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from embedded_server.control.placement import place_groups, placements
-from embedded_server.options import Device
 from repotool.config import parse_config
 from repotool.errors import RepotoolError
+from repotool.gpus import Device
 from tests.support.served_models import write_adder
 from tests.support.server import running_server
 

@@ -9,9 +9,9 @@ from repotool.authoring.scaffolds import render_template
 from repotool.config import ModelConfig, model_config_pb2, render_config
 from repotool.config.render import Comments
 from repotool.errors import RepotoolError
-from repotool.llm.precision import precision_named
 from repotool.llm.tensorrtllm import BACKEND, REQUIRED_PARAMETERS, BuiltEngine
 from repotool.llm.tensorrtllm_arguments import PARAMETERS
+from repotool.precision import precision_named
 from repotool.spelling import did_you_mean
 
 _DEFAULT_BATCH = 64

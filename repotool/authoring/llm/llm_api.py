@@ -9,8 +9,8 @@ from repotool.authoring.llm.wishes import Wishes, locate_tokenizer, location_not
 from repotool.config import parse_config, read_config_text, rewrite_config
 from repotool.errors import RepotoolError
 from repotool.llm.checkpoint import Checkpoint
-from repotool.llm.precision import Precision
 from repotool.llm.tensorrtllm import ENGINE_FILE
+from repotool.precision import Precision
 from repotool.validate.model import CONFIG_FILE
 
 _TEMPLATE = Path("all_models/llmapi/tensorrt_llm")

@@ -9,8 +9,8 @@ from repotool.config.render import Comments
 from repotool.errors import RepotoolError
 from repotool.llm import vllm
 from repotool.llm.checkpoint import Checkpoint
-from repotool.llm.precision import Precision
 from repotool.llm.vllm_arguments import ARGUMENTS, CHECKED_RELEASE, REMOVED
+from repotool.precision import Precision
 from repotool.spelling import did_you_mean
 
 # vLLM refuses to start unless its cache holds one sequence of this length, and many models allow 128,000 tokens.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from repotool.errors import RepotoolError
 from repotool.llm.checkpoint import Checkpoint, is_hub_name
-from repotool.llm.precision import Precision
 from repotool.llm.weights import stored_quantization
+from repotool.precision import Precision
 
 
 @dataclass(frozen=True)

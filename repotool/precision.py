@@ -1,4 +1,4 @@
-"""The precisions in which weights and KV caches are kept."""
+"""The precisions in which weights, activations and KV caches are kept."""
 
 from enum import StrEnum
 
@@ -11,6 +11,14 @@ class Precision(StrEnum):
     INT8 = "int8"
     FP4 = "fp4"
     INT4 = "int4"
+
+    @property
+    def label(self) -> str:
+        return self.value.upper()
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.torch_name is None
 
     @property
     def bits(self) -> int:
