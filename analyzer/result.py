@@ -57,6 +57,7 @@ class Trial:
     limits: EngineLimits | None = None  # A language model has these in place of `settings`.
     stream: StreamFigures | None = None
     interpolation_error: float | None = None  # The standard error of `interpolated_rate_rps`, as a share of it.
+    undisturbed_rate_rps: float | None = None  # Where the better half of its runs put the limit.
 
     @property
     def label(self) -> str:

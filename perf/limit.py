@@ -26,11 +26,10 @@ _FLOOR_UNBATCHED, _FLOOR_BATCHED = 1.3, 2.2
 
 @dataclass(frozen=True)
 class Limit:
-    """`spread` is the standard deviation of the logarithm of one run's figure, and `runs` their effective number."""
-
     rate: float
-    spread: float
-    runs: float
+    spread: float  # The standard deviation of the logarithm of one run's figure.
+    runs: float  # Their effective number.
+    undisturbed: float  # By the better half of them. Other work on a machine only ever slows a run.
 
 
 def find_limit(
@@ -49,7 +48,9 @@ def find_limit(
 
     # Weights by each run's own result would pass over the runs that the machine spoiled, so they only find the region.
     rough = float(np.average(implied, weights=weights_about(implied)))
-    weights, implied = weights_about(rough), np.clip(implied, rough - _OUTLIER, rough + _OUTLIER)
+    weights = weights_about(rough)
+    better_half = _mean_of_upper_half(implied, weights)
+    implied = np.clip(implied, rough - _OUTLIER, rough + _OUTLIER)
     centre = float(np.average(implied, weights=weights))
     count = float(weights.sum() ** 2 / np.sum(weights**2))
     squares = count * float(np.average((implied - centre) ** 2, weights=weights))
@@ -57,7 +58,14 @@ def find_limit(
         _RUNS_THAT_THE_USUAL_IS_WORTH + count - 1
     )
     # Only the result is held to a step: a light run's own figure, if cut short, would drag down the others.
-    return Limit(min(math.exp(centre), LONGEST_STEP * math.exp(offered.max())), math.sqrt(variance), count)
+    rate, undisturbed = np.minimum(np.exp([centre, better_half]), LONGEST_STEP * math.exp(offered.max())).tolist()
+    return Limit(rate, math.sqrt(variance), count, undisturbed)
+
+
+def _mean_of_upper_half(values: np.ndarray, weights: np.ndarray) -> float:
+    order = np.argsort(-values)
+    counted = np.diff(np.minimum(np.cumsum(weights[order]), weights.sum() / 2), prepend=0.0)
+    return float(np.average(values[order], weights=counted))
 
 
 def rate_of(run: Measurement) -> float:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from analyzer.reports.content import trial_state
 from analyzer.result import Best, Origin, Result
-from analyzer.search.bench import rate_of
 from perf.figures import figure
+from perf.limit import rate_of
 from perf.measurement import Measurement
 from perf.slo import Metric, Objective
 

@@ -78,7 +78,7 @@ def trials_table(result: Result) -> TextTable:
     of_streams = result.is_of_streams
     measured = ["TTFT p95 ms", "ITL p95 ms", "tokens/s"] if of_streams else ["p95 ms", "batch"]
     headings = ["#", "from", "config", "held/s", *measured, *["GPU MiB"] * with_gpu, "limit/s"]
-    headings += [] if of_streams else ["simulated"]
+    headings += [] if of_streams else ["\N{PLUS-MINUS SIGN}", "simulated"]
     rows = [
         [
             str(trial.number),
@@ -88,6 +88,7 @@ def trials_table(result: Result) -> TextTable:
             *map(figure, token_figures(trial).values() if of_streams else [trial.p95_ms, trial.mean_batch_size]),
             *[figure(trial.gpu_memory_mib)] * with_gpu,
             figure(trial.interpolated_rate_rps if trial.max_rate_rps or of_streams else None),
+            f"{trial.interpolation_error:.0%}" if trial.interpolation_error and trial.max_rate_rps else "-",
             "-" if trial.simulator_error is None else f"{trial.simulator_error:+.0%}",
         ][: len(headings)]
         for trial in result.trials
@@ -108,7 +109,10 @@ def trials_legend(result: Result) -> str:
     errors = [abs(trial.simulator_error) for trial in result.trials if trial.simulator_error is not None]
     median = f" (median {statistics.median(errors):.0%})" if errors else ""
     margin = " The winner's own rate is lower, since it must hold in long runs." if result.question.objectives else ""
-    ranking = f", which ranks the trials. simulated: the simulator's error against that{median}."
+    ranking = (
+        f", with its standard error. simulated: the simulator's error against that{median}."
+        " Of trials that are tied, or apart only by noise, the simplest wins."
+    )
     if result.is_of_streams:
         ranking = ". A trial wins only by clearly beating the best so far on the same requests."
     return (

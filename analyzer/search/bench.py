@@ -13,7 +13,6 @@ from analyzer.search.routes import Route
 from analyzer.search.setting import Candidate, Tunable
 from analyzer.targets.base import Target
 from perf.capacity import RateSearch, climb_concurrency
-from perf.confirmation import RATE_MARGIN
 from perf.limit import find_limit, rate_of
 from perf.measurement import Measurement
 from perf.meter import Load, Meter
@@ -28,6 +27,7 @@ _ROUNDS_WHEN_SATURATED = 4
 _FIRST_PROFILED_LOAD = 0.6  # Of the highest throughput that the closed loops imply.
 _SECOND_PROFILED_LOAD = 0.9  # Of the limit that the first implies.
 _PROBED_LOAD = 0.96  # Of the limit. An overloaded run says less than one just short of it, and takes longer.
+_STEP_DOWN = 0.91
 _WARM_UP_S = {"cpu": 0.15, "gpu": 1.0}  # A GPU tunes its kernels on the first batches.
 _TIMEOUT_S = 120.0
 
@@ -84,14 +84,18 @@ class Bench:
         return fit_profile(candidate, instances, self.routes, runs, search.runs)
 
     def measure(self, trial: Trial, idle_ms: float, first_rate: float, probes: int) -> Trial:
-        """The trial with `probes` more runs, and a few more until they lie about the limit. Zero asks for one run."""
+        """The trial with `probes` more runs, and a few more until they lie about the limit. Zero asks for one run.
+
+        The first is at `first_rate`, unless the trial's earlier runs call for more.
+        """
         runs = list(trial.runs)
         try:
             self.deploy(trial.settings)
             if self.question.objectives:
                 self._probe(self.rate_search(runs, idle_ms), first_rate, len(runs) + probes)
             else:
-                runs.append(self.saturate(trial.settings, probes * self.budget.probe(first_rate), first_rate))
+                expected = trial.interpolated_rate_rps or first_rate
+                runs.append(self.saturate(trial.settings, probes * self.budget.probe(expected), expected))
             if all(run.errors for run in runs):
                 raise self._failure(runs[-1])
         except RepotoolError as error:
@@ -112,11 +116,9 @@ class Bench:
         return iter(range(self.seed + 1000, self.seed + 2000))
 
     def _probe(self, search: RateSearch, rate: float, wanted: int) -> None:
+        if search.runs:
+            rate = max(rate, _next_rate(search))
         while True:
-            if search.runs:
-                # Aim to pass until one run has, since only a rate that was held can be reported.
-                held = any(within_limits(run, search.objectives) for run in search.runs)
-                rate = _PROBED_LOAD * search.next_rate() if held else _step_down(search)
             # Every config's nth probe has the same seed, so that luck in the arrivals favours none of them.
             run = search.probe(rate, self.budget.probe(rate), self.seed + len(search.runs))
             if run.errors and not self.target.client.is_live():
@@ -126,6 +128,7 @@ class Bench:
             persist = wanted and not (held and search.has_reached_limit) and len(search.runs) < _MOST_PROBES
             if out_of_time or (len(search.runs) >= wanted and not persist):
                 return
+            rate = _next_rate(search)
 
     def _with_figures(self, trial: Trial, idle_ms: float) -> Trial:
         objectives = self.question.objectives
@@ -138,6 +141,7 @@ class Bench:
             trial,
             interpolated_rate_rps=limit.rate,
             interpolation_error=limit.spread / math.sqrt(limit.runs),
+            undisturbed_rate_rps=limit.undisturbed,
             max_rate_rps=rate_of(shown) if held else None,
             throughput_rps=shown.throughput_rps,
             p95_ms=shown.latency_ms["p95"],
@@ -164,6 +168,9 @@ class Bench:
         return min(_MOST_CONCURRENCY, 2 * self._most_instances(candidate) * batch)
 
 
-def _step_down(search: RateSearch) -> float:
-    """After nothing but misses. Each further one takes a longer step."""
-    return min(RATE_MARGIN * search.estimate(), RATE_MARGIN ** (len(search.runs) ** 2) * min(map(rate_of, search.runs)))
+def _next_rate(search: RateSearch) -> float:
+    """Aim to pass until one run has, with a longer step at each miss, since only a rate that held can be reported."""
+    if any(within_limits(run, search.objectives) for run in search.runs):
+        return _PROBED_LOAD * search.next_rate()
+    lowest = min(map(rate_of, search.runs))
+    return min(_PROBED_LOAD * search.estimate(), _STEP_DOWN ** (len(search.runs) ** 2) * lowest)

@@ -15,6 +15,8 @@ _BATCHING_ERROR = 0.03  # The simulator's, between two ways to batch on one plac
 _AKIN = 0.3  # Configs whose simulated rates differ by more say little about each other.
 _MOST_POOLING, _CONTENTION = 1.5, 1.5  # In standard errors.
 _MOST_CONTENDERS = 3
+_PROMISING = 0.9
+_FEW_RUNS = 3
 
 
 def cost(candidate: Candidate, tunables: Mapping[str, Tunable]) -> tuple[int, int]:
@@ -48,17 +50,18 @@ def pooled_rate(trial: Trial, trials: Sequence[Trial]) -> float:
     Between ways to batch on one placement, the simulator errs less than a few seconds on a noisy machine do. So a trial
     is drawn towards its simulated rate, as corrected by all the trials that are akin to it.
     """
+    rate = trial.undisturbed_rate_rps or trial.score
     if not (trial.simulated_rate_rps and trial.interpolation_error):
-        return trial.score
+        return rate
     surprises, weights = [], []
     for other in trials:
         if other.score and other.simulated_rate_rps and other.interpolation_error and _are_akin(trial, other):
-            surprises.append(math.log(other.score / other.simulated_rate_rps))
+            surprises.append(math.log((other.undisturbed_rate_rps or other.score) / other.simulated_rate_rps))
             weights.append(1 / (other.interpolation_error**2 + _BATCHING_ERROR**2))
     error = trial.interpolation_error
-    luck = math.log(trial.score / trial.simulated_rate_rps) - fmean(surprises, weights)
+    luck = math.log(rate / trial.simulated_rate_rps) - fmean(surprises, weights)
     luck *= error**2 / (error**2 + _BATCHING_ERROR**2)
-    return trial.score * math.exp(-max(-_MOST_POOLING * error, min(luck, _MOST_POOLING * error)))
+    return rate * math.exp(-max(-_MOST_POOLING * error, min(luck, _MOST_POOLING * error)))
 
 
 def _are_akin(one: Trial, other: Trial) -> bool:
@@ -74,7 +77,7 @@ def preference(trials: Sequence[Trial], question: Question, tunables: Mapping[st
 
     def rank(trial: Trial) -> tuple[object, ...]:
         simplicity, rate = complexity(trial.settings, tunables), rates[trial.number]
-        if question.rate_rps and RATE_MARGIN * rate >= question.rate_rps:
+        if question.rate_rps and RATE_MARGIN * trial.score >= question.rate_rps:
             return 0, cost(trial.settings, tunables), simplicity, -rate
         return 1, -min(rate, tied), simplicity, -rate
 
@@ -88,6 +91,14 @@ def contenders(ranked: Sequence[Trial]) -> list[Trial]:
         noise = math.hypot(trial.interpolation_error or 0.0, ranked[0].interpolation_error or 0.0)
         gap = abs(math.log(pooled_rate(trial, ranked) / pooled_rate(ranked[0], ranked)))
         siblings = [each for each in close if placements_of(each.settings) == placements_of(trial.settings)]
-        if gap <= TIE + _CONTENTION * noise and all(trial.score > (1 + TIE) * each.score for each in siblings):
+        is_close = gap <= TIE + _CONTENTION * noise or deserves_second_chance(trial, ranked[0])
+        if is_close and all(trial.score > (1 + TIE) * each.score for each in siblings):
             close.append(trial)
     return close[:_MOST_CONTENDERS]
+
+
+def deserves_second_chance(trial: Trial, winner: Trial) -> bool:
+    """Whether the simulator expected as much of it, and a few bad seconds could have spoiled all its runs."""
+    expected, of_winner = trial.simulated_rate_rps, winner.simulated_rate_rps
+    is_promising = bool(expected and of_winner and expected >= _PROMISING * of_winner)
+    return is_promising and 0 < len(trial.runs) <= _FEW_RUNS and trial.score < _PROMISING * winner.score

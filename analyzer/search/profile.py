@@ -7,7 +7,6 @@ include the instances' competition with one another, with the server's front end
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 import numpy as np
 
@@ -78,9 +77,7 @@ def fit_profile(
         settings=dict(settings),
         costs=costs,
         busy=busy,
-        overhead_ms={
-            entry: fmean(_overhead_ms(entry, route, run) for run in steady) for entry, route in routes.items()
-        },
+        overhead_ms={entry: min(_overhead_ms(entry, route, run) for run in steady) for entry, route in routes.items()},
         idle_ms=min(each.latency_ms["p50"] or math.inf for each in lone.by_model.values()),
         jitter=min(_MOST_JITTER, math.log(p90 / median) / _P90_IN_SIGMAS),
         peak_rps=max(

@@ -23,6 +23,7 @@ from perf.percentiles import percentile
 
 _REQUESTS = 4000
 _BISECTIONS = 7
+_HIGHEST_WAVE = 0.07
 
 
 def run_station(
@@ -30,9 +31,9 @@ def run_station(
     shape_keys: Sequence[Hashable],
     rows: int,
     settings: BatchSettings,
-    cost: Callable[[int], float],
+    cost: Callable[[int, float], float],
 ) -> list[float]:
-    """When each request is answered. `arrivals` ascend, and `cost` gives the seconds that a batch of rows takes."""
+    """When each request is answered. `arrivals` ascend, and `cost` gives a batch's seconds, by rows and start."""
     policy: BatchingPolicy[int] = BatchingPolicy(settings)
     finished = [math.nan] * len(arrivals)
     busy_until: list[float] = []
@@ -47,7 +48,7 @@ def run_station(
         elif now == next_free:
             heapq.heappop(busy_until)
         while len(busy_until) < settings.instances and (batch := policy.take(now)):
-            end = now + cost(rows * len(batch))
+            end = now + cost(rows * len(batch), now)
             heapq.heappush(busy_until, end)
             unanswered -= len(batch)
             for ticket in batch:
@@ -123,14 +124,16 @@ class Simulator:
             if stop.model in profile.costs:
                 order = np.argsort(ready, kind="stable")
                 settings = self._batch_settings(stop.model, candidate)
-                cost = _noisy_cost(profile, stop.model, max(self.rows, settings.max_rows), len(order))
+                cost = _noisy_cost(profile, stop.model, max(self.rows, settings.max_rows), arrivals)
                 ready[order] = run_station(ready[order].tolist(), self.shape_keys[entry], self.rows, settings, cost)
             done.append(ready)
         return np.asarray(np.max(done, axis=0))
 
 
-def _noisy_cost(profile: Profile, model: str, most_rows: int, batches: int) -> Callable[[int], float]:
+def _noisy_cost(profile: Profile, model: str, most_rows: int, arrivals: Times) -> Callable[[int, float], float]:
+    """Costs vary from batch to batch, and also in slow waves, through which a queue has time to build up."""
     means: list[float] = profile.costs[model].seconds(range(most_rows + 1)).tolist()
     # The same draws for every config, so that they differ by their settings alone.
-    factors = np.random.default_rng(2).lognormal(-(profile.jitter**2) / 2, profile.jitter, batches).tolist()
-    return lambda rows: means[rows] * float(factors.pop())
+    factors = np.random.default_rng(2).lognormal(-(profile.jitter**2) / 2, profile.jitter, len(arrivals)).tolist()
+    height, pace = min(profile.jitter, _HIGHEST_WAVE), 2 * math.pi / float(arrivals.max(initial=1e-9))
+    return lambda rows, now: means[rows] * float(factors.pop()) * (1 + height * math.sin(pace * now))

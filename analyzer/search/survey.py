@@ -14,6 +14,7 @@ from repotool.errors import RepotoolError
 
 _WORTHWHILE_GAIN = 1.03
 _AMPLE = 1.5
+_LIGHTLY_USED = 0.5
 _STRAIN_TIE = 1.12  # Near the limit, about 3% of the rate.
 _SIMULATION_SHARE = 0.03  # Of the budget.
 
@@ -31,18 +32,25 @@ class Survey:
     _profile_seconds: float = 0.0
 
     def run(self) -> None:
-        """Start from the user's placements, and vary one model's at a time, the busiest model first."""
+        """Start from the user's placements, and vary one model's at a time, the busiest model first.
+
+        Meanwhile the lightly used models get only what they need, since their spare threads would take its cores.
+        """
         own = {name: tunable.own for name, tunable in self.bench.tunables.items()}
         best = self._profile(placements_of(own))
         if best is None:
             raise RepotoolError(f"The config as it stands could not be measured. {self.failures[-1][1]}")
-        varied: set[str] = set()
+        lean = {name: placement for name in best.busiest_first[1:] if (placement := self._lean(name, best))}
+        layout, varied = placements_of(own) | lean, set[str]()
         while name := next((name for name in best.busiest_first if name not in varied), None):
             varied.add(name)
-            allowed = [
-                each for each in self._vary(name, best) if self.spaces[name].allows(unbatched(each.settings[name]))
-            ]
+            is_settled = layout[name] == lean.get(name) and best.busy.get(name, 0.0) < _LIGHTLY_USED
+            if is_settled and self.bench.budget.limited:
+                continue
+            found = [best, *self._vary(name, layout)]
+            allowed = [each for each in found if self.spaces[name].allows(unbatched(each.settings[name]))]
             best = max(allowed, key=self._promise, default=best)
+            layout = placements_of(best.settings)
 
     def profile_for(self, candidate: Candidate) -> Profile | None:
         return self._find(placements_of(candidate))
@@ -77,15 +85,26 @@ class Survey:
     def _promise(self, profile: Profile) -> float:
         return self.predict(profile.settings) or 0.0
 
-    def _vary(self, name: str, start: Profile) -> Iterator[Profile]:
+    def _lean(self, name: str, profile: Profile) -> Placement | None:
+        """The smallest placement at which the model would still be lightly used. None for one that is busy."""
+        tunable, busy = self.bench.tunables[name], profile.busy.get(name)
+        if busy is None or busy >= _LIGHTLY_USED:
+            return None
+
+        def size(placement: Placement) -> tuple[int, int]:
+            return cost({name: placed(tunable.own, placement)}, self.bench.tunables)
+
+        needed = size(profile.settings[name].placement)[0] * busy / _LIGHTLY_USED
+        return min((each for each in self.spaces[name].placements if size(each)[0] >= needed), key=size, default=None)
+
+    def _vary(self, name: str, start: Mapping[str, Placement]) -> Iterator[Profile]:
         wanted = self.bench.question.rate_rps
         placements = self.spaces[name].placements
         if wanted:
             placements = sorted(placements, key=lambda placement: placement[0] * (placement[1] or 1))
-        yield start
         previous = 0.0
         for placement in placements:
-            layout = placements_of(start.settings) | {name: placement}
+            layout = {**start, name: placement}
             # A search of one placement is hardly one, so the second may borrow time from the trials.
             stage = "profile" if len(self.profiles) > 1 else "measure"
             if not self._find(layout) and self.bench.budget.left_for(stage) < self._profile_seconds:

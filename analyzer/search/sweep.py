@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from analyzer.result import Origin, Trial
 from analyzer.search.bench import Bench
-from analyzer.search.choice import contenders, preference
+from analyzer.search.choice import contenders, deserves_second_chance, preference
 from analyzer.search.confirmation import Winner, confirm_winner
 from analyzer.search.setting import Candidate, describe
 from analyzer.search.space import unbatched
@@ -70,9 +70,8 @@ class Sweep:
                 return
             self._probe_again(trials, max(hopeful, key=lambda trial: trial.interpolated_rate_rps or 0.0), "Lower")
 
-    def _probe_again(self, trials: list[Trial], trial: Trial, reason: str, runs: int = 1) -> None:
+    def _probe_again(self, trials: list[Trial], trial: Trial, reason: str, runs: int = 1, rate: float = 0.0) -> None:
         self.on_status(f"{reason}: {describe(trial.settings)}")
-        rate = trial.interpolated_rate_rps or 0.0
         trials[trial.number - 1] = self._judged(self.bench.measure(trial, self._idle_ms_of(trial), rate, runs))
 
     def _spare_seconds(self, stage: str, trials: Sequence[Trial]) -> float:
@@ -183,5 +182,6 @@ class Sweep:
             runs = int((deadline - time.monotonic() - bench.deploy_seconds) / bench.budget.probe(trial.score))
             if runs < 1:
                 break
-            self._probe_again(trials, trial, "Runoff", min(runs, _RUNS_IN_A_TURN))
+            least_rate = _FIRST_PROBE * close[0].score if deserves_second_chance(trial, close[0]) else 0.0
+            self._probe_again(trials, trial, "Runoff", min(runs, _RUNS_IN_A_TURN), least_rate)
         return trials

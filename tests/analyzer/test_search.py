@@ -8,7 +8,7 @@ import pytest
 from analyzer.question import Question
 from analyzer.reports.charts import Point, pareto_front
 from analyzer.result import Origin, Trial
-from analyzer.search.choice import preference
+from analyzer.search.choice import contenders, preference
 from analyzer.search.profile import CostCurve
 from analyzer.search.routes import longest_path, route_of
 from analyzer.search.setting import Setting, Tunable
@@ -36,14 +36,14 @@ def tiny(tmp_path):
 @pytest.mark.parametrize("load", [0.3, 0.7])
 def test_an_unbatched_station_agrees_with_the_pollaczek_khinchine_formula(load):
     arrivals = poisson(load, 40_000 / load, seed=0)
-    latencies = np.array(run_station(arrivals.tolist(), [0], 1, BatchSettings(), lambda rows: 1.0)) - arrivals
+    latencies = np.array(run_station(arrivals.tolist(), [0], 1, BatchSettings(), lambda rows, now: 1.0)) - arrivals
     assert latencies.mean() == pytest.approx(1 + load / (2 * (1 - load)), rel=0.03)
 
 
 def test_a_station_waits_out_its_delay_and_keeps_shapes_apart():
     settings = BatchSettings(max_rows=8, delay=5.0)
-    assert run_station([0, 1], [0], 1, settings, lambda rows: rows) == [7, 7]
-    assert run_station([0, 1], [0, 1], 1, settings, lambda rows: rows) == [2, 7]
+    assert run_station([0, 1], [0], 1, settings, lambda rows, now: rows) == [7, 7]
+    assert run_station([0, 1], [0, 1], 1, settings, lambda rows, now: rows) == [2, 7]
 
 
 def test_costs_are_interpolated_and_extended():
@@ -86,6 +86,39 @@ def test_the_simplest_of_the_tied_or_the_cheapest_that_carries_the_rate_wins(tin
         for number, (setting, score) in enumerate(zip(settings, scores, strict=True))
     ]
     assert preference(trials, Question({"tiny": 1}, [], rate), {"tiny": tiny})[0].number == winner
+
+
+def noisy_trials(tiny, error, *figures):
+    """Each of `figures` has the changes to the user's setting, the simulated rate and the measured one."""
+    trial = Trial(0, Origin.GRID, {}, [], max_rate_rps=1, interpolation_error=error)
+    return [
+        replace(
+            trial,
+            number=number,
+            settings={"tiny": replace(tiny.own, **changes)},
+            simulated_rate_rps=simulated,
+            interpolated_rate_rps=rate,
+        )
+        for number, (changes, simulated, rate) in enumerate(figures)
+    ]
+
+
+@pytest.mark.parametrize(("error", "lucky_rate", "winner"), [(0.07, 110, 0), (0.01, 110, 1), (0.07, 150, 1)])
+def test_a_gain_that_the_simulator_doubts_must_exceed_the_noise(tiny, error, lucky_rate, winner):
+    trials = noisy_trials(tiny, error, ({}, 100, 100), ({"delay_us": 500}, 100, lucky_rate))
+    assert preference(trials, Question({"tiny": 1}, [], None), {"tiny": tiny})[0].number == winner
+
+
+def test_the_runoff_is_between_placements_that_noise_could_reorder(tiny):
+    figures = [({}, 100, 100), ({"delay_us": 500}, 100, 99), ({"instances": 2}, 70, 92), ({"instances": 3}, 99, 70)]
+    ranked = preference(noisy_trials(tiny, 0.05, *figures), Question({"tiny": 1}, [], None), {"tiny": tiny})
+    assert [trial.number for trial in contenders(ranked)] == [0, 2]
+
+
+@pytest.mark.parametrize(("simulated", "runs", "numbers"), [(98, 2, [0, 1]), (98, 4, [0]), (60, 2, [0])])
+def test_a_placement_that_fell_far_short_of_its_promise_gets_one_more_turn(tiny, simulated, runs, numbers):
+    winner, other = noisy_trials(tiny, 0.03, ({}, 100, 100), ({"instances": 2}, simulated, 55))
+    assert [trial.number for trial in contenders([winner, replace(other, runs=[None] * runs)])] == numbers
 
 
 def test_a_route_flattens_nested_ensembles(tmp_path):
