@@ -38,8 +38,9 @@ def interval(latencies: Times, name: str, confidence: float = 0.95) -> tuple[flo
     error = math.sqrt(float(np.sum((blocks - centre) ** 2)) / (_BLOCKS * (_BLOCKS - 1)))
     margin = _STUDENT_T[confidence] * error
     # A run that happens to miss the rare long queues has a low percentile and also a low spread. So the upper side
-    # gets a second-order term, which vanishes as runs lengthen.
-    return math.exp(centre - margin), math.exp(centre + margin * (1 + min(2 * margin, 1.0)))
+    # gets a second-order term, which vanishes as runs lengthen. The rarer the percentile, the more it can miss.
+    rarity = max(1.0, math.sqrt((1 - QUANTILES["p95"]) / (1 - QUANTILES[name])))
+    return math.exp(centre - margin), math.exp(centre + margin * (1 + rarity * min(2 * margin, 1.0)))
 
 
 def is_growing(due: Times, latencies: Times) -> bool:
