@@ -19,7 +19,8 @@ from repotool.config import parse_config
 from repotool.tensors.synthetic import parse_shape_ranges
 
 SLO_MS = 50
-_STUDENT_T = {3: 4.303, 4: 3.182, 5: 2.776}  # For a 95% interval, by the number of rounds.
+_SHARE_OF_HIGHEST = 0.85
+_STUDENT_T = {3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571}  # For a 95% interval, by the number of rounds.
 
 
 def analyze(repository, model, out, *flags):
@@ -46,7 +47,7 @@ class Rig:
         idle_ms = self._meter.measure(Load(0.3, concurrency=1)).latency_ms["p50"]
         return RateSearch(self._meter, self._objectives, idle_ms)
 
-    def rates_in_turns(self, contenders, guesses, rounds=4, seconds=2.5):
+    def rates_in_turns(self, contenders, guesses, rounds=6, seconds=2.0):
         """For each contender, the rate at which p95 reaches the limit: its mean over the rounds, and a 95% margin."""
         rates = {name: [] for name in contenders}
         for turn in range(rounds):
@@ -58,14 +59,14 @@ class Rig:
         margin = _STUDENT_T[rounds] / rounds**0.5
         return {name: (statistics.fmean(each), margin * statistics.stdev(each)) for name, each in rates.items()}
 
-    def count_held(self, configs, rate, seconds, runs=10, give_up_after=10):
-        """Of fresh runs at this rate: how many met the SLO, and how many were made."""
-        search, held = self.serve(configs), 0
-        for made in range(1, runs + 1):
-            held += within_limits(search.probe(rate, seconds, seed=7000 + made), self._objectives)
-            if made - held >= give_up_after:
-                break
-        return held, made
+    def count_held(self, configs, rates, seconds, give_up_after, runs=10):
+        """For each rate, in fresh runs that take turns: how many met the SLO, and how many were made."""
+        search, verdicts = self.serve(configs), [[] for _ in rates]
+        for turn in range(runs):
+            for rate, most_misses, own in zip(rates, give_up_after, verdicts, strict=True):
+                if own.count(False) < most_misses:
+                    own.append(within_limits(search.probe(rate, seconds, seed=7000 + turn), self._objectives))
+        return [(sum(own), len(own)) for own in verdicts]
 
 
 @contextmanager
@@ -78,6 +79,15 @@ def rig(repository, model, target=None, shapes=()):
         choice, sizes = InputChoice(shapes=parse_shape_ranges(shapes)), table_sizes(subject.entries[0], subject.models)
         workload = build_workload(describe_model(server.client, model), choice, sizes)
         yield Rig(server, stack.enter_context(Meter(server.endpoint, [workload], MeterOptions())), model)
+
+
+def check_rate(bench, found):
+    rate = found.best.max_rate_rps
+    seconds, higher = min(10.0, max(5.0, 1000 / rate)), rate / _SHARE_OF_HIGHEST
+    own, above = bench.count_held(best_configs(found), [rate, higher], seconds, give_up_after=[10, 2])
+    print(f"The reported {rate:,.0f}/s held in {own[0]} of {own[1]} fresh runs of {seconds:.0f} s (target 9 of 10)")
+    verdict = "at least" if above[1] - above[0] >= 2 else "LESS THAN"
+    print(f"{higher:,.0f}/s held in {above[0]} of {above[1]}: the report is {verdict} 85% of the highest", flush=True)
 
 
 def show_rates(rates):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from analyzer.search.setting import describe
 from analyzer.targets.choice import TargetChoice
-from benchmarks.holding import SLO_MS, analyze, best_configs, median_simulator_error, rig, show_rates
+from benchmarks.holding import SLO_MS, analyze, best_configs, check_rate, rig, show_rates
 from benchmarks.workloads import write_workload
 from perf.endpoint import Protocol
 from repotool.config import parse_config
@@ -62,13 +62,12 @@ def compare(repository, out, their_seconds):
     print(f"Model Analyzer: {their_seconds:.0f} s; {instances} instance(s), max batch {theirs.max_batch_size}")
     ours, seconds = analyze(repository, "ranker", out / "repotool", "--target", "triton", "--protocol", "grpc")
     print(f"repotool: {seconds:.0f} s, {ours.outcome}; {describe(ours.best.settings)}")
-    print(f"Time: {seconds / their_seconds:.2f} of Model Analyzer's (target 0.33)")
-    print(f"The simulator's median error on Triton: {median_simulator_error(ours)} (target 10%)", flush=True)
+    print(f"Time: {seconds / their_seconds:.2f} of Model Analyzer's (target 0.33)", flush=True)
     contenders = {"repotool": best_configs(ours), "Model Analyzer": {"ranker": theirs}}
     with rig(repository, "ranker", TargetChoice("triton", Protocol.GRPC)) as bench:
-        for name, rate in (("repotool", ours.best.max_rate_rps), ("Model Analyzer", claimed)):
-            held, made = bench.count_held(contenders[name], rate, seconds=5, give_up_after=3)
-            print(f"The {rate:,.0f}/s that {name} reports held in {held} of {made} fresh runs")
+        check_rate(bench, ours)
+        ((held, made),) = bench.count_held(contenders["Model Analyzer"], [claimed], seconds=5, give_up_after=[3])
+        print(f"The {claimed:,.0f}/s that Model Analyzer reports held in {held} of {made} fresh runs")
         print("The rate at which p95 reaches 50 ms, taking turns:")
         show_rates(bench.rates_in_turns(contenders, dict.fromkeys(contenders, ours.best.max_rate_rps)))
 

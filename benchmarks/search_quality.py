@@ -1,6 +1,7 @@
 """Whether `analyze` finds the best of a grid, whether its rate holds, and how wrong its simulator is.
 
-Usage: python -m benchmarks.search_quality ranker|minilm|ensemble [--out DIR]
+Usage: python -m benchmarks.search_quality ranker|minilm|ensemble|triton [--out DIR]
+`triton` is `ranker` on the `tritonserver` from PATH, over gRPC.
 """
 
 import argparse
@@ -12,14 +13,17 @@ from pathlib import Path
 import onnx
 
 from analyzer.search.setting import describe
+from analyzer.targets.choice import TargetChoice
 from benchmarks.batching_gain import compare_with_unbatched
-from benchmarks.holding import analyze, best_configs, median_simulator_error, rig, show_rates
+from benchmarks.holding import analyze, best_configs, check_rate, median_simulator_error, rig, show_rates
 from benchmarks.workloads import dense_network, write_workload
+from perf.endpoint import Protocol
 
 # The search has the whole space. The grid is cut down to what can be measured in a few minutes.
 GRIDS = {
     "ranker": "--max-batch-sizes 16,32,128 --queue-delays 0,2ms",
     "minilm": "--max-batch-sizes 2,32 --queue-delays 0,2ms",
+    "triton": "--max-batch-sizes 16,32,64 --queue-delays 0,2ms --instances 1,2",
     "ensemble": "--max-batch-sizes 32 --queue-delays 0 --threads 1 --instances 1,2",
 }
 _ENSEMBLE = """\
@@ -32,7 +36,6 @@ ensemble_scheduling { step [
   { model_name: "ranker" model_version: -1 input_map { key: "x" value: "e" } output_map { key: "y" value: "y" } }
 ] }
 """
-_SHARE_OF_HIGHEST = 0.85
 
 
 def write_repository(name, repository):
@@ -47,23 +50,13 @@ def write_repository(name, repository):
 
         init(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), name)
         return ["input_ids:32"]
-    write_workload(repository, "ranker")
+    write_workload(repository, "ranker", wrapped=name == "triton")
     if name == "ensemble":
         onnx.save(dense_network((64, 1024, 1024, 256)), repository.with_name("embedder.onnx"))
         init(repository.with_name("embedder.onnx"), "embedder")
         (repository / name / "1").mkdir(parents=True)
         (repository / name / "config.pbtxt").write_text(_ENSEMBLE)
     return []
-
-
-def check_rate(bench, found):
-    rate, configs = found.best.max_rate_rps, best_configs(found)
-    seconds = min(10.0, max(5.0, 1500 / rate))
-    held, made = bench.count_held(configs, rate, seconds)
-    print(f"The reported {rate:,.0f}/s held in {held} of {made} fresh runs of {seconds:.0f} s (target 9 of 10)")
-    held, made = bench.count_held(configs, rate / _SHARE_OF_HIGHEST, seconds, give_up_after=2)
-    verdict = "at least" if made - held >= 2 else "LESS THAN"
-    print(f"{rate / _SHARE_OF_HIGHEST:,.0f}/s held in {held} of {made}: the report is {verdict} 85% of the highest")
 
 
 def compare_with_grid(bench, found, grid):
@@ -81,16 +74,17 @@ def compare_with_grid(bench, found, grid):
 def main(name, out):
     repository = out / "models"
     shapes = write_repository(name, repository)
-    flags = [f"--shape={shape}" for shape in shapes]
-    found, seconds = analyze(repository, name, out / "found", *flags)
+    model, target = ("ranker", TargetChoice("triton", Protocol.GRPC)) if name == "triton" else (name, TargetChoice())
+    flags = [f"--target={target.kind}", f"--protocol={target.protocol}", *(f"--shape={shape}" for shape in shapes)]
+    found, seconds = analyze(repository, model, out / "found", *flags)
     print(f"Found in {seconds:.0f} s, {found.outcome}: {describe(found.best.settings)}", flush=True)
-    with rig(repository, name, shapes=shapes) as bench:
+    with rig(repository, model, target, shapes) as bench:
         check_rate(bench, found)
     if name == "ranker":
         compare_with_unbatched(repository, found)
     flags += ["--search", "exhaustive", "--preferred-sizes", "none", *GRIDS[name].split()]
-    grid, _ = analyze(repository, name, out / "grid", *flags)
-    with rig(repository, name, shapes=shapes) as bench:
+    grid, _ = analyze(repository, model, out / "grid", *flags)
+    with rig(repository, model, target, shapes) as bench:
         compare_with_grid(bench, found, grid)
 
 
