@@ -64,7 +64,7 @@ def run_analysis(experiment: Experiment, observer: Observer) -> Result:
         observer.on_status("Starting the server")
         target = stack.enter_context(open_target(experiment.target, subject.models, experiment.out / "server.log"))
         storage = stack.enter_context(open_storage(experiment.storage or sqlite_url(experiment.out / "study.db")))
-        bench, workloads = _set_up_bench(experiment, target, stack)
+        bench, workloads = set_up_bench(experiment, target, stack)
         server = target.client.server_metadata()
         setup = Setup(
             target=target.kind,
@@ -108,7 +108,7 @@ def run_analysis(experiment: Experiment, observer: Observer) -> Result:
     return replace(result, findings=explain(result, bench.tunables, shapes_vary))
 
 
-def _set_up_bench(experiment: Experiment, target: Target, stack: ExitStack) -> tuple[Bench, list[Workload]]:
+def set_up_bench(experiment: Experiment, target: Target, stack: ExitStack) -> tuple[Bench, list[Workload]]:
     """Serve the user's own configs first: only the server knows for sure how it completes them."""
     models, question = experiment.subject.models, experiment.question
     on_cpu = experiment.target.on_cpu

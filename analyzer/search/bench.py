@@ -65,14 +65,15 @@ class Bench:
 
     def profile(self, candidate: Candidate) -> Profile:
         self.deploy(candidate)
-        most, levels = self._saturating(candidate), [1, 2 * self._most_instances(candidate)]
+        count, most = self._most_instances(candidate), self._saturating(candidate)
+        levels = sorted({1, count, 2 * count})
         while levels[-1] < most:
             levels.append(min(most, levels[-1] * _CONCURRENCY_STEP))
         seconds = self.budget.profile_run
         limit_ms = max((objective.limit_ms for objective in self.question.objectives), default=math.inf)
         runs = [self._closed_loop(1, seconds)]
         runs += climb_concurrency(
-            lambda count: self._closed_loop(count, seconds), levels[1:], min(limit_ms, 2 * seconds * 1e3)
+            lambda level: self._closed_loop(level, seconds), levels[1:], min(limit_ms, 2 * seconds * 1e3)
         )
         instances = {name: self.tunables[name].total_instances(setting) for name, setting in candidate.items()}
         profile = fit_profile(candidate, instances, self.routes, runs, [])

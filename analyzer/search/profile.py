@@ -119,12 +119,17 @@ def _cost_curve(
             milliseconds *= taken / expected
     if saturated_instances:
         loaded = [run for run in (*runs, *open_runs) if run.samples and name in run.server]
-        milliseconds += rows * min(_gap_ms(name, run, saturated_instances) for run in loaded)
+        # A gap grows with its batch, and at most in proportion.
+        gaps = [
+            _gap_ms(name, run, saturated_instances) * np.maximum(1, rows / _batch_rows(run.server[name]))
+            for run in loaded
+        ]
+        milliseconds += np.min(gaps, axis=0)
     return CostCurve(rows.tolist(), milliseconds.tolist())
 
 
 def _gap_ms(name: str, run: Measurement, instances: int) -> float:
-    """For each row, the time between an instance's batches, which the server's statistics leave out.
+    """The time between an instance's batches, which the server's statistics leave out.
 
     An instance also idles for lack of work, so each run gives only an upper bound. A closed loop may even bunch all its
     requests into one instance's batch; but a gap that costs anything also shows in the latency outside the model.
@@ -133,7 +138,7 @@ def _gap_ms(name: str, run: Measurement, instances: int) -> float:
     batches_per_second = run.throughput_rps * _executions(side) / _requests(run)
     idle_ms = instances * 1e3 / batches_per_second - _batch_ms(side) if batches_per_second else math.inf
     outside_ms = (run.latency_ms["mean"] or 0.0) - _request_ms(side)
-    return max(0.0, min(idle_ms, instances * outside_ms)) / _batch_rows(side)
+    return max(0.0, min(idle_ms, instances * outside_ms))
 
 
 def _batch_rows(side: ServerSide) -> float:

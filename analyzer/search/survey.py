@@ -165,13 +165,19 @@ class Survey:
     def _least_strained(self, options: Sequence[Candidate], profile: Profile, rate: float) -> list[Candidate]:
         if self.bench.question.objectives and rate:
             strains = [self.simulator.strain(option, profile, rate) for option in options]
-            tied = _STRAIN_TIE * min(strains)
+            tie = _STRAIN_TIE
         else:
             strains = [1 / self.simulator.capacity(option, profile) for option in options]
-            tied = (1 + TIE) * min(strains)
+            tie = 1 + TIE
+        # A lower maximum refuses requests that clients may send, and caps a machine that is faster than when profiled.
+        strains = [strain * tie ** self._lowered(each) for strain, each in zip(strains, options, strict=True)]
         ranks = [
-            (max(strain, tied), complexity(each, self.bench.tunables))
+            (max(strain, tie * min(strains)), complexity(each, self.bench.tunables))
             for strain, each in zip(strains, options, strict=True)
         ]
         simplest, strongest = options[ranks.index(min(ranks))], options[strains.index(min(strains))]
         return [simplest] if simplest == strongest else [simplest, strongest]
+
+    def _lowered(self, candidate: Candidate) -> int:
+        tunables = self.bench.tunables
+        return sum(each.max_batch_size < tunables[name].own.max_batch_size for name, each in candidate.items())
