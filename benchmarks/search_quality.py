@@ -1,7 +1,6 @@
-"""Whether `analyze` finds the best of a grid, whether its rate holds, and how wrong its simulator is.
+"""Whether `analyze` finds the best of a grid, and whether its rate holds.
 
-Usage: python -m benchmarks.search_quality ranker|minilm|ensemble|triton [--out DIR]
-`triton` is `ranker` on the `tritonserver` from PATH, over gRPC.
+Usage: python -m benchmarks.search_quality ranker|minilm|ensemble [--out DIR]
 """
 
 import argparse
@@ -13,17 +12,14 @@ from pathlib import Path
 import onnx
 
 from analyzer.search.setting import describe
-from analyzer.targets.choice import TargetChoice
 from benchmarks.batching_gain import compare_with_unbatched
 from benchmarks.holding import analyze, best_configs, check_rate, median_simulator_error, rig, show_rates
 from benchmarks.workloads import dense_network, write_workload
-from perf.endpoint import Protocol
 
 # The search has the whole space. The grid is cut down to what can be measured in a few minutes.
 GRIDS = {
     "ranker": "--max-batch-sizes 16,32,128 --queue-delays 0,2ms",
     "minilm": "--max-batch-sizes 2,32 --queue-delays 0,2ms",
-    "triton": "--max-batch-sizes 16,32,64 --queue-delays 0,2ms --instances 1,2",
     "ensemble": "--max-batch-sizes 32 --queue-delays 0 --threads 1 --instances 1,2",
 }
 _ENSEMBLE = """\
@@ -50,7 +46,7 @@ def write_repository(name, repository):
 
         init(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), name)
         return ["input_ids:32"]
-    write_workload(repository, "ranker", wrapped=name == "triton")
+    write_workload(repository, "ranker")
     if name == "ensemble":
         onnx.save(dense_network((64, 1024, 1024, 256)), repository.with_name("embedder.onnx"))
         init(repository.with_name("embedder.onnx"), "embedder")
@@ -61,7 +57,7 @@ def write_repository(name, repository):
 
 def compare_with_grid(bench, found, grid):
     print(f"Best of {len(grid.trials)} in the grid: {describe(grid.best.settings)}")
-    print(f"The simulator's median error: {median_simulator_error(grid)} (target 10%)")
+    print(f"The simulator's median error, from profiles up to minutes old: {median_simulator_error(grid)}")
     if found.best.settings == grid.best.settings:
         print("The search found the same config")
         return
@@ -74,17 +70,16 @@ def compare_with_grid(bench, found, grid):
 def main(name, out):
     repository = out / "models"
     shapes = write_repository(name, repository)
-    model, target = ("ranker", TargetChoice("triton", Protocol.GRPC)) if name == "triton" else (name, TargetChoice())
-    flags = [f"--target={target.kind}", f"--protocol={target.protocol}", *(f"--shape={shape}" for shape in shapes)]
-    found, seconds = analyze(repository, model, out / "found", *flags)
+    flags = [f"--shape={shape}" for shape in shapes]
+    found, seconds = analyze(repository, name, out / "found", *flags)
     print(f"Found in {seconds:.0f} s, {found.outcome}: {describe(found.best.settings)}", flush=True)
-    with rig(repository, model, target, shapes) as bench:
+    with rig(repository, name, shapes=shapes) as bench:
         check_rate(bench, found)
     if name == "ranker":
         compare_with_unbatched(repository, found)
     flags += ["--search", "exhaustive", "--preferred-sizes", "none", *GRIDS[name].split()]
-    grid, _ = analyze(repository, model, out / "grid", *flags)
-    with rig(repository, model, target, shapes) as bench:
+    grid, _ = analyze(repository, name, out / "grid", *flags)
+    with rig(repository, name, shapes=shapes) as bench:
         compare_with_grid(bench, found, grid)
 
 
