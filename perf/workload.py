@@ -10,6 +10,7 @@ import numpy as np
 
 from perf.clients.base import Client, Json, RefusedError
 from repotool.errors import RepotoolError
+from repotool.spelling import did_you_mean
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.inputs import read_samples, read_sequences
 from repotool.tensors.spec import VARIABLE, TensorSpec
@@ -55,13 +56,20 @@ class Workload:
     share: float = 1.0
 
 
+def _where_to_look(client: Client, name: str) -> str:
+    try:
+        ready = {entry["name"] for entry in client.repository_index() if entry.get("state") == "READY"}
+    except RefusedError:
+        ready = set()
+    guess = "" if name in ready else did_you_mean(name, ready)
+    return f"Check the model's name and version, and that it is loaded. {guess}".strip()
+
+
 def describe_model(client: Client, name: str, version: str = "") -> ModelInterface:
     try:
         metadata = client.model_metadata(name, version)
     except RefusedError as error:
-        raise RepotoolError(
-            f"The server does not serve {name!r}: {error}", "Check the model's name and version, and that it is loaded."
-        ) from error
+        raise RepotoolError(f"The server does not serve {name!r}: {error}", _where_to_look(client, name)) from error
     try:
         config = client.model_config(name, version)
     except RefusedError:

@@ -17,4 +17,10 @@ def show(*parts: RenderableType) -> None:
     if not stdout.is_terminal:
         stdout.width = max(stdout.width, _LOG_WIDTH)
     for part in parts:
-        stdout.print(part, soft_wrap=isinstance(part, str | Text))
+        if isinstance(part, str | Text):
+            stdout.print(part)
+            continue
+        for line in stdout.render_lines(part, pad=False):
+            text = Text.assemble(*((piece.text, piece.style or "") for piece in line))
+            text.rstrip()  # Cells are padded to their column's width.
+            stdout.print(text)

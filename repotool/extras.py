@@ -1,13 +1,33 @@
 """Optional packages, which fail only where they are used."""
 
 import importlib
+import json
+import shlex
 from typing import Any
 
 from repotool.errors import MissingDependencyError
 
 
 def install_command(extra: str) -> str:
-    return f'pip install ".[{extra}]"'
+    source = _source()
+    return f"pip install {shlex.quote(f'repotool[{extra}] @ {source}')}" if source else f'pip install ".[{extra}]"'
+
+
+def install_advice(extra: str) -> str:
+    return f"Run `{install_command(extra)}`{' in a clone of repotool' * (_source() is None)}."
+
+
+def _source() -> str | None:
+    """The wheel or the git URL that repotool was installed from (PEP 610). None for a clone."""
+    import importlib.metadata  # Slow to load, and needed only for a message.
+
+    try:
+        origin = json.loads(importlib.metadata.distribution("repotool").read_text("direct_url.json") or "{}")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    if checkout := origin.get("vcs_info"):
+        return f"{checkout['vcs']}+{origin['url']}@{checkout['commit_id']}"
+    return str(origin["url"]) if "archive_info" in origin else None
 
 
 def require(module: str, extra: str, purpose: str) -> Any:
@@ -17,5 +37,5 @@ def require(module: str, extra: str, purpose: str) -> Any:
     except ImportError as error:
         raise MissingDependencyError(
             f"{purpose} needs {module}, which could not be imported ({error}).",
-            f"Run `{install_command(extra)}` in a clone of repotool.",
+            install_advice(extra),
         ) from error

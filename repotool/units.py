@@ -1,4 +1,4 @@
-"""Durations and sizes as people type and read them."""
+"""Durations, sizes and counts as people type and read them."""
 
 import re
 
@@ -54,3 +54,7 @@ def format_size(size: float) -> str:
             return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1024
     return f"{size:.1f} TiB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{('es' if noun.endswith('s') else 's') * (count != 1)}"

@@ -14,8 +14,8 @@ from perf.commands import options
 from repotool.cloud import local_repository
 from repotool.console import stderr, stdout
 from repotool.errors import RepotoolError
-from repotool.units import parse_size
-from repotool.validate.reports import counted, printable
+from repotool.units import counted, parse_size
+from repotool.validate.reports import printable
 
 _DEFAULT_OUT = "repotool-deploy"
 

@@ -78,6 +78,10 @@ def _is_llm_api(model: Model) -> bool:
     return model.backend == "python" and any((version.folder / "model.yaml").exists() for version in model.versions)
 
 
+def _has_engine(model: Model) -> bool:
+    return model.backend in ("vllm", "tensorrtllm") or _is_llm_api(model)
+
+
 def _is_bound_to_cpu(model: Model) -> bool:
     groups = model.config.instance_group
     return model.is_ensemble or (bool(groups) and all(group.kind == group.KIND_CPU for group in groups))
@@ -100,7 +104,7 @@ def choose_size(
     most = wishes.max_replicas or (replicas if is_stateful else max(2 * replicas, replicas + 2))
     if most < replicas:
         raise RepotoolError(f"--max-replicas {most} is fewer than the {replicas} replicas to run.", "Raise it.")
-    has_language_model = any(model.backend in ("vllm", "tensorrtllm") or _is_llm_api(model) for model in models)
+    has_language_model = any(map(_has_engine, models))
     weights_mib = {model.name: _weights_mib(model) for model in models}
     memory_mib = _SERVER_MIB[bool(gpus)] + _LANGUAGE_MODEL_MIB * has_language_model
     memory_mib += sum(_memory_mib(model, weights_mib[model.name]) for model in models)
@@ -153,7 +157,8 @@ def _queue_target_us(models: Sequence[Model], best: Best | None, objectives: Seq
 
 def sizing_notes(models: Sequence[Model], wishes: Wishes, size: Size, result: Result | None) -> Iterator[str]:
     if not wishes.memory_mib:
-        yield f"The {size.memory_mib} MiB of memory are estimated from the weights, not measured; --memory sets it."
+        basis = "a flat guess for a language model" if any(map(_has_engine, models)) else "estimated from the weights"
+        yield f"The {size.memory_mib} MiB of memory are {basis}, not measured; --memory sets it."
     if result is None or result.best is None:
         return
     slo = f" within {result.question.describe_slo()}" if result.question.objectives else ", at any latency"

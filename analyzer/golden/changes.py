@@ -9,7 +9,7 @@ from analyzer.golden.contract import find_breaks, label_changes
 from analyzer.golden.rules import complete_rules
 from perf.clients.base import Answer
 from repotool.tensors.wire import encode_tensor
-from repotool.validate.reports import counted
+from repotool.units import counted
 
 
 def describe_changes(old: Goldens, new: Goldens) -> list[str]:

@@ -13,7 +13,7 @@ from analyzer.golden.playing import fetch_labels, play_alone
 from analyzer.golden.reading import GOLDEN_FILE, GoldenFile
 from analyzer.golden.rules import Rule, applicable, complete_rules
 from perf.clients.base import UnreachableError
-from repotool.validate.reports import counted
+from repotool.units import counted
 
 READY, CONTRACT, ALONE, BATCHED = "ready", "contract", "goldens alone", "goldens in batches"
 
@@ -112,7 +112,7 @@ def judge_batches(served: Served, batched: Batched, rules: Mapping[str, Rule], c
         return Check(name, BATCHED, Status.INCONCLUSIVE, "the queue turned some cases away each time", figures=figures)
     sent = f"{counted(requests, 'concurrent request')} as recorded"
     if not batched.batchers:
-        return Check(name, BATCHED, Status.PASSED, f"{sent}; no batcher can put them together", figures=figures)
+        return Check(name, BATCHED, Status.PASSED, f"{sent}; the config has no batcher", figures=figures)
     if not batched.largest:
         why = (
             "A queue delay of a few milliseconds, or a client nearer the server, lets batches form. A cache hides them."

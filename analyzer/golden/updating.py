@@ -16,8 +16,7 @@ from analyzer.golden.rules import Rule
 from analyzer.golden.writing import write_goldens
 from repotool.errors import RepotoolError
 from repotool.repository import Model
-from repotool.units import format_size
-from repotool.validate.reports import counted
+from repotool.units import counted, format_size
 
 _Read = TypeVar("_Read")
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from analyzer.reports.content import TextTable, variants_table
 from analyzer.result import Result
+from repotool.units import counted
 
 
 def comparison(first: Result, second: Result, labels: list[str]) -> tuple[TextTable, list[str]]:
@@ -12,7 +13,9 @@ def comparison(first: Result, second: Result, labels: list[str]) -> tuple[TextTa
         "SLO": lambda result: " and ".join(map(str, result.question.objectives)) or "none",
         "target": lambda result: f"{result.setup.target} ({result.setup.server}) over {result.setup.protocol}",
         "device": lambda result: f"{result.setup.device} on {result.setup.hardware}",
-        "inputs": lambda result: f"{'; '.join(result.setup.inputs.values())}, {result.setup.rows_per_request} row(s)",
+        "inputs": lambda result: "; ".join(
+            [*result.setup.inputs.values(), counted(result.setup.rows_per_request, "row")]
+        ),
     }
     return variants_table([first, second], labels), [
         f"They differ in {name}: {fact(first)}, against {fact(second)}."

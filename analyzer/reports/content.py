@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from analyzer.result import Best, Origin, Outcome, Result, Trial
 from perf.figures import figure
 from perf.measurement import Latencies
+from repotool.units import counted
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,7 @@ def setup_facts(result: Result) -> list[tuple[str, str]]:
         *(
             (
                 f"Inputs of {name}",
-                text if result.is_of_streams else f"{text}; {setup.rows_per_request} row(s) a request",
+                text if result.is_of_streams else f"{text}; {counted(setup.rows_per_request, 'row')} a request",
             )
             for name, text in setup.inputs.items()
         ),

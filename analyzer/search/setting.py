@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from repotool.config import ModelConfig, copy_config, model_config_pb2
 from repotool.repository import Model
-from repotool.units import format_duration
+from repotool.units import counted, format_duration
 
 _KIND = model_config_pb2.ModelInstanceGroup
 _THREAD_PARAMETERS = {
@@ -29,9 +29,9 @@ class Setting:
         return self.instances, self.threads
 
     def __str__(self) -> str:
-        parts = [_counted(self.instances, "instance")]
+        parts = [counted(self.instances, "instance")]
         if self.threads:
-            parts[0] += f" of {_counted(self.threads, 'thread')}"
+            parts[0] += f" of {counted(self.threads, 'thread')}"
         parts.append(f"max batch {self.max_batch_size}" if self.batching else "batching off")
         if self.preferred:
             parts.append(f"preferred {'/'.join(map(str, self.preferred))}")
@@ -42,10 +42,6 @@ class Setting:
 
 # A setting for each model that is tuned.
 Candidate = Mapping[str, Setting]
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def describe(candidate: Candidate) -> str:

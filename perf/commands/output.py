@@ -21,6 +21,7 @@ from perf.slo import Objective, Verdict
 from repotool.console import show, stdout
 from repotool.files import write_atomically
 from repotool.spreadsheet import to_csv
+from repotool.units import counted
 
 FORMAT_VERSION = 1
 _SHOWN = ("p50", "p95", "p99")
@@ -153,4 +154,5 @@ def _details(model: str, run: Measurement) -> Iterator[tuple[str, str]]:
         )
     generator = run.generator
     lag = figure(generator.lag_p95_ms, "ms")
-    yield "Generator", f"{generator.processes} process(es), {generator.cpu_share:.0%} of a core, {lag} late at p95"
+    processes = counted(generator.processes, "process")
+    yield "Generator", f"{processes}, {generator.cpu_share:.0%} of a core, {lag} late at p95"

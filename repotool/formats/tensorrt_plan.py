@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from repotool.extras import install_command
+from repotool.extras import install_advice
 from repotool.formats.errors import SignatureUnavailableError, WrongFormatError
 from repotool.formats.sidecar import PlanRuntime, SidecarError, read_sidecar
 from repotool.formats.signature import ModelFormat, ModelTensor, ShapeRange, Signature
@@ -71,7 +71,7 @@ def _import_tensorrt(path: Path, runtime: PlanRuntime) -> Any:
     raise SignatureUnavailableError(
         path,
         f"has no sidecar, and {runtime.label} is not installed to open it.",
-        f"Run `{install_command('rtx' if runtime is PlanRuntime.RTX else 'gpu')}` in a clone of repotool.",
+        install_advice("rtx" if runtime is PlanRuntime.RTX else "gpu"),
     )
 
 

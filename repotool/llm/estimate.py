@@ -9,6 +9,7 @@ from repotool.llm.architecture import Architecture
 from repotool.llm.cards import Card
 from repotool.llm.weights import Weights
 from repotool.precision import Precision
+from repotool.units import counted
 
 # For the CUDA context, activations and graphs of an engine, on each of its GPUs. Engines measure this as they start.
 WORKING_BYTES = 3 << 29
@@ -117,7 +118,8 @@ class Estimate:
         if layers := self.architecture.cached_layers:
             heads, values = layers[0].heads, layers[0].values_per_head
             yield (
-                f"The KV cache: from the config, {len(layers)} layers of {heads} key-value head(s), each of {values} "
+                f"The KV cache: from the config, {len(layers)} layers of {counted(heads, 'key-value head')}, "
+                f"each of {values} "
                 f"values for a token, in {self.cache_precision}."
             )
         if windowed := [layer.window for layer in layers if layer.window]:

@@ -7,6 +7,7 @@ from typing import Any
 from repotool.config import ModelConfig
 from repotool.errors import RepotoolError
 from repotool.llm.checkpoint import CONFIG, read_json
+from repotool.units import counted
 
 BACKEND = "tensorrtllm"
 ENGINE_FILE = "model.yaml"
@@ -77,7 +78,9 @@ def read_engine(folder: Path) -> BuiltEngine:
         )
     engine = BuiltEngine(folder.resolve(), _table(config, "pretrained_config"), _table(config, "build_config"))
     if absent := [file.name for file in engine.files if not file.is_file()]:
-        raise RepotoolError(f"{folder} lacks {absent[0]}: the engine was built for {engine.gpus} GPU(s).", mend)
+        raise RepotoolError(
+            f"{folder} lacks {absent[0]}: the engine was built for {counted(engine.gpus, 'GPU')}.", mend
+        )
     return engine
 
 

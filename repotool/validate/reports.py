@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from repotool import __version__
+from repotool.units import counted
 from repotool.validate.catalog import RULES
 from repotool.validate.diagnostics import Diagnostic, Place, Severity
 
@@ -35,10 +36,6 @@ def summary(diagnostics: Sequence[Diagnostic], models: int) -> str:
     text = f"{counted(models, 'model')} checked: {found or 'no faults'}."
     fixable = sum(diagnostic.fix is not None for diagnostic in diagnostics)
     return text + f" --fix mends {fixable}; --diff shows how." * bool(fixable)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def as_text(diagnostics: Sequence[Diagnostic], paint: Paint) -> str:

@@ -22,6 +22,9 @@ def test_analyze_runs_from_a_plain_install(tmp_path, source):
         (requirement,) = tmp_path.glob("*.whl")
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     subprocess.run([tmp_path / "env/bin/pip", "install", "--quiet", requirement], check=True)
+    doctor = subprocess.run([tmp_path / "env/bin/repotool", "doctor"], cwd=tmp_path, capture_output=True, text=True)
+    origin = requirement.as_uri() if source == "wheel" else requirement
+    assert f"pip install 'repotool[s3] @ {origin}" in " ".join(doctor.stdout.split())
     onnx.save(dense_network((16, 32, 16)), tmp_path / "model.onnx")
     command = [tmp_path / "env/bin/repotool", "analyze", "model.onnx", "--slo-p95", "50ms", "--budget", "30s"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

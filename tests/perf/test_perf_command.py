@@ -140,6 +140,7 @@ def test_the_search_finds_a_rate_below_the_capacity(server):
     [
         (["sevens"], "refused a trial request"),
         (["absent"], "does not serve 'absent'"),
+        (["slepy"], "Did you mean 'sleepy'"),
         (["sleepy", "--batch-size", "9"], "Use at most 8"),
         (["sleepy", "--duration", "5"], "ambiguous"),
         (["sleepy", "--rate", "5", "--concurrency", "5"], "either a rate or a concurrency"),

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from repotool.errors import RepotoolError
 from repotool.llm import vllm
+from repotool.units import counted
 from repotool.validate.model import Model
 from repotool.validate.rule import ERROR, NOTE, WARNING, Findings, Rule, quoted
 
@@ -85,7 +86,8 @@ def _check_fit(models: Iterable[Model], gpu: str) -> Findings:
         if (total := sum(tenant.size_bytes for tenant in tenants)) > card.memory_bytes:
             names = quoted(dict.fromkeys(tenant.model.name for tenant in tenants))
             message = (
-                f"The {len(tenants)} instance(s) of {names} take about {format_size(total)} of GPU {index}, and "
+                f"{counted(len(tenants), 'instance')} of {names} would take about {format_size(total)} "
+                f"of GPU {index}, and "
                 f"{card.name} has {format_size(card.memory_bytes)}."
             )
             yield DOES_NOT_FIT.at(tenants[-1].model, (), message)

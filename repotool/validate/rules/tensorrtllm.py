@@ -11,6 +11,7 @@ from repotool.llm.engine_file import EngineFile
 from repotool.llm.tenancy import device_lists
 from repotool.llm.tensorrtllm import BuiltEngine
 from repotool.spelling import is_slip, near_miss
+from repotool.units import counted
 from repotool.validate.folders import exists
 from repotool.validate.model import Model
 from repotool.validate.rule import Findings, quoted, setting
@@ -116,7 +117,7 @@ def _check_against_engine(model: Model, engine: BuiltEngine) -> Findings:
 def _check_device_lists(model: Model, span: int) -> Findings:
     text = parameter(model.config, "gpu_device_ids")
     if is_set(text) and any(len(gpus) < span for gpus in device_lists(text) or [[]]):
-        message = f"gpu_device_ids is '{text}', and each instance needs {span} GPU(s)."
+        message = f"gpu_device_ids is '{text}', and each instance needs {counted(span, 'GPU')}."
         mend = 'List those of each instance, as in "0,1;2,3".'
         yield ENGINE_CONFLICT.at(model, ("parameters", "gpu_device_ids", "value"), message, mend)
 

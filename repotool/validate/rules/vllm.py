@@ -10,6 +10,7 @@ from repotool.llm import vllm_arguments as known
 from repotool.llm.engine_file import EngineFile
 from repotool.llm.tenancy import device_lists
 from repotool.spelling import did_you_mean, near_miss
+from repotool.units import counted
 from repotool.validate.folders import exists
 from repotool.validate.model import Model
 from repotool.validate.rule import Findings, setting
@@ -133,7 +134,7 @@ def _check_gpus(model: Model, file: EngineFile) -> Findings:
     if text := parameter(model.config, "GPU_DEVICE_IDS"):
         (gpus, *more), where = device_lists(text) or [[]], ("parameters", "GPU_DEVICE_IDS", "value")
         if more or not gpus or len(set(gpus)) < len(gpus) or span not in (1, len(gpus)):
-            mend = f'List {span} different GPU(s), such as "{",".join(map(str, range(min(span, 8))))}".'
+            mend = f'List {counted(span, "distinct GPU")}, such as "{",".join(map(str, range(min(span, 8))))}".'
             yield ENGINE_CONFLICT.at(model, where, f"GPU_DEVICE_IDS is '{text}'.", mend)
 
 
