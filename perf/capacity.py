@@ -11,6 +11,7 @@ from perf.measurement import Measurement
 from perf.meter import Load, Meter
 from perf.slo import Objective, has_enough_samples, within_limits
 
+SIMULATOR_ERROR = 0.15
 _NEAR_LIMIT = 0.6
 _BOLDNESS = 0.35
 _ABANDON_FACTOR = 8
@@ -26,6 +27,7 @@ class RateSearch:
     idle_ms: float
     schedule: Schedule = poisson
     runs: list[Measurement] = field(default_factory=list)
+    simulated_rate: float | None = None  # Guides the choice of rates for a slow model, whose runs hold few requests.
 
     def probe(self, rate: float, seconds: float, seed: int) -> Measurement:
         """Run for `seconds`, warm-up included, and abandon the run as soon as it is hopeless."""
@@ -60,7 +62,8 @@ class RateSearch:
         return held if held and has_enough_samples(held, self.objectives) else None
 
     def _limit(self, runs: Sequence[Measurement], latency_share: float) -> Limit:
-        return find_limit(runs, self.objectives, self.idle_ms, latency_share)
+        limit = find_limit(runs, self.objectives, self.idle_ms, latency_share)
+        return limit.drawn_to(self.simulated_rate, SIMULATOR_ERROR) if self.simulated_rate else limit
 
 
 def climb_concurrency(

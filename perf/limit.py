@@ -6,7 +6,7 @@ run therefore implies that rate, and runs near it are trusted most. How far the 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ _USUAL_SPREAD = 0.05
 _RUNS_THAT_THE_USUAL_IS_WORTH = 2
 _SHARE_OF_SATURATION = 0.9  # The most that the limit allows of what an overloaded server answered.
 _EXTRAPOLATION_ERROR = 0.5  # Of the distance extrapolated.
+_ERROR_OF_ONE_REQUEST = 1.5  # It falls with the root of their number, and a queue makes them far from independent.
 _OUTLIER = 0.25
 _NO_RATE = 1e-6
 # The floor of a high percentile, in lone requests: one that finds the instances busy waits out a batch before its own.
@@ -30,6 +31,17 @@ class Limit:
     spread: float  # The standard deviation of the logarithm of one run's figure.
     runs: float  # Their effective number.
     undisturbed: float  # By the better half of them. Other work on a machine only ever slows a run.
+    sampling_error: float  # From having few requests, as a share of `rate`.
+
+    @property
+    def error(self) -> float:
+        """The standard error of `rate`, as a share of it."""
+        return max(self.spread / math.sqrt(self.runs), self.sampling_error)
+
+    def drawn_to(self, expected: float, doubt: float) -> "Limit":
+        """With another estimate, whose standard error is `doubt`. That counts only where the requests were few."""
+        weight = self.sampling_error**2 / (self.sampling_error**2 + doubt**2)
+        return replace(self, rate=self.rate * (expected / self.rate) ** weight)
 
 
 def find_limit(
@@ -59,7 +71,9 @@ def find_limit(
     )
     # Only the result is held to a step: a light run's own figure, if cut short, would drag down the others.
     rate, undisturbed = np.minimum(np.exp([centre, better_half]), LONGEST_STEP * math.exp(offered.max())).tolist()
-    return Limit(rate, math.sqrt(variance), count, undisturbed)
+    samples = float(np.average([max(1, run.samples) for run in runs], weights=weights)) * count
+    sampling_error = _ERROR_OF_ONE_REQUEST / math.sqrt(samples) if objectives else 0.0
+    return Limit(rate, math.sqrt(variance), count, undisturbed, sampling_error)
 
 
 def _mean_of_upper_half(values: np.ndarray, weights: np.ndarray) -> float:

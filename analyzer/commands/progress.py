@@ -34,8 +34,8 @@ def showing_progress(budget: Budget) -> Iterator[Observer]:
 
     def on_status(text: str) -> None:
         nonlocal status
-        status = text
-        if not stderr.is_terminal and not text.startswith("Measuring"):  # That one's line is the trial's own.
+        status, is_new = text, text != status
+        if is_new and not (stderr.is_terminal or text.startswith("Measuring")):  # That one's line is the trial's own.
             stderr.print(f"[{clock()}] {text}")
 
     def on_trial(trial: Trial) -> None:

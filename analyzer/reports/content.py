@@ -1,5 +1,6 @@
 """What every report says, as plain text. Each format lays it out and escapes it."""
 
+import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -57,9 +58,12 @@ def key_figures(result: Result) -> Iterator[tuple[str, str, str]]:
         other = result.trial_from(origin)
         if other is winner:
             yield label, "the same", "it is the best config"
-        elif other and other.max_rate_rps and other.interpolated_rate_rps:
+        elif other and other.max_rate_rps and other.interpolated_rate_rps and winner.score:
             gain = winner.score / other.interpolated_rate_rps
-            yield label, f"{gain:.2f}\N{MULTIPLICATION SIGN}", f"trial {winner.number} against trial {other.number}"
+            noise = 2 * math.hypot(winner.interpolation_error or 0.0, other.interpolation_error or 0.0)
+            doubt = ", and within their noise" * (abs(math.log(gain)) < noise)
+            how = f"trial {winner.number} against trial {other.number}{doubt}"
+            yield label, f"{gain:.2f}\N{MULTIPLICATION SIGN}", how
 
 
 def _p95(latencies: Latencies) -> tuple[str, str]:

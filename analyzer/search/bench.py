@@ -93,7 +93,7 @@ class Bench:
         try:
             self.deploy(trial.settings)
             if self.question.objectives:
-                self._probe(self.rate_search(runs, idle_ms), first_rate, len(runs) + probes)
+                self._probe(self.rate_search(runs, idle_ms, trial.simulated_rate_rps), first_rate, len(runs) + probes)
             else:
                 expected = trial.interpolated_rate_rps or first_rate
                 runs.append(self.saturate(trial.settings, probes * self.budget.probe(expected), expected))
@@ -104,8 +104,8 @@ class Bench:
             return replace(trial, runs=runs, failure=error.cause)
         return self._with_figures(replace(trial, runs=runs), idle_ms)
 
-    def rate_search(self, runs: list[Measurement], idle_ms: float) -> RateSearch:
-        return RateSearch(self.meter, self.question.objectives, idle_ms, runs=runs)
+    def rate_search(self, runs: list[Measurement], idle_ms: float, simulated_rate: float | None = None) -> RateSearch:
+        return RateSearch(self.meter, self.question.objectives, idle_ms, runs=runs, simulated_rate=simulated_rate)
 
     def saturate(self, candidate: Candidate, seconds: float, expected_rate: float) -> Measurement:
         """A closed loop, with no more in flight than a slow model can answer in a small part of the run."""
@@ -141,7 +141,7 @@ class Bench:
         return replace(
             trial,
             interpolated_rate_rps=limit.rate,
-            interpolation_error=limit.spread / math.sqrt(limit.runs),
+            interpolation_error=limit.error,
             undisturbed_rate_rps=limit.undisturbed,
             max_rate_rps=rate_of(shown) if held else None,
             throughput_rps=shown.throughput_rps,

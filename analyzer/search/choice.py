@@ -7,6 +7,7 @@ from statistics import fmean
 from analyzer.question import Question
 from analyzer.result import Trial
 from analyzer.search.setting import Candidate, Tunable, placements_of
+from perf.capacity import SIMULATOR_ERROR
 from perf.confirmation import RATE_MARGIN
 from repotool.processes import usable_cores
 
@@ -15,7 +16,7 @@ _BATCHING_ERROR = 0.03  # The simulator's, between two ways to batch on one plac
 _AKIN = 0.3  # Configs whose simulated rates differ by more say little about each other.
 _MOST_POOLING, _CONTENTION = 1.5, 1.5  # In standard errors.
 _MOST_CONTENDERS = 3
-_PROMISING = 0.9
+_PROMISING, _FAR_SHORT = 0.8, 0.9  # Of the winner's simulated rate, and of its measured one.
 _FEW_RUNS = 3
 
 
@@ -53,7 +54,7 @@ def pooled_rate(trial: Trial, trials: Sequence[Trial]) -> float:
     rate = trial.undisturbed_rate_rps or trial.score
     if not (trial.simulated_rate_rps and trial.interpolation_error):
         return rate
-    surprises, weights = [], []
+    surprises, weights = [0.0], [1 / SIMULATOR_ERROR**2]
     for other in trials:
         if other.score and other.simulated_rate_rps and other.interpolation_error and _are_akin(trial, other):
             surprises.append(math.log((other.undisturbed_rate_rps or other.score) / other.simulated_rate_rps))
@@ -101,4 +102,4 @@ def deserves_second_chance(trial: Trial, winner: Trial) -> bool:
     """Whether the simulator expected as much of it, and a few bad seconds could have spoiled all its runs."""
     expected, of_winner = trial.simulated_rate_rps, winner.simulated_rate_rps
     is_promising = bool(expected and of_winner and expected >= _PROMISING * of_winner)
-    return is_promising and 0 < len(trial.runs) <= _FEW_RUNS and trial.score < _PROMISING * winner.score
+    return is_promising and 0 < len(trial.runs) <= _FEW_RUNS and trial.score < _FAR_SHORT * winner.score

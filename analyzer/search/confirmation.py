@@ -47,7 +47,7 @@ def _confirm(bench: Bench, trial: Trial, idle_ms: float, share: float) -> Winner
     """Takes `share` of the time that is left for confirming."""
     budget, objectives = bench.budget, bench.question.objectives
     runs, confirmation = list(trial.runs), None
-    search = bench.rate_search(runs, idle_ms)
+    search = bench.rate_search(runs, idle_ms, trial.simulated_rate_rps)
     with suppress(RepotoolError):  # The trials are still worth a report, which will say that this is unconfirmed.
         bench.deploy(trial.settings, afresh=share * budget.left_for("confirm") > _RESTARTS_TO_SPARE * budget.set_up)
         seconds = share * budget.left_for("confirm")

@@ -1,7 +1,7 @@
 """The values that a search chooses for a model, and how they are written into its config."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from repotool.config import ModelConfig, copy_config, model_config_pb2
 from repotool.repository import Model
@@ -50,6 +50,10 @@ def describe(candidate: Candidate) -> str:
     return "; ".join(f"{name}: {setting}" for name, setting in candidate.items())
 
 
+def unbatched(setting: Setting) -> Setting:
+    return replace(setting, batching=False, delay_us=0, preferred=())
+
+
 def placements_of(candidate: Candidate) -> dict[str, tuple[int, int | None]]:
     return {name: setting.placement for name, setting in candidate.items()}
 
@@ -96,14 +100,20 @@ class Tunable:
         parameter = self.base.parameters.get(self.thread_parameter or "")
         threads = parameter.string_value if parameter else ""
         batching = self.can_batch and self.served.HasField("dynamic_batching")
+        batches_sequences = self.served.HasField("sequence_batching") and self.served.max_batch_size > 1
         return Setting(
             instances=max([1, *(group.count for group in self.served.instance_group)]),
             threads=int(threads) or None if threads.isdecimal() else None,
             max_batch_size=self.served.max_batch_size,
-            batching=batching,
+            batching=batching or batches_sequences,
             delay_us=self.served.dynamic_batching.max_queue_delay_microseconds if batching else 0,
             preferred=tuple(self.base.dynamic_batching.preferred_batch_size) if batching else (),
         )
+
+    @property
+    def unbatched(self) -> Setting:
+        """The user's setting with batching off, where that is ours to turn off."""
+        return unbatched(self.own) if self.can_batch else self.own
 
     def total_instances(self, setting: Setting) -> int:
         return setting.instances * max(1, sum(max(1, len(group.gpus)) for group in self.served.instance_group))
@@ -115,8 +125,10 @@ class Tunable:
             return config
         if setting.placement != own.placement:
             self._place(config, setting)
-        if self.can_batch:  # Even where auto-complete would supply it, since preferred sizes are checked before that.
-            config.max_batch_size = setting.max_batch_size
+        if not self.can_batch:
+            return config
+        # Even where auto-complete would supply it, since preferred sizes are checked before that.
+        config.max_batch_size = setting.max_batch_size
         if setting.batching:
             config.dynamic_batching.SetInParent()
             config.dynamic_batching.preferred_batch_size[:] = setting.preferred

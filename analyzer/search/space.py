@@ -59,17 +59,15 @@ def placed(setting: Setting, placement: Placement) -> Setting:
     return replace(setting, instances=placement[0], threads=placement[1])
 
 
-def unbatched(setting: Setting) -> Setting:
-    return replace(setting, batching=False, delay_us=0, preferred=())
-
-
 def build_space(
     tunable: Tunable, narrowing: Narrowing, cores: int | None, least_batch: int, slo_ms: float | None
 ) -> Space:
     """`least_batch` is the most rows that one request may bring, below which the maximum can't go."""
     if not tunable.thread_parameter:
         narrowing = replace(narrowing, threads=())
-    batchings = [unbatched(tunable.own)]
+    if not tunable.can_batch:
+        narrowing = Narrowing(narrowing.instances, narrowing.threads)
+    batchings = [tunable.unbatched]
     if tunable.can_batch:
         delays = narrowing.queue_delays_us or [
             _round(share * (slo_ms or 50) * 1e3) for share in _DELAYS_AS_SHARES_OF_SLO

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from analyzer.search.bench import Bench
 from analyzer.search.choice import TIE, complexity, cost
 from analyzer.search.profile import Profile
-from analyzer.search.setting import Candidate, Setting, describe, placements_of
+from analyzer.search.setting import Candidate, Setting, describe, placements_of, unbatched
 from analyzer.search.simulator import Simulator
-from analyzer.search.space import Placement, Space, placed, unbatched
+from analyzer.search.space import Placement, Space, placed
 from repotool.errors import RepotoolError
 
 _WORTHWHILE_GAIN = 1.03

@@ -12,7 +12,6 @@ from analyzer.search.bench import Bench
 from analyzer.search.choice import contenders, deserves_second_chance, preference
 from analyzer.search.confirmation import Winner, confirm_winner
 from analyzer.search.setting import Candidate, describe
-from analyzer.search.space import unbatched
 from analyzer.search.study import Proposal, Study
 from analyzer.search.survey import Survey
 from perf.confirmation import seconds_for_a_verdict
@@ -46,7 +45,7 @@ class Sweep:
     def run(self, exhaustive: bool) -> tuple[list[Trial], Winner | None]:
         own = {name: tunable.own for name, tunable in self.bench.tunables.items()}
         self.study.enqueue(own, Origin.OWN)
-        self.study.enqueue({name: unbatched(setting) for name, setting in own.items()}, Origin.UNBATCHED)
+        self.study.enqueue({name: each.unbatched for name, each in self.bench.tunables.items()}, Origin.UNBATCHED)
         reachable = self.idle_ms < max((each.limit_ms for each in self.bench.question.objectives), default=math.inf)
         promising = [] if not reachable else self._grid() if exhaustive else self._shortlist()
         for candidate in promising:
@@ -75,12 +74,12 @@ class Sweep:
         trials[trial.number - 1] = self._judged(self.bench.measure(trial, self._idle_ms_of(trial), rate, runs))
 
     def _spare_seconds(self, stage: str, trials: Sequence[Trial]) -> float:
-        """A slow model needs a long run to confirm its percentile, which comes before more trials."""
+        """A slow model needs long runs to confirm its percentile, and time for two comes before more trials."""
         budget, best = self.bench.budget, max((trial.score for trial in trials), default=0.0)
         if not (best and budget.limited and self.bench.question.objectives):
             return budget.left_for(stage)
         needed = seconds_for_a_verdict(_CONFIRMED_SHARE * best, self.bench.question.objectives)
-        return min(budget.left_for(stage), budget.left_for("confirm") - min(needed, budget.seconds / 2))
+        return min(budget.left_for(stage), budget.left_for("confirm") - min(2 * needed, budget.seconds / 2))
 
     def _grid(self) -> list[Candidate]:
         spaces = self.survey.spaces

@@ -14,6 +14,7 @@ from repotool.config import encode_config_text
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.repository import LoadOptions
 from repotool.repository.review import Repairs, Review, Scope, plan_repairs, review, with_settings
+from repotool.units import counted
 from repotool.validate import reports
 from repotool.validate.catalog import find_rule
 
@@ -88,7 +89,7 @@ def _show_diff(repairs: Repairs) -> None:
                 typer.echo(encode_config_text(line + ending), nl=False)
     for path in sorted(repairs.new_files):
         typer.echo(reports.printable(f"New empty file: {path}"))
-    typer.echo(f"--fix would change {reports.counted(len(repairs.after) + len(repairs.new_files), 'file')}.", err=True)
+    typer.echo(f"--fix would change {counted(len(repairs.after) + len(repairs.new_files), 'file')}.", err=True)
 
 
 def _report(result: Review, report_format: ReportFormat) -> str:

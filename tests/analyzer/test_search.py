@@ -11,9 +11,9 @@ from analyzer.result import Origin, Trial
 from analyzer.search.choice import contenders, preference
 from analyzer.search.profile import CostCurve
 from analyzer.search.routes import longest_path, route_of
-from analyzer.search.setting import Setting, Tunable
+from analyzer.search.setting import Setting, Tunable, unbatched
 from analyzer.search.simulator import run_station
-from analyzer.search.space import Narrowing, build_space, unbatched
+from analyzer.search.space import Narrowing, build_space
 from analyzer.subject import open_subject
 from benchmarks.workloads import write_workload
 from embedded_server.scheduling.settings import BatchSettings
@@ -65,6 +65,15 @@ def test_a_setting_changes_only_what_differs(tiny):
     config = tiny.config(Setting(2, 3, 16, True, 500, (4, 8)))
     assert replace(tiny, base=config, served=config).own == Setting(2, 3, 16, True, 500, (4, 8))
     assert not tiny.config(unbatched(tiny.own)).HasField("dynamic_batching")
+
+
+def test_a_sequence_model_keeps_its_own_batcher(tmp_path):
+    tunable = tunable_of(write_sleepy(tmp_path, config="sequence_batching { oldest { max_candidate_sequences: 8 } }"))
+    space = build_space(tunable, Narrowing(max_batch_sizes=[4]), cores=2, least_batch=1, slo_ms=50)
+    assert [str(each) for each in space.batchings] == ["1 instance, max batch 8"]
+    assert space.allows(tunable.own)
+    config = tunable.config(replace(tunable.own, instances=2))
+    assert (config.WhichOneof("scheduling_choice"), config.instance_group[0].count) == ("sequence_batching", 2)
 
 
 def test_batching_stays_off_where_triton_would_complete_the_config(tmp_path):

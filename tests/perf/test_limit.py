@@ -65,6 +65,14 @@ def test_spoiled_runs_lower_the_limit_but_not_the_undisturbed_one():
     assert after.undisturbed == pytest.approx(before.rate, rel=0.03)
 
 
+def test_another_estimate_counts_only_where_requests_are_few():
+    server = Server(0)
+    few, many = find([server.run(100, 0.3)], 1.0), find([server.run(135, 30)], 1.0)
+    assert few.error > 5 * many.error
+    assert few.drawn_to(50, 0.15).rate < 0.6 * few.rate
+    assert many.drawn_to(50, 0.15).rate > 0.95 * many.rate
+
+
 def test_the_margin_widens_on_a_noisy_machine():
     def margin(server):
         runs = [server.run(360, 3) for _ in range(8)]
