@@ -15,7 +15,7 @@ _QUIET_MARGIN = 0.94
 _SPREADS_BELOW = 1.5
 _WIDEST_MARGIN = 0.7
 _LATENCY_MARGIN = 0.8
-_SPARE_SAMPLES = 1.4  # For the warm-up too.
+_SPARE_SAMPLES = 1.25  # For the warm-up too.
 _STEP_DOWN = 0.93
 _WORTH_ANOTHER_RUN = 0.05
 ATTEMPT_SHARE = 0.38
@@ -76,4 +76,4 @@ def _attempt_seconds(left: float, whole: float, rate: float, objectives: Sequenc
     if left < (max(shortest, needed) if has_held else shortest):
         return 0.0
     wanted = max(ATTEMPT_SHARE * whole, needed)
-    return wanted if left - wanted >= max(shortest, needed) else left
+    return wanted if left - wanted >= shortest else left

@@ -98,12 +98,14 @@ def _implied_rate(run: Measurement, objectives: Sequence[Objective], idle_ms: fl
     if not objectives:
         return offered
     rates = [_SHARE_OF_SATURATION * run.throughput_rps if run.overloaded else offered * LONGEST_STEP**3]
+    # A run of few requests seldom meets a long queue. On simulated queues it overstates the limit by about this much.
+    flattery = 1.0 if run.stream else 1 + 1 / math.sqrt(run.samples)
     for objective in objectives:
         if latency := objective.latency_in(run):
             limit = objective.limit_ms * latency_share
             nearest = min(latency, limit)
             floor = max(min(idle_ms, 0.9 * nearest), min(idle_ms * _floor_factor(run, objective), 0.55 * nearest))
-            rates.append(offered * (1 - floor / limit) / (1 - floor / latency))
+            rates.append(offered * (1 - floor / limit) / (1 - floor / latency) / flattery)
     return max(min(rates), offered / LONGEST_STEP**3)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 DEFAULT_BUDGET_S = 120.0
 SHORTEST_BUDGET_S = 10.0
 # Each stage ends by this share of the time that the set-up left. The rest is for stopping and for the report.
-_STAGE_ENDS = {"profile": 0.26, "measure": 0.48, "runoff": 0.68, "confirm": 0.93, "curve": 0.95}
+_STAGE_ENDS = {"profile": 0.26, "measure": 0.48, "runoff": 0.68, "confirm": 0.93, "curve": 0.95, "overtime": 0.98}
 _CLOSING_S = 2.0
 _SAMPLES_IN_A_PROBE = 500
 

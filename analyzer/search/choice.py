@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from analyzer.question import Question
-from analyzer.result import Trial
+from analyzer.result import Origin, Trial
 from analyzer.search.setting import Candidate, Tunable, placements_of
 from perf.capacity import SIMULATOR_ERROR
 from perf.confirmation import RATE_MARGIN
@@ -70,16 +70,25 @@ def _are_akin(one: Trial, other: Trial) -> bool:
     return placements_of(one.settings) == placements_of(other.settings) and abs(math.log(ratio)) < _AKIN
 
 
+def _noise_between(one: Trial, other: Trial) -> float:
+    return math.hypot(one.interpolation_error or 0.0, other.interpolation_error or 0.0)
+
+
 def preference(trials: Sequence[Trial], question: Question, tunables: Mapping[str, Tunable]) -> list[Trial]:
     """The trials that met the SLO, the winner first."""
     eligible = [trial for trial in trials if trial.score]
     rates = {trial.number: pooled_rate(trial, eligible) for trial in eligible}
-    tied = (1 - TIE) * max(rates.values(), default=0.0)
+    best = max(eligible, key=lambda trial: rates[trial.number], default=None)
+    if best is None:
+        return []
+    tied = (1 - TIE) * rates[best.number]
 
     def rank(trial: Trial) -> tuple[object, ...]:
         simplicity, rate = complexity(trial.settings, tunables), rates[trial.number]
         if question.rate_rps and RATE_MARGIN * trial.score >= question.rate_rps:
             return 0, cost(trial.settings, tunables), simplicity, -rate
+        if trial.origin is Origin.OWN:  # The user's config is not changed for a gain that may be noise.
+            rate *= 1 + max(0.0, _noise_between(trial, best) - TIE)
         return 1, -min(rate, tied), simplicity, -rate
 
     return sorted(eligible, key=rank)
@@ -89,7 +98,7 @@ def contenders(ranked: Sequence[Trial]) -> list[Trial]:
     """The winner, and those that more runs could put in its place: the best of a placement, or one that outran it."""
     close: list[Trial] = []
     for trial in ranked:
-        noise = math.hypot(trial.interpolation_error or 0.0, ranked[0].interpolation_error or 0.0)
+        noise = _noise_between(trial, ranked[0])
         gap = abs(math.log(pooled_rate(trial, ranked) / pooled_rate(ranked[0], ranked)))
         siblings = [each for each in close if placements_of(each.settings) == placements_of(trial.settings)]
         is_close = gap <= TIE + _CONTENTION * noise or deserves_second_chance(trial, ranked[0])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from analyzer.result import Trial
 from analyzer.search.bench import Bench
 from analyzer.search.setting import describe
+from perf.confirmation import RATE_MARGIN, seconds_for_a_verdict
 from perf.limit import rate_of
 from perf.measurement import Measurement
 from perf.slo import Objective, within_limits
@@ -51,6 +52,8 @@ def _confirm(bench: Bench, trial: Trial, idle_ms: float, share: float) -> Winner
     with suppress(RepotoolError):  # The trials are still worth a report, which will say that this is unconfirmed.
         bench.deploy(trial.settings, afresh=share * budget.left_for("confirm") > _RESTARTS_TO_SPARE * budget.set_up)
         seconds = share * budget.left_for("confirm")
+        if objectives and budget.limited and seconds < 2 * seconds_for_a_verdict(RATE_MARGIN * trial.score, objectives):
+            seconds = share * budget.left_for("overtime")  # A verdict matters more than the report's curve.
         if seconds >= budget.probe(trial.score) and objectives:
             confirmation = search.confirm(seconds, bench.fresh_seeds())
         elif seconds >= budget.probe(trial.score):

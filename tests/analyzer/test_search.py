@@ -118,6 +118,13 @@ def test_a_gain_that_the_simulator_doubts_must_exceed_the_noise(tiny, error, luc
     assert preference(trials, Question({"tiny": 1}, [], None), {"tiny": tiny})[0].number == winner
 
 
+@pytest.mark.parametrize(("error", "winner"), [(0.1, 0), (0.02, 1)])
+def test_the_users_config_is_kept_unless_the_gain_exceeds_the_noise(tiny, error, winner):
+    own, other = noisy_trials(tiny, error, ({}, 100, 100), ({"instances": 2}, 110, 110))
+    trials = [replace(own, origin=Origin.OWN), other]
+    assert preference(trials, Question({"tiny": 1}, [], None), {"tiny": tiny})[0].number == winner
+
+
 def test_the_runoff_is_between_placements_that_noise_could_reorder(tiny):
     figures = [({}, 100, 100), ({"delay_us": 500}, 100, 99), ({"instances": 2}, 70, 92), ({"instances": 3}, 99, 70)]
     ranked = preference(noisy_trials(tiny, 0.05, *figures), Question({"tiny": 1}, [], None), {"tiny": tiny})

@@ -65,6 +65,12 @@ def test_spoiled_runs_lower_the_limit_but_not_the_undisturbed_one():
     assert after.undisturbed == pytest.approx(before.rate, rel=0.03)
 
 
+def test_short_runs_do_not_flatter_the_limit():
+    server = Server(0)
+    short = np.median([find([server.run(135, 0.6) for _ in range(3)], 1.0).rate for _ in range(30)])
+    assert short == pytest.approx(find([server.run(135, 60)], 1.0).rate, rel=0.07)
+
+
 def test_another_estimate_counts_only_where_requests_are_few():
     server = Server(0)
     few, many = find([server.run(100, 0.3)], 1.0), find([server.run(135, 30)], 1.0)
