@@ -13,7 +13,8 @@ from perf.slo import Objective, has_enough_samples, within_limits
 
 SIMULATOR_ERROR = 0.15
 _NEAR_LIMIT = 0.6
-_BOLDNESS = 0.35
+_BOLDNESS, _BOLDNESS_NEAR_LIMIT = 0.35, 0.27
+_AFTER_A_MISS = 0.96
 _ABANDON_FACTOR = 8
 _CLOSE_ENOUGH = 1.08
 
@@ -48,11 +49,15 @@ class RateSearch:
         return any(not within_limits(run, objectives) or strain_of(run, objectives) >= _NEAR_LIMIT for run in self.runs)
 
     def next_rate(self) -> float:
-        """Far below the limit the estimate errs low, since latency is then mostly noise; so step more boldly there."""
-        if self.has_reached_limit:
-            return self.estimate()
+        """Up after a run that held, and down after a miss, so that the runs come to lie on both sides of the limit.
+
+        From one side alone, the estimate would rest on an assumed slope, and err low for a config that bends gently.
+        """
         last = self.runs[-1]
-        return max(self.estimate(), rate_of(last) * min(LONGEST_STEP, strain_of(last, self.objectives) ** -_BOLDNESS))
+        if not within_limits(last, self.objectives):
+            return _AFTER_A_MISS * self.estimate()
+        boldness = _BOLDNESS_NEAR_LIMIT if self.has_reached_limit else _BOLDNESS
+        return max(self.estimate(), rate_of(last) * min(LONGEST_STEP, strain_of(last, self.objectives) ** -boldness))
 
     def confirm(self, seconds: float, seeds: Iterator[int]) -> Measurement | None:
         """A fresh, long run that met the objectives. None if time ran out first."""

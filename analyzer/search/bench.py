@@ -26,7 +26,6 @@ _MOST_PROBES = 4
 _ROUNDS_WHEN_SATURATED = 4
 _FIRST_PROFILED_LOAD = 0.6  # Of the highest throughput that the closed loops imply.
 _SECOND_PROFILED_LOAD = 0.9  # Of the limit that the first implies.
-_PROBED_LOAD = 0.96  # Of the limit. An overloaded run says less than one just short of it, and takes longer.
 _STEP_DOWN = 0.91
 _WARM_UP_S = {"cpu": 0.15, "gpu": 1.0}  # A GPU tunes its kernels on the first batches.
 _TIMEOUT_S = 120.0
@@ -172,6 +171,6 @@ class Bench:
 def _next_rate(search: RateSearch) -> float:
     """Aim to pass until one run has, with a longer step at each miss, since only a rate that held can be reported."""
     if any(within_limits(run, search.objectives) for run in search.runs):
-        return _PROBED_LOAD * search.next_rate()
+        return search.next_rate()
     lowest = min(map(rate_of, search.runs))
-    return min(_PROBED_LOAD * search.estimate(), _STEP_DOWN ** (len(search.runs) ** 2) * lowest)
+    return min(search.next_rate(), _STEP_DOWN ** (len(search.runs) ** 2) * lowest)
