@@ -1,6 +1,6 @@
 """Whether `analyze` finds the best of a grid, and whether its rate holds.
 
-Usage: python -m benchmarks.search_quality ranker|minilm|ensemble [--out DIR]
+Usage: python -m benchmarks.search_quality ranker|minilm|ensemble [--out DIR] [--no-grid]
 """
 
 import argparse
@@ -67,7 +67,7 @@ def compare_with_grid(bench, found, grid):
     print(f"Found against the grid's best: {rates['found'][0] / rates['grid'][0]:.1%} (target 95%, or in its interval)")
 
 
-def main(name, out):
+def main(name, out, with_grid):
     repository = out / "models"
     shapes = write_repository(name, repository)
     flags = [f"--shape={shape}" for shape in shapes]
@@ -75,6 +75,8 @@ def main(name, out):
     print(f"Found in {seconds:.0f} s, {found.outcome}: {describe(found.best.settings)}", flush=True)
     with rig(repository, name, shapes=shapes) as bench:
         check_rate(bench, found)
+    if not with_grid:
+        return
     if name == "ranker":
         compare_with_unbatched(repository, found)
     flags += ["--search", "exhaustive", "--preferred-sizes", "none", *GRIDS[name].split()]
@@ -87,6 +89,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=GRIDS)
     parser.add_argument("--out", type=Path, help="a new folder in which to keep the results")
+    parser.add_argument("--no-grid", action="store_true", help="check only the reported rate")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        main(arguments.workload, arguments.out or Path(scratch))
+        main(arguments.workload, arguments.out or Path(scratch), not arguments.no_grid)

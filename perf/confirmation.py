@@ -11,8 +11,8 @@ from perf.slo import Objective, has_enough_samples, likely_to_hold, within_limit
 
 # At the limit, half of all runs miss. A rate to provision from keeps below it, by more where the runs disagree.
 RATE_MARGIN = 0.88
-_QUIET_MARGIN = 0.94
-_SPREADS_BELOW = 1.5
+_SPREADS_BELOW = 1.28  # Nine runs in ten hold this far below.
+_ALLOWANCE_FOR_DRIFT = 0.95
 _WIDEST_MARGIN = 0.7
 _LATENCY_MARGIN = 0.8
 _SPARE_SAMPLES = 1.25  # For the warm-up too.
@@ -28,7 +28,7 @@ LimitFinder = Callable[[Sequence[Measurement], float], Limit]
 def safe_rate(runs: Sequence[Measurement], find: LimitFinder) -> float:
     limit = find(runs, 1.0)
     noise = limit.spread * math.sqrt(1 + 1 / limit.runs)
-    margin = min(RATE_MARGIN, max(_WIDEST_MARGIN, _QUIET_MARGIN * math.exp(-_SPREADS_BELOW * noise)))
+    margin = min(RATE_MARGIN, max(_WIDEST_MARGIN, _ALLOWANCE_FOR_DRIFT * math.exp(-_SPREADS_BELOW * noise)))
     # Where a lone request is close to the limit, no rate leaves the whole margin on latency.
     return min(margin * limit.rate, max(find(runs, _LATENCY_MARGIN).rate, limit.rate / 2))
 
