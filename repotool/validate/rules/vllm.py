@@ -134,7 +134,7 @@ def _check_gpus(model: Model, file: EngineFile) -> Findings:
     if text := parameter(model.config, "GPU_DEVICE_IDS"):
         (gpus, *more), where = device_lists(text) or [[]], ("parameters", "GPU_DEVICE_IDS", "value")
         if more or not gpus or len(set(gpus)) < len(gpus) or span not in (1, len(gpus)):
-            mend = f'List {counted(span, "distinct GPU")}, such as "{",".join(map(str, range(min(span, 8))))}".'
+            mend = f'List {counted(span, "different GPU")}, such as "{",".join(map(str, range(min(span, 8))))}".'
             yield ENGINE_CONFLICT.at(model, where, f"GPU_DEVICE_IDS is '{text}'.", mend)
 
 
