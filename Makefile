@@ -18,6 +18,7 @@ test-integration: $(VENV)/.has-tests
 lint: $(VENV)/.has-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/python -m repotool.config.write_stubs build/stubs
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 

@@ -93,8 +93,8 @@ def _on_batching(result: Result, best: Best, tunables: Mapping[str, Tunable], sh
         side = best.run.server.get(name)
         if not tunables[name].served.max_batch_size:
             is_script = tunables[name].model.backend == "python"
-            mend = "Have its code take a batch axis" if is_script else "Export it with a dynamic first axis"
-            yield f"{name} has max_batch_size 0, so it can't batch. {mend} to allow that."
+            help = "Have its code take a batch axis" if is_script else "Export it with a dynamic first axis"
+            yield f"{name} has max_batch_size 0, so it can't batch. {help} to allow that."
         elif shapes_vary and side and (side.mean_batch_size or 0) < _HARDLY_BATCHED:
             yield (
                 f"The batches of {name} hold {figure(side.mean_batch_size)} rows on average: only requests of one "

@@ -152,13 +152,13 @@ def save_result(result: Result, path: Path) -> None:
 def load_result(path: Path) -> Result:
     """`path` is a result file, or the folder that holds one."""
     path = path / RESULT_FILE if path.is_dir() else path
-    mend = f"Give the {RESULT_FILE} that `repotool analyze` wrote, or its folder."
+    help = f"Give the {RESULT_FILE} that `repotool analyze` wrote, or its folder."
     if not path.is_file():
-        raise RepotoolError(f"{path} does not exist.", mend)
+        raise RepotoolError(f"{path} does not exist.", help)
     try:
         document = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise RepotoolError(f"{path} is not JSON: {error}.", mend) from error
+        raise RepotoolError(f"{path} is not JSON: {error}.", help) from error
     version = document.get("format_version") if isinstance(document, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise RepotoolError(
@@ -169,4 +169,4 @@ def load_result(path: Path) -> Result:
     except ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"])) or "its content"
-        raise RepotoolError(f"{path} is not an analysis ({where}: {fault['msg']}).", mend) from error
+        raise RepotoolError(f"{path} is not an analysis ({where}: {fault['msg']}).", help) from error

@@ -66,7 +66,7 @@ class Server:
         if failures and self._options.exit_on_error:
             raise RepotoolError(
                 f"Could not load {', '.join(repr(name) for name in sorted(failures))}, for the reasons above.",
-                "Mend them, or serve the other models with --exit-on-error=false.",
+                "Fix them, or serve the other models with --exit-on-error=false.",
             )
         # gRPC first, so that a client which has seen HTTP ready finds every port open.
         for protocol, endpoint in sorted(self._options.endpoints.items(), key=lambda item: item[0] == "http"):

@@ -11,6 +11,7 @@ import typer
 
 from repotool import __version__
 from repotool.errors import ExitStatus, RepotoolError
+from repotool.output.help import GroupedHelp
 
 # Name, help text, and "module:attribute" of a function or of a `typer.Typer` group.
 COMMANDS = [
@@ -61,13 +62,13 @@ def _build_app(chosen: str | None) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, short_help=summary)
         else:
-            app.command(name, short_help=summary)(command)
+            app.command(name, short_help=summary, cls=GroupedHelp)(command)
     return app
 
 
 def _describe(error: Exception) -> str:
     if isinstance(error, RepotoolError):
-        return f"{error.cause}\n{error.mend}".rstrip()
+        return f"{error.cause}\n{error.help}".rstrip()
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     return f"unexpected {type(error).__name__}: {error}\nRun again with --debug for the traceback."

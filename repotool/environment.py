@@ -92,8 +92,8 @@ def _onnx_runtime(has_gpu: bool) -> Check:
         fault = "onnxruntime and onnxruntime-gpu overwrite each other's files" if versions else "it is not installed"
         return Check("onnxruntime", State.BROKEN, f"{fault}; run: {reinstall}")
     ((name, version),) = versions.items()
-    mend = 'pip install "onnxruntime-gpu[cuda,cudnn]"' if name.endswith("gpu") else reinstall
-    return _device_check(name, version, "ONNX", _ONNX_PROBE % {"gpu": has_gpu}, has_gpu, mend)
+    help = 'pip install "onnxruntime-gpu[cuda,cudnn]"' if name.endswith("gpu") else reinstall
+    return _device_check(name, version, "ONNX", _ONNX_PROBE % {"gpu": has_gpu}, has_gpu, help)
 
 
 def _pytorch(has_gpu: bool) -> Check:
@@ -103,7 +103,7 @@ def _pytorch(has_gpu: bool) -> Check:
     return _device_check("torch", version, "PyTorch", _TORCH_PROBE, has_gpu, "install a CUDA build of torch")
 
 
-def _device_check(name: str, version: str, models: str, probe: str, has_gpu: bool, mend: str) -> Check:
+def _device_check(name: str, version: str, models: str, probe: str, has_gpu: bool, help: str) -> Check:
     """The probe runs in its own process, since a broken CUDA install can crash the one that loads it."""
     try:
         run = subprocess.run(
@@ -116,5 +116,5 @@ def _device_check(name: str, version: str, models: str, probe: str, has_gpu: boo
         return Check(name, State.BROKEN, f"{version} fails to load: {last_words}")
     on_gpu = run.stdout.split()[-1:] == ["True"]
     if has_gpu and not on_gpu:
-        return Check(name, State.WARNING, f"{version} can't use the GPU, so {models} models need --device cpu; {mend}")
+        return Check(name, State.WARNING, f"{version} can't use the GPU, so {models} models need --device cpu; {help}")
     return Check(name, State.OK, f"{version}; {models} models run on the {'GPU' if on_gpu else 'CPU'}")

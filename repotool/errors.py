@@ -12,15 +12,15 @@ class ExitStatus(IntEnum):
 
 
 class RepotoolError(Exception):
-    """Something that the user can mend. `cause` names the file and the fault; `mend` says what to do."""
+    """Something that the user can fix. `cause` names the file and the fault; `help` says what to do."""
 
-    def __init__(self, cause: str, mend: str = "") -> None:
-        super().__init__(cause, mend)
+    def __init__(self, cause: str, help: str = "") -> None:
+        super().__init__(cause, help)
         self.cause = cause
-        self.mend = mend
+        self.help = help
 
     def __str__(self) -> str:
-        return f"{self.cause} {self.mend}".rstrip()
+        return f"{self.cause} {self.help}".rstrip()
 
 
 class MissingDependencyError(RepotoolError):

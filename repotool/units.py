@@ -32,11 +32,11 @@ def parse_size(text: str, flag: str) -> int:
 def _parse(text: str, flag: str, units: dict[str, float], examples: tuple[str, str]) -> float:
     match = _QUANTITY.fullmatch(text)
     number, unit = match.groups() if match else ("50", "?")
-    mend = f"Write a number and a unit, such as {number}{examples[0]} or {number}{examples[1]}."
+    help = f"Write a number and a unit, such as {number}{examples[0]} or {number}{examples[1]}."
     if not unit:
-        raise RepotoolError(f"{flag} {text.strip()} is ambiguous: it has no unit.", mend)
+        raise RepotoolError(f"{flag} {text.strip()} is ambiguous: it has no unit.", help)
     if unit.lower() not in units:
-        raise RepotoolError(f"{flag} {text!r} is not understood.", mend)
+        raise RepotoolError(f"{flag} {text!r} is not understood.", help)
     return float(number) * units[unit.lower()]
 
 

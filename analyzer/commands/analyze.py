@@ -26,9 +26,9 @@ from analyzer.targets.choice import parse_target
 from perf.commands import options
 from perf.endpoint import Tls
 from repotool.cloud import local_repository, refuse_url
-from repotool.console import show, stdout
 from repotool.errors import ExitStatus
 from repotool.gpus import Device
+from repotool.output.console import show, stdout
 
 _STATUS = {
     Outcome.CONFIRMED: ExitStatus.OK,

@@ -8,8 +8,8 @@ from analyzer.llm.analysis import is_language_model
 from analyzer.result import RESULTS_FOLDER
 from analyzer.subject import Subject, open_subject
 from perf.commands.prompt_options import refuse_flags
-from repotool.console import stderr
 from repotool.errors import RepotoolError
+from repotool.output.console import stderr
 
 
 def open_subjects(path: Path, names: Sequence[str], variants: Sequence[str], scratch: Path) -> list[Subject]:

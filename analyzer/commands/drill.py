@@ -8,7 +8,7 @@ from typer import Option
 from analyzer.checks.selection import select_models
 from analyzer.checks.stage import describe_server
 from analyzer.commands import verdicts
-from analyzer.commands.verdicts import Format, Verdicts, show_status, workspace
+from analyzer.commands.verdicts import Verdicts, show_status, workspace
 from analyzer.drill.run import ControlMode, DrillPlan, open_drill
 from analyzer.golden.requests import RequestChoice
 from analyzer.targets.choice import parse_target
@@ -17,6 +17,7 @@ from perf.endpoint import Tls
 from repotool.cloud import local_repository
 from repotool.errors import RepotoolError
 from repotool.gpus import Device
+from repotool.output.formats import Format
 from repotool.repository import Model
 from repotool.tensors.synthetic import parse_shape_ranges
 from repotool.units import parse_duration

@@ -12,8 +12,8 @@ from analyzer.export.planning import Request, make_plan
 from analyzer.export.sizing import Hardware, Wishes
 from perf.commands import options
 from repotool.cloud import local_repository
-from repotool.console import stderr, stdout
 from repotool.errors import RepotoolError
+from repotool.output.console import stderr, stdout
 from repotool.units import counted, parse_size
 from repotool.validate.reports import printable
 

@@ -9,7 +9,7 @@ from analyzer.checks.result import Check, Status
 from analyzer.checks.selection import select_models
 from analyzer.checks.stage import open_stage
 from analyzer.commands import verdicts
-from analyzer.commands.verdicts import Format, Verdicts, show_status, workspace
+from analyzer.commands.verdicts import Verdicts, show_status, workspace
 from analyzer.gate.baseline import open_baseline
 from analyzer.gate.run import Gate, check_validity
 from analyzer.gate.settings import DEFAULT_BUDGET, DEFAULT_DURATION, DEFAULT_SLOWDOWN, Part, read_gate_settings
@@ -19,6 +19,7 @@ from perf.commands import options
 from perf.endpoint import Tls
 from repotool.cloud import local_repository
 from repotool.gpus import Device
+from repotool.output.formats import Format
 
 _Limit = Annotated[str | None, Option(metavar="DURATION", help="A limit on that latency at --rate.")]
 

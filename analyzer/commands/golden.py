@@ -12,7 +12,7 @@ from analyzer.checks.result import Check, Status
 from analyzer.checks.selection import Selection, select_models
 from analyzer.checks.stage import Stage, open_stage
 from analyzer.commands import verdicts
-from analyzer.commands.verdicts import Format, Verdicts, show_status, workspace
+from analyzer.commands.verdicts import Verdicts, show_status, workspace
 from analyzer.golden.checking import GoldenOptions, check_goldens, no_goldens, try_to_serve
 from analyzer.golden.reading import GoldenFile, find_golden_file
 from analyzer.golden.requests import DEFAULT_COUNT, RequestChoice
@@ -22,9 +22,10 @@ from analyzer.targets.choice import parse_target
 from perf.commands import options
 from perf.endpoint import Tls
 from repotool.cloud import local_repository, refuse_url
-from repotool.console import stdout
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.gpus import Device
+from repotool.output.console import stdout
+from repotool.output.formats import Format
 from repotool.repository import Model
 from repotool.spelling import did_you_mean
 from repotool.tensors.synthetic import parse_shape_ranges

@@ -14,7 +14,7 @@ from analyzer.reports.content import trial_state
 from analyzer.result import Trial
 from analyzer.search.budget import Budget
 from perf.figures import figure
-from repotool.console import stderr
+from repotool.output.console import stderr
 
 
 @contextmanager

@@ -1,8 +1,7 @@
 """`repotool report` and `repotool compare`: views of saved results."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -11,41 +10,33 @@ from analyzer.reports.comparison import comparison
 from analyzer.reports.csv import render_csv
 from analyzer.reports.html import render_html
 from analyzer.result import load_result
-from repotool.console import show
 from repotool.errors import RepotoolError
 from repotool.files import write_atomically
+from repotool.output.console import show
+from repotool.output.formats import FORMAT_OPTION, Format
 
 SavedResult = Annotated[Path, Argument(help="A result.json, or the folder that holds one.")]
 
 
-class ReportFormat(StrEnum):
-    TEXT = "text"
-    HTML = "html"
-    MARKDOWN = "markdown"
-    CSV = "csv"
-
-
-class CompareFormat(StrEnum):
-    TEXT = "text"
-    MARKDOWN = "markdown"
-
-
 _RENDERERS = {
-    ReportFormat.HTML: render_html,
-    ReportFormat.MARKDOWN: markdown.render_markdown,
-    ReportFormat.CSV: render_csv,
+    Format.HTML: render_html,
+    Format.MARKDOWN: markdown.render_markdown,
+    Format.CSV: render_csv,
 }
-_SUFFIXES = {".html": ReportFormat.HTML, ".md": ReportFormat.MARKDOWN, ".csv": ReportFormat.CSV}
+_SUFFIXES = {".html": Format.HTML, ".md": Format.MARKDOWN, ".csv": Format.CSV}
 
 
 def report(
     result: SavedResult,
-    output_format: Annotated[ReportFormat | None, Option("--format", help="[default: by -o, else text]")] = None,
+    output_format: Annotated[
+        Literal[Format.TEXT, Format.HTML, Format.MARKDOWN, Format.CSV] | None,
+        Option("--format", help="[default: by -o, else text]"),
+    ] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="Write to this file.")] = None,
 ) -> None:
     """Render a saved analysis again."""
     saved = load_result(result)
-    render = _RENDERERS.get(output_format or _SUFFIXES.get(output.suffix.lower() if output else "", ReportFormat.TEXT))
+    render = _RENDERERS.get(output_format or _SUFFIXES.get(output.suffix.lower() if output else "", Format.TEXT))
     if output and render:
         write_atomically(output, render(saved))
     elif output:
@@ -59,11 +50,11 @@ def report(
 def compare(
     first: SavedResult,
     second: SavedResult,
-    output_format: Annotated[CompareFormat, Option("--format")] = CompareFormat.TEXT,
+    output_format: Annotated[Literal[Format.TEXT, Format.MARKDOWN], FORMAT_OPTION] = Format.TEXT,
 ) -> None:
     """Set two saved analyses side by side, and say where they were not measured alike."""
     table, differences = comparison(load_result(first), load_result(second), [str(first), str(second)])
-    if output_format is CompareFormat.MARKDOWN:
+    if output_format is Format.MARKDOWN:
         print(markdown.table(table), *map(markdown.escape, differences), sep="\n\n")
         return
     show(terminal.table(table), *differences)

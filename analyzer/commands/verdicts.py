@@ -4,9 +4,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Literal, NoReturn
 
 import typer
 from typer import Argument, Option
@@ -14,24 +13,18 @@ from typer import Argument, Option
 from analyzer.checks.reports import as_json, as_junit, as_markdown, check_lines, closing_line
 from analyzer.checks.result import Check, Report, Status, timed
 from repotool.cloud import with_urls
-from repotool.console import stderr, stdout
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.files import write_atomically
 from repotool.gpus import Device
+from repotool.output.console import stderr, stdout
+from repotool.output.formats import FORMAT_OPTION, Format
 from repotool.validate.reports import printable
-
-
-class Format(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-    MARKDOWN = "markdown"
-
 
 Repo = Annotated[str, Argument(metavar="REPO", help="A repository, or one model's folder.")]
 Models = Annotated[list[str] | None, Option("--model", help="Only this model; may be repeated. [default: all]")]
 TargetOption = Annotated[str, Option("--target", metavar="embedded|triton|URL", help="The server to run on.")]
 DeviceOption = Annotated[Device, Option("--device", help="cpu runs a KIND_GPU repository without a GPU.")]
-FormatOption = Annotated[Format, Option("--format", help="What to print.", case_sensitive=False)]
+FormatOption = Annotated[Literal[Format.TEXT, Format.JSON, Format.MARKDOWN], FORMAT_OPTION]
 Junit = Annotated[Path | None, Option("--junit", metavar="FILE", help="Also write JUnit XML.", dir_okay=False)]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Also write JSON.", dir_okay=False)]
 Markdown = Annotated[

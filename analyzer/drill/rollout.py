@@ -69,7 +69,7 @@ class Rollout:
     def break_config(self) -> None:
         place_file(self._folder / CONFIG_FILE, self._config_text() + "\nmax_batch_size: {\n", self._staging)
 
-    def mend_config(self) -> None:
+    def fix_config(self) -> None:
         place_file(self._folder / CONFIG_FILE, self._config_text(), self._staging)
 
     def _announce(self, version: int) -> None:
@@ -78,7 +78,7 @@ class Rollout:
 
     def _follow_with_policy(self) -> None:
         if self._config.version_policy.HasField("specific"):
-            self.mend_config()
+            self.fix_config()
 
     def _config_text(self) -> str:
         """A policy that lists its versions gets the newest one in place of the original."""

@@ -51,7 +51,7 @@ class Drill:
                 serving(rollout.good),
             ),
             Step("bad config", self._then_load(rollout.break_config), recovers=False, is_unseen=True),
-            Step("config mended", self._then_load(rollout.mend_config), self._serves(rollout.good), is_unseen=True),
+            Step("config mended", self._then_load(rollout.fix_config), self._serves(rollout.good), is_unseen=True),
             Step(
                 "corrupt version",
                 self._then_load(rollout.add_corrupt_version),

@@ -85,8 +85,8 @@ def _choose_flavor(models: Sequence[Model]) -> Flavor:
             return flavor
     examples = {backend: name for name, backend in needs.items() if backend != "python"}
     listed = " and ".join(f"{backend} (for '{name}')" for backend, name in examples.items())
-    mend = _OWN_IMAGE if len(examples) > 1 else "Build an image that has it, and give that with --image."
-    raise RepotoolError(f"None of NVIDIA's Triton images has the backend{'s' * (len(examples) > 1)} {listed}.", mend)
+    help = _OWN_IMAGE if len(examples) > 1 else "Build an image that has it, and give that with --image."
+    raise RepotoolError(f"None of NVIDIA's Triton images has the backend{'s' * (len(examples) > 1)} {listed}.", help)
 
 
 def _needed_backend(model: Model) -> str | None:

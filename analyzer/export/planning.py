@@ -142,8 +142,8 @@ def _storage(given: str | None, source: str | CloudUrl, name: str) -> Volume | C
         return parse_url(given)
     match = re.fullmatch(r"pvc://([a-z0-9](?:[-a-z0-9.]*[a-z0-9])?)(/.*)?", given)
     if not match or ".." in given.split("/"):
-        mend = "Write pvc://CLAIM, pvc://CLAIM/FOLDER, or an s3://, gs:// or as:// URL."
-        raise RepotoolError(f"--storage {given!r} is no place that a cluster can read.", mend)
+        help = "Write pvc://CLAIM, pvc://CLAIM/FOLDER, or an s3://, gs:// or as:// URL."
+        raise RepotoolError(f"--storage {given!r} is no place that a cluster can read.", help)
     return Volume(match[1], (match[2] or "").strip("/"))
 
 

@@ -108,8 +108,8 @@ class Gate:
         if cap is None or Part.GPU_MEMORY in self.settings.skip:
             return Check("", Part.GPU_MEMORY, Status.SKIPPED, "no cap is set" if cap is None else _ASKED)
         if use is None or use.memory_mib is None:
-            mend = "Run it on a GPU, give a running server's --metrics-url, or add --skip gpu-memory."
-            return Check("", Part.GPU_MEMORY, Status.INCONCLUSIVE, "no GPU memory could be measured", [mend])
+            help = "Run it on a GPU, give a running server's --metrics-url, or add --skip gpu-memory."
+            return Check("", Part.GPU_MEMORY, Status.INCONCLUSIVE, "no GPU memory could be measured", [help])
         peak = use.memory_mib * (1 << 20)
         status = Status.FAILED if peak > cap else Status.INCONCLUSIVE if doubts else Status.PASSED
         text = f"the peak is {format_size(peak)} ({use.memory_source}), and the cap is {format_size(cap)}"
@@ -149,7 +149,7 @@ class Gate:
                 try:
                     baseline = side(other)
                 except RepotoolError as error:
-                    raise RepotoolError(f"In {against}: {error.cause}", error.mend) from error
+                    raise RepotoolError(f"In {against}: {error.cause}", error.help) from error
                 return check_regression(served.interface, baseline, candidate, self.settings.models[name], against)
             except RepotoolError as error:
                 return self._unmeasured(name, Part.REGRESSION, error)

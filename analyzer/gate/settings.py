@@ -115,7 +115,7 @@ def _model_settings(name: str, values: Mapping[str, Any]) -> ModelSettings:
         raise RepotoolError(f"--rate {rate} is not a rate.", "Give requests per second, such as 100.")
     path, shapes = values.get("input_data"), parse_shape_ranges(values.get("shapes", []))
     if path and not Path(path).is_file():
-        raise RepotoolError(f"{path} does not exist.", "Mend input_data, or leave it out to send the goldens' inputs.")
+        raise RepotoolError(f"{path} does not exist.", "Fix input_data, or leave it out to send the goldens' inputs.")
     return ModelSettings(
         rate=rate,
         objectives=objectives,

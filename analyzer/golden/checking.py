@@ -66,8 +66,8 @@ def _check_contract(served: Served, goldens: Goldens, is_variant: bool) -> tuple
     if recorded and is_variant:
         recorded = as_variant_of(recorded, interface)
     if recorded and (breaks := find_breaks(recorded, interface)):
-        mend = "If clients are ready for this, record again with `repotool golden record --force`."
-        return True, Check(served.name, CONTRACT, Status.FAILED, "clients would break", [*breaks, mend])
+        help = "If clients are ready for this, record again with `repotool golden record --force`."
+        return True, Check(served.name, CONTRACT, Status.FAILED, "clients would break", [*breaks, help])
     labels = goldens.labels if goldens.cases else {}
     if labels and (changes := list(label_changes(labels, fetch_labels(served, goldens.cases[0])))):
         return False, Check(served.name, CONTRACT, Status.FAILED, "clients would get other labels", changes)

@@ -52,8 +52,8 @@ def describe_mismatches(mismatches: Iterable[Mismatch]) -> list[str]:
     for group in groups.values():
         worst, cases = max(group, key=lambda each: each.badness), len({each.case for each in group})
         others = f", the worst of {cases} cases" if cases > 1 else ""
-        mend = f" {worst.would_pass} would pass." if worst.would_pass else ""
-        lines.append(f"In {worst.case!r}{worst.place}{others}: {worst.text.rstrip('.')}.{mend}")
+        help = f" {worst.would_pass} would pass." if worst.would_pass else ""
+        lines.append(f"In {worst.case!r}{worst.place}{others}: {worst.text.rstrip('.')}.{help}")
     return lines
 
 
@@ -136,8 +136,8 @@ def _compare_directions(
     lowest = float(cosines(np.atleast_2d(left), np.atleast_2d(right)).min())
     if not lowest >= least - 1e-12:
         where = _element(name, int(np.abs(left - right).argmax()), *pair)
-        mend = f"cosine={max(0.0, 1 - round_up(1 - lowest)):.12g}" if lowest > 0.01 else ""
-        yield Mismatch(name, "cosine", f"the cosine of {name} is {lowest:.7g}, below {least:g}; {where}", -lowest, mend)
+        help = f"cosine={max(0.0, 1 - round_up(1 - lowest)):.12g}" if lowest > 0.01 else ""
+        yield Mismatch(name, "cosine", f"the cosine of {name} is {lowest:.7g}, below {least:g}; {where}", -lowest, help)
 
 
 def _compare_classes(name: str, expected: Array, actual: Array, rule: Rule) -> Iterator[Mismatch]:
@@ -155,8 +155,8 @@ def _compare_classes(name: str, expected: Array, actual: Array, rule: Rule) -> I
     if gaps[worst] > (rule.tie or 0.0):
         row = np.unravel_index(changed[worst], expected.shape[:-1] or (1,))
         text = f"the best classes of {name}{format_shape(map(int, row))} are {chosen[worst].tolist()}"
-        mend = str(Rule(top_k=rule.top_k, tie=round_up(float(gaps[worst]))))
-        yield Mismatch(name, "top_k", f"{text}, expected {wanted[worst].tolist()}", float(gaps[worst]), mend)
+        help = str(Rule(top_k=rule.top_k, tie=round_up(float(gaps[worst]))))
+        yield Mismatch(name, "top_k", f"{text}, expected {wanted[worst].tolist()}", float(gaps[worst]), help)
 
 
 def _compare_strings(name: str, expected: Array, actual: Array) -> Iterator[Mismatch]:

@@ -155,8 +155,8 @@ def _read_spec(entry: Json, where: str) -> TensorSpec:
     check_keys(entry, _TENSOR_KEYS, where)
     datatype = entry.get("datatype", "").upper()
     if "name" not in entry or "shape" not in entry or datatype not in DataType.__members__ or 0 in entry["shape"]:
-        mend = 'Write {"name": "x", "datatype": "FP32", "shape": [-1, 16]}, as in the model\'s metadata.'
-        raise RepotoolError(f"{where} has the tensor {json.dumps(entry)}.", mend)
+        help = 'Write {"name": "x", "datatype": "FP32", "shape": [-1, 16]}, as in the model\'s metadata.'
+        raise RepotoolError(f"{where} has the tensor {json.dumps(entry)}.", help)
     return TensorSpec(entry["name"], DataType(datatype), tuple(entry["shape"]), entry.get("optional", False))
 
 

@@ -45,8 +45,8 @@ def record(
     given = _kept_rules(old, served, same_requests=choice is None) | applicable(options, outputs)
     if choice is None:
         assert old is not None
-        mend = "Mend the file's requests, or record new ones with --fresh."
-        cases = [_answered(served, _retyped(case, served), given, mend) for case in old.cases]
+        help = "Fix the file's requests, or record new ones with --fresh."
+        cases = [_answered(served, _retyped(case, served), given, help) for case in old.cases]
     else:
         cases = _new_cases(stage, served, choice, given)
     repeats = [(case, play_alone(served, case)) for case in cases * _REPEATS]
@@ -102,10 +102,10 @@ def _retyped(case: Case, served: Served) -> Case:
 
 
 def _new_cases(stage: Stage, served: Served, choice: RequestChoice, rules: Mapping[str, Rule]) -> list[Case]:
-    def take(cases: Iterable[Case], mend: str) -> list[Case]:
+    def take(cases: Iterable[Case], help: str) -> list[Case]:
         taken, size = [], 0
         for case in itertools.islice(cases, choice.count or DEFAULT_COUNT):
-            taken.append(_answered(served, case, rules, mend))
+            taken.append(_answered(served, case, rules, help))
             size += _stored_size(taken[-1])
             if choice.count is None and size > _USUAL_BYTES and len(taken) >= _FEWEST_CASES:
                 break
@@ -115,11 +115,11 @@ def _new_cases(stage: Stage, served: Served, choice: RequestChoice, rules: Mappi
         return take(cases_from_file(served.interface, choice), "Check that the data is meant for this model.")
     needed = stage.selection.needs[served.name]
     limits = {} if any(model.errors for model in needed) else table_sizes(needed[0], needed)
-    mend = "Give real inputs with --input-data, or other sizes with --shape."
+    help = "Give real inputs with --input-data, or other sizes with --shape."
     try:
-        return take(synthetic_cases(served.interface, choice, limits, signed=True), mend)
+        return take(synthetic_cases(served.interface, choice, limits, signed=True), help)
     except UnrecordableError:  # It may take a root or a logarithm.
-        return take(synthetic_cases(served.interface, choice, limits, signed=False), mend)
+        return take(synthetic_cases(served.interface, choice, limits, signed=False), help)
 
 
 def _stored_size(case: Case) -> int:
@@ -128,10 +128,10 @@ def _stored_size(case: Case) -> int:
     return sum(len(encode_tensor(array)) for array in itertools.chain(inputs, outputs))
 
 
-def _answered(served: Served, case: Case, rules: Mapping[str, Rule], mend: str) -> Case:
+def _answered(served: Served, case: Case, rules: Mapping[str, Rule], help: str) -> Case:
     answers = play_alone(served, case)
     if error := next((answer.error for answer in answers if answer.error is not None), None):
-        raise UnrecordableError(f"{served.name!r} refused {case.name!r}: {error}", mend)
+        raise UnrecordableError(f"{served.name!r} refused {case.name!r}: {error}", help)
     steps = [replace(step, responses=answer.responses) for step, answer in zip(case.steps, answers, strict=True)]
     answered = replace(case, steps=steps)
     for name, arrays in expected_tensors([answered]).items():
@@ -139,6 +139,6 @@ def _answered(served: Served, case: Case, rules: Mapping[str, Rule], mend: str) 
         if arrays[0].dtype != object and not (rule.allow_nan or rule.ignore) and any(np.isnan(a).any() for a in arrays):
             raise UnrecordableError(
                 f"{served.name!r} answered {case.name!r} with NaN in {name!r}.",
-                f"{mend} If NaN is right, add --compare {name}:allow_nan.",
+                f"{help} If NaN is right, add --compare {name}:allow_nan.",
             )
     return answered

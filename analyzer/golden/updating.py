@@ -70,4 +70,4 @@ class Recorder:
         except RepotoolError as error:
             if self._fresh:
                 return None
-            raise RepotoolError(error.cause, f"{error.mend} Or start over, with --fresh --force.".lstrip()) from error
+            raise RepotoolError(error.cause, f"{error.help} Or start over, with --fresh --force.".lstrip()) from error

@@ -91,7 +91,7 @@ def _describe(value: dict[str, Any], spec: TensorSpec, where: str) -> tuple[Shap
 
 
 def _stored(archive: Path, key: str, where: str) -> bytes:
-    mend = "Commit it with the JSON file (with Git LFS, run `git lfs pull`), or record again."
+    help = "Commit it with the JSON file (with Git LFS, run `git lfs pull`), or record again."
     try:
         with zipfile.ZipFile(archive) as zipped:
             if zipped.getinfo(f"{key}.npy").file_size > 2 * MAX_BYTES:
@@ -99,11 +99,11 @@ def _stored(archive: Path, key: str, where: str) -> bytes:
             with zipped.open(f"{key}.npy") as file:
                 data = bytes(np.lib.format.read_array(file, allow_pickle=False).tobytes())
     except FileNotFoundError:
-        raise RepotoolError(f"{where} is stored in {archive}, which is missing.", mend) from None
+        raise RepotoolError(f"{where} is stored in {archive}, which is missing.", help) from None
     except (KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise RepotoolError(f"{where} can't be read from {archive}: {error}.", mend) from error
+        raise RepotoolError(f"{where} can't be read from {archive}: {error}.", help) from error
     if _digest(data) != key:
-        raise RepotoolError(f"{where} has been changed in {archive}.", mend)
+        raise RepotoolError(f"{where} has been changed in {archive}.", help)
     return data
 
 

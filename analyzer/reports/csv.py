@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from analyzer.reports.content import token_figures, trial_state
 from analyzer.result import Result, Trial
-from repotool.spreadsheet import to_csv
+from repotool.output.spreadsheet import to_csv
 
 _FIGURES = (
     "max_rate_rps",

@@ -7,7 +7,7 @@ from repotool.errors import RepotoolError
 from repotool.llm.requests import repeats_text
 from repotool.llm.tensorrtllm import BACKEND, runs_engine
 
-_MEND = (
+_HELP = (
     "Serve it from Triton's image for TensorRT-LLM (tritonserver:YY.MM-trtllm-python-py3), and measure it there with "
     "`--target URL`. To try the same checkpoint here, run `repotool init NAME --backend vllm`."
 )
@@ -18,9 +18,9 @@ def require_runnable(config: Any) -> None:
         raise RepotoolError(
             f"Model '{config.name}' needs an NVIDIA GPU and Triton's {BACKEND} backend, of the TensorRT-LLM release "
             "that built its engine.",
-            _MEND,
+            _HELP,
         )
     is_llm_api = config.backend == "python" and repeats_text([tensor.name for tensor in config.input])
     has_own_environment = "EXECUTION_ENV_PATH" in config.parameters
     if (is_llm_api or runs_engine(config)) and not has_own_environment and not importlib.util.find_spec("tensorrt_llm"):
-        raise RepotoolError(f"Model '{config.name}' needs an NVIDIA GPU and the package tensorrt_llm.", _MEND)
+        raise RepotoolError(f"Model '{config.name}' needs an NVIDIA GPU and the package tensorrt_llm.", _HELP)

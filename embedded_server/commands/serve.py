@@ -16,9 +16,9 @@ from embedded_server.frontends.service import Service
 from embedded_server.options import ControlMode, Endpoint, GrpcTransport, Limits, ServerOptions
 from embedded_server.server import Server
 from repotool.cloud import local_repository
-from repotool.console import stdout
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.gpus import Device
+from repotool.output.console import stdout
 from repotool.units import parse_size
 
 _log = logging.getLogger(__name__)

@@ -204,7 +204,7 @@ class ModelManager:
             await self._unload(member, dependents)
 
     async def _recheck_ensembles_of(self, member: str, callers: tuple[str, ...]) -> None:
-        """An ensemble stops when a member goes, or no longer fits it, and starts again when that is mended."""
+        """An ensemble stops when a member goes, or no longer fits it, and starts again when that is fixed."""
         for name in [name for name, entry in self._entries.items() if member in entry.members and name not in callers]:
             async with self._locks[name]:
                 entry = self._entries.get(name)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +17,14 @@ from perf.hardware import describe_hardware
 from perf.measurement import Measurement
 from perf.percentiles import samples_needed
 from perf.slo import Objective, Verdict
-from repotool.console import show, stdout
 from repotool.files import write_atomically
-from repotool.spreadsheet import to_csv
+from repotool.output.console import show, stdout
+from repotool.output.formats import Format
+from repotool.output.spreadsheet import to_csv
 from repotool.units import counted
 
 FORMAT_VERSION = 1
 _SHOWN = ("p50", "p95", "p99")
-
-
-class Format(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-    CSV = "csv"
 
 
 @dataclass(frozen=True)

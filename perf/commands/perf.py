@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from rich.progress import BarColumn, Progress, TextColumn
@@ -17,7 +17,7 @@ from perf.clients import open_client
 from perf.clients.base import Json
 from perf.commands import options
 from perf.commands.loads import LoadFlags
-from perf.commands.output import Format, Report
+from perf.commands.output import Report
 from perf.commands.prompt_options import parse_prompt_choice, refuse_flags
 from perf.endpoint import Endpoint, Protocol, Tls, parse_endpoint
 from perf.generator.driver import MAX_IN_FLIGHT
@@ -29,10 +29,11 @@ from perf.streams.apis import OpenAiModel
 from perf.streams.capacity import StreamSearch, find_stream_rate
 from perf.streams.meter import StreamMeter
 from perf.workload import InputChoice, ModelInterface, build_workload, describe_model
-from repotool.console import stderr
 from repotool.errors import ExitStatus
 from repotool.formats.onnx_indices import index_limits
 from repotool.llm.requests import generates_text
+from repotool.output.console import stderr
+from repotool.output.formats import FORMAT_OPTION, Format
 from repotool.tensors.synthetic import parse_shape_ranges
 
 _STATUS = {Verdict.MET: ExitStatus.OK, Verdict.MISSED: ExitStatus.FAILED, Verdict.INCONCLUSIVE: ExitStatus.INCONCLUSIVE}
@@ -87,7 +88,7 @@ def perf(
     tls_key: options.TlsKey = None,
     metrics_url: options.MetricsUrl = None,
     seed: options.Seed = 0,
-    output_format: Annotated[Format, Option("--format")] = Format.TEXT,
+    output_format: Annotated[Literal[Format.TEXT, Format.JSON, Format.CSV], FORMAT_OPTION] = Format.TEXT,
     csv: Annotated[Path | None, Option(help="Also write the runs to this file.")] = None,
 ) -> None:
     """Measure a model on a running KServe v2 server, or a language model on an OpenAI-compatible one.

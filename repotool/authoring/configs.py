@@ -85,7 +85,7 @@ def require_servable(signature: Signature) -> None:
         is_torchscript = signature.format is ModelFormat.TORCHSCRIPT
         if tensor.unsupported or (is_torchscript and tensor.datatype in _NOT_IN_TORCHSCRIPT):
             kind = tensor.unsupported or tensor.datatype
-            raise RepotoolError(f"{subject} of type {kind}, which Triton can't carry.", _mend_for(signature, tensor))
+            raise RepotoolError(f"{subject} of type {kind}, which Triton can't carry.", _help_for(signature, tensor))
         if not tensor.name:
             raise RepotoolError(f"{signature.path} has an {side} without a name.", _naming_advice(side))
         if signature.format is ModelFormat.ONNX and tensor in signature.required_inputs and tensor.shape is None:
@@ -107,7 +107,7 @@ def _naming_advice(side: str) -> str:
     return f"Name it and save the model again. In OpenVINO: model.{side}s[0].get_tensor().set_names({{'{side}'}})."
 
 
-def _mend_for(signature: Signature, tensor: ModelTensor) -> str:
+def _help_for(signature: Signature, tensor: ModelTensor) -> str:
     if tensor.unsupported in ("sequence", "map"):
         return (
             "Export the model with plain tensors. For a scikit-learn classifier, "

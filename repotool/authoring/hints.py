@@ -73,13 +73,13 @@ def require_complete(signature: Signature) -> None:
     flags += ["--output NAME:TYPE:DIMS"] * (not signature.outputs_known and not signature.outputs)
     if not flags:
         return
-    mend = (
+    help = (
         f"Add {' '.join(flags)}, where TYPE is FP32, INT64... and DIMS leaves out the batch axis, as in 3,224,224. "
         "Or give --example FILE.npz, which holds a batch of each under its name."
     )
     if signature.format in (ModelFormat.TORCHSCRIPT, ModelFormat.TORCH_AOTI):
-        mend += " Once the inputs are known, --trial-run finds the outputs by running the model."
-    raise RepotoolError(f"{signature.path} does not hold the type and shape of every tensor.", mend)
+        help += " Once the inputs are known, --trial-run finds the outputs by running the model."
+    raise RepotoolError(f"{signature.path} does not hold the type and shape of every tensor.", help)
 
 
 _Pair = tuple[ModelTensor, TensorSpec | None]
@@ -109,8 +109,8 @@ def _match(signature: Signature, specs: Sequence[TensorSpec], side: str) -> list
         elif place is not None:
             pairs[place] = tensors[place], spec
         elif is_closed:
-            mend = did_you_mean(spec.name, [tensor.name for tensor in tensors])
-            raise RepotoolError(f"{signature.path} has no {side} named {spec.name!r}.", mend)
+            help = did_you_mean(spec.name, [tensor.name for tensor in tensors])
+            raise RepotoolError(f"{signature.path} has no {side} named {spec.name!r}.", help)
         else:
             pairs.append((ModelTensor(spec.name), spec))
     return pairs
@@ -163,8 +163,8 @@ def _with_examples(signature: Signature, path: Path) -> Signature:
         if place is not None:
             tensors[place] = _with_example(tensors[place], example, path)
         elif signature.inputs_known if side == "input" else signature.outputs_known:
-            mend = did_you_mean(example.name, [tensor.name for tensor in (*signature.inputs, *signature.outputs)])
-            raise RepotoolError(f"{path} holds {example.name!r}, but {signature.path} has no such tensor.", mend)
+            help = did_you_mean(example.name, [tensor.name for tensor in (*signature.inputs, *signature.outputs)])
+            raise RepotoolError(f"{path} holds {example.name!r}, but {signature.path} has no such tensor.", help)
         else:
             tensors.append(example)
     return replace(signature, inputs=tuple(sides["input"]), outputs=tuple(sides["output"]))

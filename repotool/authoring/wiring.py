@@ -112,8 +112,8 @@ class _Wiring:
         if source := next((source for source in self.sources[::-1] if source.label == label), None):
             return source
         if "." in label:
-            mend = did_you_mean(label, [source.label for source in self.sources if source.is_output])
-            raise RepotoolError(f"--connect names {label!r}, which is no output of a step before {step.model}.", mend)
+            help = did_you_mean(label, [source.label for source in self.sources if source.is_output])
+            raise RepotoolError(f"--connect names {label!r}, which is no output of a step before {step.model}.", help)
         return self._new_source(step, spec, label, is_output=False)
 
     def _typed_sources(self, step: Step, inputs: Sequence[TensorSpec], later: Sequence[Step]) -> dict[str, _Source]:

@@ -69,14 +69,14 @@ def _credential_entry(url: CloudUrl, kind: type) -> Any:
     """From Triton's file of credentials, the entry whose name is the longest start of the URL."""
     if not (path := os.environ.get(CREDENTIAL_FILE)):
         return None
-    mend = "See 'Cloud Storage with Credential file' in Triton's documentation, or unset the variable."
+    help = "See 'Cloud Storage with Credential file' in Triton's documentation, or unset the variable."
     try:
         document = json.loads(Path(path).read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise RepotoolError(f"{CREDENTIAL_FILE} names {path}, which can't be read as JSON: {error}.", mend) from error
+        raise RepotoolError(f"{CREDENTIAL_FILE} names {path}, which can't be read as JSON: {error}.", help) from error
     entries = document.get(url.scheme, {}) if isinstance(document, dict) else None
     if not isinstance(entries, dict) or not all(isinstance(entry, kind) for entry in entries.values()):
-        raise RepotoolError(f'{path} does not lay out its "{url.scheme}" credentials as Triton does.', mend)
+        raise RepotoolError(f'{path} does not lay out its "{url.scheme}" credentials as Triton does.', help)
     names = [name for name in entries if f"{url}/".startswith(name)]
     if not names:
         raise RepotoolError(f"{path} has no credentials for {url}.", f'Add an entry under "{url.scheme}".')

@@ -49,7 +49,7 @@ def standing_for(scratch: Path, base: str, refresh: Callable[[], None]) -> Itera
     try:
         yield
     except RepotoolError as error:
-        error.cause, error.mend = with_urls(error.cause), with_urls(error.mend)
+        error.cause, error.help = with_urls(error.cause), with_urls(error.help)
         raise
     except OSError as error:
         error.filename = error.filename and with_urls(str(error.filename))

@@ -12,14 +12,16 @@ from typer import Option
 from repotool.authoring.hints import parse_tensors
 from repotool.cloud import refuse_url
 from repotool.commands import engine_options as shared
-from repotool.commands.engine_display import print_quantization, print_refusal, print_verdict, progress_bars
-from repotool.console import stdout
+from repotool.commands.engine_display import print_quantization, print_refusal, print_verdict
 from repotool.engine.profiles import ShapeOptions, format_profile
 from repotool.engine.settings import QuantizeSettings
 from repotool.engine.toolchain import choose_toolchain
 from repotool.errors import ExitStatus
 from repotool.formats.reading import read_signature
 from repotool.formats.sidecar import PlanRuntime
+from repotool.output.console import stdout
+from repotool.output.formats import Format, TextOrJson
+from repotool.output.progress import show_progress
 from repotool.precision import Precision
 from repotool.units import format_size, parse_size
 
@@ -71,7 +73,7 @@ def build_engine(
     exclude: shared.Exclude = None,
     classifier: shared.Classifier = None,
     force: Annotated[bool, Option("--force", help="Add a version even if nothing has changed.")] = False,
-    output_format: shared.Format = shared.OutputFormat.TEXT,
+    output_format: TextOrJson = Format.TEXT,
 ) -> None:
     """Build a TensorRT engine and install it with its config, or refuse because the accuracy is gone.
 
@@ -93,9 +95,9 @@ def build_engine(
         force=force,
         toolchain=choose_toolchain(runtime, sm or (), (settings.precision, settings.base)),
     )
-    with tempfile.TemporaryDirectory(prefix="repotool-") as folder, progress_bars() as progress:
+    with tempfile.TemporaryDirectory(prefix="repotool-") as folder, show_progress() as progress:
         outcome = build_and_install(request, Path(folder), progress)
-    if output_format is shared.OutputFormat.JSON:
+    if output_format is Format.JSON:
         fields = {"format_version": FORMAT_VERSION, **asdict(outcome), "engine_ran": bool(outcome.engine_check)}
         print(json.dumps(fields, indent=2, default=str))
     elif outcome.status is BuildStatus.UNCHANGED:

@@ -4,9 +4,9 @@ import typer
 from rich.text import Text
 
 from repotool import __version__
-from repotool.console import show
 from repotool.environment import State, check_environment
 from repotool.errors import ExitStatus
+from repotool.output.console import show
 
 _STYLES = {State.OK: "green", State.MISSING: "dim", State.WARNING: "yellow", State.BROKEN: "bold red"}
 

@@ -1,45 +1,15 @@
-"""Progress bars and results of `quantize` and `build-engine`."""
+"""The results of `quantize` and `build-engine`."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
-import rich.progress
 from rich.table import Table
 
-from repotool.console import show, stderr, stdout
-from repotool.engine.progress import Progress
+from repotool.output.console import show, stderr, stdout
 from repotool.units import format_size
 
 _MOST_LAYERS_LISTED = 40
 _SYNTHETIC = "The samples were SYNTHETIC, so this says little about real inputs: give --calibration to prove accuracy."
-
-
-class _Bars(Progress):
-    """Where stderr is no terminal, one line for each stage."""
-
-    def __init__(self, bars: rich.progress.Progress) -> None:
-        self._bars = bars
-        self._tasks: dict[str, rich.progress.TaskID] = {}
-        self._announced: set[str] = set()
-
-    def update(self, stage: str, done: int, total: int) -> None:
-        if not stderr.is_terminal and stage not in self._announced:
-            self._announced.add(stage)
-            stderr.print(f"{stage}...")
-        if stage not in self._tasks:
-            self._tasks[stage] = self._bars.add_task(stage, total=total)
-        self._bars.update(self._tasks[stage], completed=done)
-        if done >= total:
-            self._bars.remove_task(self._tasks.pop(stage))
-
-
-@contextmanager
-def progress_bars() -> Iterator[Progress]:
-    label = rich.progress.TextColumn("{task.description}", markup=False)
-    columns = label, rich.progress.BarColumn(), rich.progress.MofNCompleteColumn(), rich.progress.TimeRemainingColumn()
-    with rich.progress.Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bars:
-        yield _Bars(bars)
 
 
 def print_quantization(result: Mapping[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """The flags that `quantize` and `build-engine` share."""
 
 from collections.abc import Mapping
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,12 +10,6 @@ from repotool.engine.settings import DEFAULT_THRESHOLDS, LEAST_SAMPLES, Method, 
 from repotool.errors import RepotoolError
 from repotool.precision import Precision
 from repotool.tensors.spec import parse_shapes
-
-
-class OutputFormat(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-
 
 Fp8 = Annotated[bool, Option("--fp8", help="FP8 weights and activations.")]
 Int8 = Annotated[bool, Option("--int8", help="INT8 weights and activations.")]
@@ -40,7 +33,6 @@ MaxError = Annotated[float | None, Option(min=0, help="Its largest absolute erro
 MinQuantized = Annotated[float, Option(min=0, max=1, help="The search keeps this share of the weights quantized.")]
 Exclude = Annotated[list[str] | None, Option(metavar="LAYER", help="Leave it in float; * is a wildcard. Repeatable.")]
 Classifier = Annotated[list[str] | None, Option(metavar="OUTPUT", help="Gate this output's top-1 too. Repeatable.")]
-Format = Annotated[OutputFormat, Option("--format", help="How to print the result.")]
 
 
 def read_settings(flags: Mapping[str, Any]) -> QuantizeSettings:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,24 +11,20 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
-from repotool.console import show
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.llm.cards import Card, find_card, local_card
 from repotool.llm.checkpoint import CONFIG
 from repotool.llm.estimate import Estimate, Fit, Serving
 from repotool.llm.sizing import estimate_model, estimate_source
 from repotool.llm.tenancy import tenants_by_gpu
+from repotool.output.console import show
+from repotool.output.formats import Format, TextOrJson
 from repotool.precision import Precision
 from repotool.repository import load_repository
 from repotool.units import format_size
 
 FORMAT_VERSION = 1
 _LISTED = (Precision.FP32, Precision.FP16, Precision.FP8, Precision.INT8, Precision.INT4)
-
-
-class Format(StrEnum):
-    TEXT = "text"
-    JSON = "json"
 
 
 def estimate(
@@ -50,7 +45,7 @@ def estimate(
     memory_share: Annotated[
         float | None, Option(min=0.01, max=1, metavar="0.9", help="Of the GPU, that the engine may use.")
     ] = None,
-    output_format: Annotated[Format, Option("--format")] = Format.TEXT,
+    output_format: TextOrJson = Format.TEXT,
 ) -> None:
     """Work out a model's parameters, weights and KV cache, and how many sequences fit on a GPU.
 

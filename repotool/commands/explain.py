@@ -20,7 +20,7 @@ def explain(
     code: Annotated[str | None, typer.Argument(metavar="[CODE]", help="A code from validate's report.")] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the reference of every rule.")] = False,
 ) -> None:
-    """Show the fault behind one of validate's codes, and its mend. Without a code, list them all."""
+    """Show the fault behind one of validate's codes, and its fix. Without a code, list them all."""
     if markdown:
         typer.echo(reference(), nl=False)
     elif code is None:
@@ -28,7 +28,7 @@ def explain(
             typer.echo(f"{rule.code:<26}{rule.severity:<9}{textwrap.shorten(rule.fault, 84, placeholder=' ...')}")
     else:
         rule = find_rule(code)
-        paragraphs = [f"{rule.code} ({rule.severity}: {_MEANINGS[rule.severity]})", rule.fault, f"Mend: {rule.mend}"]
-        paragraphs += ["`repotool validate --fix` mends the cases that leave no doubt."] * rule.fixable
+        paragraphs = [f"{rule.code} ({rule.severity}: {_MEANINGS[rule.severity]})", rule.fault, f"Help: {rule.help}"]
+        paragraphs += ["`repotool validate --fix` repairs the cases that leave no doubt."] * rule.fixable
         paragraphs += [f"To turn it off for a line: # repotool: ignore[{rule.code}]"]
         typer.echo("\n\n".join(textwrap.fill(paragraph, 100, break_on_hyphens=False) for paragraph in paragraphs))

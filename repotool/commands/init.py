@@ -18,8 +18,8 @@ from repotool.authoring.llm.placeholders import holds_templates
 from repotool.authoring.llm.wishes import Wishes, parse_settings
 from repotool.cloud import refuse_url
 from repotool.commands import init_llm
-from repotool.console import stderr, stdout
 from repotool.errors import ExitStatus, RepotoolError
+from repotool.output.console import stderr, stdout
 from repotool.validate.model import CONFIG_FILE
 
 DEFAULT_REPOSITORY = Path("model_repository")
@@ -188,7 +188,7 @@ def _complete(repository: Path, hints: Hints) -> None:
             draft = completion.draft_missing_config(folder, hints, one_of_many=len(folders) > 1)
             install({folder / CONFIG_FILE: draft.config_text})
         except RepotoolError as error:
-            stderr.print(f"error: {error.cause}\n{error.mend}")
+            stderr.print(f"error: {error.cause}\n{error.help}")
             failures += 1
             continue
         stdout.print(f"wrote {folder / CONFIG_FILE}")

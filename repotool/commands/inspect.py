@@ -1,7 +1,6 @@
 """`repotool inspect`."""
 
 import json
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,19 +11,15 @@ from repotool.cloud import local_repository
 from repotool.formats.reading import read_signature
 from repotool.inspection.files import describe_file, file_lines, printable
 from repotool.inspection.models import describe_model, model_lines
+from repotool.output.formats import Format, TextOrJson
 from repotool.repository import LoadOptions, load_repository
 
 FORMAT_VERSION = 1
 
 
-class Format(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-
-
 def inspect(
     path: Annotated[str, typer.Argument(help="A model file, a model's folder, or a repository, by path or URL.")],
-    output_format: Annotated[Format, typer.Option("--format", help="How to print it.")] = Format.TEXT,
+    output_format: TextOrJson = Format.TEXT,
     model: Annotated[str | None, typer.Option(help="Show only this model of the repository.")] = None,
     config_name: Annotated[
         str | None, typer.Option("--model-config-name", metavar="NAME", help="Prefer configs/NAME.pbtxt, as in Triton.")
@@ -62,7 +57,7 @@ def _show(path: Path, output_format: Format, model: str | None, config_name: str
     for message in errors.get(None, []):
         print(f"error: {printable(message)}")
     if errors:
-        print("`repotool validate` shows each error at its line, with the mend.")
+        print("`repotool validate` shows each error at its line, with the fix.")
 
 
 def _print_json(description: dict[str, Any]) -> None:

@@ -8,10 +8,12 @@ from typing import Annotated
 import typer
 
 from repotool.commands import engine_options as shared
-from repotool.commands.engine_display import print_quantization, print_refusal, progress_bars
-from repotool.console import stdout
+from repotool.commands.engine_display import print_quantization, print_refusal
 from repotool.engine.settings import QuantizeSettings
 from repotool.errors import ExitStatus, RepotoolError
+from repotool.output.console import stdout
+from repotool.output.formats import Format, TextOrJson
+from repotool.output.progress import show_progress
 from repotool.precision import Precision
 
 
@@ -41,7 +43,7 @@ def quantize(
     exclude: shared.Exclude = None,
     classifier: shared.Classifier = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an output file that differs.")] = False,
-    output_format: shared.Format = shared.OutputFormat.TEXT,
+    output_format: TextOrJson = Format.TEXT,
 ) -> None:
     """Quantize an ONNX model for TensorRT, and write it only if it stays accurate on held-out samples.
 
@@ -57,12 +59,12 @@ def quantize(
 
     source = open_source(model)
     target = OutputFile.claim(output or Path(f"{source.path.stem}_{settings.precision}.onnx"), source, settings, force)
-    with tempfile.TemporaryDirectory(prefix="repotool-") as folder, progress_bars() as progress:
+    with tempfile.TemporaryDirectory(prefix="repotool-") as folder, show_progress() as progress:
         samples = collect_samples(source, settings, Path(folder))
         graph, result, _ = quantize_model(source, samples, settings, Path(folder), progress)
         if result.passed:
             target.write(graph, result)
-    if output_format is shared.OutputFormat.JSON:
+    if output_format is Format.JSON:
         print(json.dumps({**result.to_json(), "file": str(target.path) if result.passed else None}, indent=2))
     else:
         print_quantization(result.to_json())

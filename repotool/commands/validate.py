@@ -4,14 +4,14 @@ import difflib
 import os
 import re
 import sys
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from repotool.cloud import local_repository, refuse_url
 from repotool.config import encode_config_text
 from repotool.errors import ExitStatus, RepotoolError
+from repotool.output.formats import FORMAT_OPTION, Format
 from repotool.repository import LoadOptions
 from repotool.repository.review import Repairs, Review, Scope, plan_repairs, review, with_settings
 from repotool.units import counted
@@ -19,19 +19,14 @@ from repotool.validate import reports
 from repotool.validate.catalog import find_rule
 
 
-class ReportFormat(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-    SARIF = "sarif"
-    GITHUB = "github"
-
-
 def validate(
     repo: Annotated[str, typer.Argument(metavar="REPO", help="A repository or one model's folder, by path or URL.")],
     model: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Check only this model. Repeatable.")] = None,
-    report_format: Annotated[ReportFormat, typer.Option("--format", help="How to report.")] = ReportFormat.TEXT,
+    report_format: Annotated[
+        Literal[Format.TEXT, Format.JSON, Format.SARIF, Format.GITHUB], FORMAT_OPTION
+    ] = Format.TEXT,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
-    fix: Annotated[bool, typer.Option("--fix", help="Apply the safe mends, keeping comments and layout.")] = False,
+    fix: Annotated[bool, typer.Option("--fix", help="Apply the safe fixes, keeping comments and layout.")] = False,
     diff: Annotated[bool, typer.Option("--diff", help="Show what --fix would change, and change nothing.")] = False,
     ignore: Annotated[list[str] | None, typer.Option(metavar="CODE", help="Turn a rule off. Repeatable.")] = None,
     triton_release: Annotated[
@@ -52,7 +47,7 @@ def validate(
     An error means that Triton would refuse to load the model; a warning, that it loads and then misbehaves; a hint,
     that it could be faster; a note, that something could not be checked. `repotool explain CODE` says more.
     """
-    if diff and report_format is not ReportFormat.TEXT:
+    if diff and report_format is not Format.TEXT:
         raise RepotoolError(f"--diff prints a patch, so it can't go with --format {report_format}.", "Leave one out.")
     options = LoadOptions(model_config_name, triton_release, auto_complete=not disable_auto_complete_config)
     ignored = frozenset(find_rule(code, "--ignore").code for codes in ignore or () for code in codes.split(","))
@@ -72,7 +67,7 @@ def validate(
 def _repair(scope: Scope, result: Review) -> Review:
     repairs = plan_repairs(scope, result)
     repairs.apply()
-    for verb, paths in (("Mended", repairs.after), ("Created", repairs.new_files)):
+    for verb, paths in (("Fixed", repairs.after), ("Created", repairs.new_files)):
         for path in sorted(paths):
             typer.echo(reports.printable(f"{verb} {path}"), err=True)
     return review(scope) if repairs.after or repairs.new_files else result
@@ -92,12 +87,12 @@ def _show_diff(repairs: Repairs) -> None:
     typer.echo(f"--fix would change {counted(len(repairs.after) + len(repairs.new_files), 'file')}.", err=True)
 
 
-def _report(result: Review, report_format: ReportFormat) -> str:
-    if report_format is ReportFormat.JSON:
+def _report(result: Review, report_format: Format) -> str:
+    if report_format is Format.JSON:
         return reports.as_json(result.diagnostics, result.models, result.passed)
-    if report_format is ReportFormat.SARIF:
+    if report_format is Format.SARIF:
         return reports.as_sarif(result.diagnostics)
-    is_text = report_format is ReportFormat.TEXT
+    is_text = report_format is Format.TEXT
     body = reports.as_text(result.diagnostics, _paint) if is_text else reports.as_github(result.diagnostics)
     return f"{body}{reports.summary(result.diagnostics, len(result.models))}\n"
 

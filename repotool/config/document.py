@@ -49,7 +49,7 @@ class Document:
     def require_valid(self, name: str) -> None:
         for problem in self.problems:
             line, column = self.position(problem.span.start)
-            raise RepotoolError(f"{name}:{line}:{column}: {problem.message}", problem.mend)
+            raise RepotoolError(f"{name}:{line}:{column}: {problem.message}", problem.help)
 
 
 def parse_document(text: str) -> Document:
@@ -78,8 +78,8 @@ class _Binder:
     def __init__(self, document: Document) -> None:
         self._document = document
 
-    def _report(self, code: str, span: Span, message: str, mend: str = "", replacement: str | None = None) -> None:
-        problem = Problem(code, span, message, mend, () if replacement is None else (Edit(*span, replacement),))
+    def _report(self, code: str, span: Span, message: str, help: str = "", replacement: str | None = None) -> None:
+        problem = Problem(code, span, message, help, () if replacement is None else (Edit(*span, replacement),))
         if len(self._document.problems) >= MAX_PROBLEMS:
             raise UnreadableError(problem)
         self._document.problems.append(problem)
@@ -112,10 +112,10 @@ class _Binder:
         slips = [name for name in ranked[:2] if is_slip(entry.name, name)]
         home = _home_of(entry.name)
         sure = slips == ranked[:1] != [] and (not home or entry.name.rstrip("s") == slips[0].rstrip("s"))
-        mend = f"It belongs {home}." if home and not sure else did_you_mean(entry.name, fields)
+        help = f"It belongs {home}." if home and not sure else did_you_mean(entry.name, fields)
         where = next((f"'{part}'" for part in reversed(path) if isinstance(part, str)), "a config")
         message_text = f"'{entry.name[:60]}' is not a field of {where}."
-        self._report("unknown-field", entry.name_span, message_text, mend, ranked[0] if sure else None)
+        self._report("unknown-field", entry.name_span, message_text, help, ranked[0] if sure else None)
         if not sure:
             self._document.lost.add((*path, near_miss(entry.name, fields) or entry.name))
         return fields[ranked[0]] if sure else None
@@ -123,8 +123,8 @@ class _Binder:
     def _is_taken(self, entry: Entry, message: Message, field: Field) -> bool:
         if not is_repeated(field) and is_set(message, field):
             in_map = is_map_entry(message.DESCRIPTOR)
-            mend = "Give each key and value a block of its own." if in_map else "Keep one of the two."
-            self._report("duplicate-field", entry.name_span, f"{field.name} is given twice.", mend)
+            help = "Give each key and value a block of its own." if in_map else "Keep one of the two."
+            self._report("duplicate-field", entry.name_span, f"{field.name} is given twice.", help)
             return True
         if field.containing_oneof and (rival := message.WhichOneof(field.containing_oneof.name)):
             self._report(
@@ -136,8 +136,8 @@ class _Binder:
     def _has_right_form(self, entry: Entry, field: Field) -> bool:
         name, wants_block = field.name, field.message_type is not None
         if entry.brackets and not is_repeated(field):
-            mend = f"Write {name} {{ ... }}." if wants_block else "Remove the brackets."
-            self._report("invalid-value", entry.brackets, f"{name} takes one value, not a list.", mend)
+            help = f"Write {name} {{ ... }}." if wants_block else "Remove the brackets."
+            self._report("invalid-value", entry.brackets, f"{name} takes one value, not a list.", help)
             return False
         for value in entry.values:
             if isinstance(value, Scalar) and value.kind == "placeholder":
@@ -170,7 +170,7 @@ class _Binder:
         try:
             return read_scalar(field, scalar)
         except BadValueError as error:
-            self._report("invalid-value", scalar.span, error.message, error.mend, error.meant)
+            self._report("invalid-value", scalar.span, error.message, error.help, error.meant)
             return None if error.meant is None else read_scalar(field, scalar_from_text(error.meant, scalar))
 
     def _bind_block(self, entry: Entry, block: Block, message: Message, field: Field, path: FieldPath) -> None:

@@ -31,10 +31,10 @@ _TYPE_SYNONYMS = {
 class BadValueError(Exception):
     """`meant` is the text that the author surely meant, where there is no doubt."""
 
-    def __init__(self, message: str, mend: str = "", meant: str | None = None) -> None:
+    def __init__(self, message: str, help: str = "", meant: str | None = None) -> None:
         super().__init__(message)
         self.message = message
-        self.mend = mend or (f"Write {meant}." if meant else "")
+        self.help = help or (f"Write {meant}." if meant else "")
         self.meant = meant
 
 
@@ -81,7 +81,7 @@ def _refuse_quoted(field: Field, scalar: Scalar) -> Value:
     try:
         read_scalar(field, scalar_from_text(meant or "", scalar))
     except BadValueError as error:
-        raise BadValueError(error.message, error.mend, error.meant) from None
+        raise BadValueError(error.message, error.help, error.meant) from None
     raise BadValueError(message, meant=meant)
 
 
@@ -119,8 +119,8 @@ def _float(field: Field, scalar: Scalar) -> float:
 def _integer(field: Field, scalar: Scalar) -> int:
     word = scalar.parts[0]
     if not _INTEGER.fullmatch(word):
-        mend = "Write -1 for a size that varies." if field.name in ("dims", "shape") else "Write digits only."
-        raise BadValueError(f"{field.name} takes a whole number, not {_shown(scalar)}.", mend)
+        help = "Write -1 for a size that varies." if field.name in ("dims", "shape") else "Write digits only."
+        raise BadValueError(f"{field.name} takes a whole number, not {_shown(scalar)}.", help)
     unsigned = field.type in (field.TYPE_UINT32, field.TYPE_UINT64)
     bits = 64 if field.type in (field.TYPE_INT64, field.TYPE_UINT64) else 32
     low, high = (0, 2**bits - 1) if unsigned else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)

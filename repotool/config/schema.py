@@ -9,7 +9,7 @@ from repotool.errors import MissingDependencyError
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE, Shape, TensorSpec
 
-# Generated protobuf classes have no types. These names say what is meant.
+# For code that walks any message by its descriptor.
 Message: TypeAlias = Any
 Field: TypeAlias = Any
 
@@ -32,14 +32,14 @@ def _import_schema() -> Any:
     return sys.modules.setdefault(name, module)  # So that tritonclient.grpc, imported later, shares the classes.
 
 
-model_config_pb2 = _import_schema()
 if TYPE_CHECKING:
-    ModelConfig: TypeAlias = Any
+    import model_config_pb2 as model_config_pb2  # The stubs that `write_stubs` generates.
 else:
-    ModelConfig = model_config_pb2.ModelConfig
+    model_config_pb2 = _import_schema()
+ModelConfig: TypeAlias = model_config_pb2.ModelConfig
 
 
-def copy_config(config: Message) -> Message:
+def copy_config(config: ModelConfig) -> ModelConfig:
     copy = type(config)()
     copy.CopyFrom(config)
     return copy

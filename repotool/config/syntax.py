@@ -67,20 +67,20 @@ class _Parser:
         self._index += found
         return found
 
-    def _slip(self, span: Span, message: str, mend: str, replacement: str) -> None:
-        self._problems.append(Problem("syntax-error", span, message, mend, (Edit(*span, replacement),)))
+    def _slip(self, span: Span, message: str, help: str, replacement: str) -> None:
+        self._problems.append(Problem("syntax-error", span, message, help, (Edit(*span, replacement),)))
 
-    def _unexpected(self, wanted: str, opener: Token | None = None, mend: str = "") -> UnreadableError:
+    def _unexpected(self, wanted: str, opener: Token | None = None, help: str = "") -> UnreadableError:
         token = self._next
         if opener and token.kind == "end":
             message = f"This '{opener.text}' is never closed."
             return UnreadableError(Problem("syntax-error", span_of(opener), message, f"Add the missing {wanted}."))
         if opener:
             line = self._text.count("\n", 0, opener.start) + 1
-            mend = f"The '{opener.text}' on line {line} is still open."
+            help = f"The '{opener.text}' on line {line} is still open."
         found = "the end of the file" if token.kind == "end" else f"'{token.text[:40]}'"
         span = span_of(self._last if token.kind == "end" else token)
-        return UnreadableError(Problem("syntax-error", span, f"Expected {wanted}, found {found}.", mend))
+        return UnreadableError(Problem("syntax-error", span, f"Expected {wanted}, found {found}.", help))
 
     def entries(self, opener: Token | None, depth: int) -> list[Entry]:
         closer = _CLOSERS[opener.text] if opener else ""
@@ -94,8 +94,8 @@ class _Parser:
                 raise self._unexpected(f"'{closer}'" if self._next.kind == "end" else f"a field or '{closer}'", opener)
             else:
                 looks_like_json = self._index == 0 and self._next.text == "{"
-                mend = "A config is not JSON: it has no outer braces, and no quotes around field names."
-                raise self._unexpected("a field's name", mend=mend if looks_like_json else "Remove it.")
+                help = "A config is not JSON: it has no outer braces, and no quotes around field names."
+                raise self._unexpected("a field's name", help=help if looks_like_json else "Remove it.")
         return entries
 
     def _entry(self, depth: int) -> Entry:
@@ -136,7 +136,7 @@ class _Parser:
             return Block(self.entries(self._last, depth + 1), Span(start, self._last.end))
         negative = self._accept("-")
         if self._next.kind in ("symbol", "end"):
-            raise self._unexpected("a value", mend='Values look like 8, "text", TYPE_FP32, [ 1, 2 ] or { ... }.')
+            raise self._unexpected("a value", help='Values look like 8, "text", TYPE_FP32, [ 1, 2 ] or { ... }.')
         first = self._take()
         parts = [first.text]
         while first.kind == self._next.kind == "string":

@@ -25,12 +25,12 @@ class Edit(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """Why Triton's parser would refuse the text. `code` is one of validate's; `edits` are a safe mend."""
+    """Why Triton's parser would refuse the text. `code` is one of validate's; `edits` are a safe fix."""
 
     code: str
     span: Span
     message: str
-    mend: str = ""
+    help: str = ""
     edits: tuple[Edit, ...] = ()
 
 

@@ -140,8 +140,8 @@ def _stray_character(token: Token, problems: list[Problem]) -> list[Token]:
     message = f"Triton doesn't accept {name} {unicodedata.name(character, '').lower()}".rstrip() + " here."
     if meant is None:
         raise UnreadableError(Problem("invalid-character", span, message, "Remove it, or put it in quotes."))
-    mend = f"Replace it with a plain '{meant}'." if meant else "Remove it."
-    problems.append(Problem("invalid-character", span, message, mend, (Edit(*span, meant),)))
+    help = f"Replace it with a plain '{meant}'." if meant else "Remove it."
+    problems.append(Problem("invalid-character", span, message, help, (Edit(*span, meant),)))
     return [token._replace(kind="symbol", text=meant)] if meant.strip() else []
 
 

@@ -17,7 +17,6 @@ from repotool.engine.builder import Builder, EngineTensors
 from repotool.engine.destination import Destination
 from repotool.engine.engine_check import batches_within, check_engine
 from repotool.engine.profiles import KnownShapes, ShapeOptions, choose_profile
-from repotool.engine.progress import Progress
 from repotool.engine.quantizer import open_gate, quantize_model
 from repotool.engine.samples import Samples, collect_samples
 from repotool.engine.settings import QuantizeSettings
@@ -28,6 +27,7 @@ from repotool.errors import RepotoolError
 from repotool.files import file_sha256
 from repotool.formats.sidecar import Sidecar, SourceFile
 from repotool.formats.signature import ModelFormat, ModelTensor, Profile, Signature
+from repotool.output.progress import Progress
 from repotool.precision import Precision
 from repotool.runtimes.tensorrt import TensorRtRuntime
 from repotool.tensors.spec import VARIABLE, TensorSpec

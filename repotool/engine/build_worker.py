@@ -160,7 +160,7 @@ def main() -> None:
     try:
         run_job(json.load(sys.stdin), emit)
     except RepotoolError as error:
-        emit(event="error", cause=error.cause, mend=error.mend)
+        emit(event="error", cause=error.cause, help=error.help)
 
 
 if __name__ == "__main__":

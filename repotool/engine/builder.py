@@ -9,11 +9,11 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
-from repotool.engine.progress import Progress
 from repotool.engine.toolchain import Toolchain
 from repotool.errors import RepotoolError
 from repotool.formats.sidecar import tensor_from_json
 from repotool.formats.signature import ModelTensor, Profile
+from repotool.output.progress import Progress
 from repotool.processes import child_environment
 
 
@@ -71,7 +71,7 @@ class Builder:
         for line in worker.stdout:
             event: dict[str, Any] = json.loads(line)
             if event["event"] == "error":
-                raise RepotoolError(event["cause"], event["mend"])
+                raise RepotoolError(event["cause"], event["help"])
             if event["event"] == "done":
                 return event
             self.progress.update(event["stage"], event["done"], event["total"])

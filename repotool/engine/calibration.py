@@ -7,9 +7,9 @@ import numpy as np
 
 from repotool.engine.graph import Graph, attribute
 from repotool.engine.layers import Layer
-from repotool.engine.progress import Progress
 from repotool.engine.samples import Batch, real_tokens
 from repotool.errors import RepotoolError
+from repotool.output.progress import Progress
 from repotool.tensors.inputs import Sample
 from repotool.tensors.wire import Array
 

@@ -98,7 +98,7 @@ class Destination:
             listed = "".join(f"\n  {error.message}" for error in errors)
             raise RepotoolError(
                 f"With the new engine, Triton would refuse {self.folder}, so nothing was installed:{listed}",
-                "Mend its config, or give another --name.",
+                "Fix its config, or give another --name.",
             )
 
 

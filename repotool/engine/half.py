@@ -20,8 +20,8 @@ from repotool.engine.graph import (
     subgraphs,
     used_names,
 )
-from repotool.engine.progress import Progress
 from repotool.engine.samples import Batch
+from repotool.output.progress import Progress
 from repotool.precision import Precision
 from repotool.tensors.wire import Array
 

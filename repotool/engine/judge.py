@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from repotool.engine.accuracy import Accuracy
-from repotool.engine.progress import Progress
 from repotool.engine.samples import Batch, count_samples, real_tokens
 from repotool.engine.spool import Spool, SpooledTensors, load_tensors
 from repotool.engine.tally import Tally
 from repotool.errors import RepotoolError
+from repotool.output.progress import Progress
 from repotool.runtimes.base import Runtime
 from repotool.tensors.wire import Array
 

@@ -13,10 +13,10 @@ from onnx import NodeProto, TensorProto
 from repotool.engine.calibration import Observation
 from repotool.engine.graph import Graph, copy_node, make_node
 from repotool.engine.layers import Layer
-from repotool.engine.progress import Progress
 from repotool.engine.rounding import GRIDS, error_feedback, round_weights
 from repotool.engine.scales import ActivationScale, scale_blocks, scale_convolution_input, scale_product_input
 from repotool.engine.settings import QuantizeSettings
+from repotool.output.progress import Progress
 from repotool.precision import Precision
 from repotool.tensors.wire import Array
 

@@ -15,7 +15,6 @@ from repotool.engine.half import HALF_TYPES, soften_masks
 from repotool.engine.judge import Judge
 from repotool.engine.layers import Layer, find_layers
 from repotool.engine.outputs import find_classifiers
-from repotool.engine.progress import Progress
 from repotool.engine.result import FloatLayer, QuantizationResult
 from repotool.engine.samples import Batch, Samples, SampleSets, count_samples
 from repotool.engine.search import choose_layers
@@ -25,6 +24,7 @@ from repotool.engine.spool import Spool
 from repotool.engine.variants import Variants
 from repotool.engine.widen import HALVES, Widener
 from repotool.errors import RepotoolError
+from repotool.output.progress import Progress
 from repotool.precision import Precision
 from repotool.runtimes.base import ModelLoadError, ModelRunError, Runtime
 from repotool.tensors.spec import format_shape

@@ -12,9 +12,9 @@ from itertools import accumulate
 
 from repotool.engine.accuracy import Accuracy, Agreement
 from repotool.engine.layers import Layer
-from repotool.engine.progress import Progress
 from repotool.engine.samples import Batch, SampleSets, count_samples, first_batch_worth
 from repotool.engine.settings import QuantizeSettings, Thresholds
+from repotool.output.progress import Progress
 
 Trial = Callable[[Sequence[Layer], Sequence[Batch], str], Accuracy]  # The layers to quantize, samples, and a stage.
 

@@ -7,11 +7,11 @@ from repotool.engine.fast_fp8 import with_fast_fp8
 from repotool.engine.graph import Graph
 from repotool.engine.half import HALF_TYPES, HalfConverter, find_overflows
 from repotool.engine.layers import Layer
-from repotool.engine.progress import Progress
 from repotool.engine.qdq import apply_patches, make_patches
 from repotool.engine.samples import Batch
 from repotool.engine.settings import QuantizeSettings
 from repotool.engine.widen import Widener
+from repotool.output.progress import Progress
 from repotool.precision import Precision
 from repotool.runtimes.base import Runtime
 

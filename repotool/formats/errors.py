@@ -8,9 +8,9 @@ from repotool.errors import RepotoolError
 class ModelFileError(RepotoolError):
     """`fault` completes a sentence that begins with the file's name."""
 
-    def __init__(self, path: Path, fault: str, mend: str = "") -> None:
-        super().__init__(f"{path} {fault}", mend)
-        self.args = (path, fault, mend)  # What pickle passes back to the constructor.
+    def __init__(self, path: Path, fault: str, help: str = "") -> None:
+        super().__init__(f"{path} {fault}", help)
+        self.args = (path, fault, help)  # What pickle passes back to the constructor.
         self.path = path
         self.fault = fault
 

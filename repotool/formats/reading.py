@@ -108,9 +108,9 @@ def _recognise(head: bytes, path: Path, expected: ModelFormat | None) -> ModelFo
             return model_format
     if re.match(_OLD_TORCH_SAVE, head, re.DOTALL):
         raise pickled_weights(path)
-    for magic, (description, mend) in _STRANGERS.items():
+    for magic, (description, help) in _STRANGERS.items():
         if re.match(magic, head, re.DOTALL):
-            raise WrongFormatError(path, f"is {description}.", mend)
+            raise WrongFormatError(path, f"is {description}.", help)
     claimed = expected or _SUFFIXES.get(path.suffix.lower())
     # Every ONNX writer begins with the IR version, in field 1, and follows it with another field.
     if claimed is not ModelFormat.TENSORFLOW and re.match(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a]", head):

@@ -80,15 +80,15 @@ def open_checkpoint(location: str, revision: str | None = None) -> Checkpoint:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    mend = "Download or export the model again."
+    help = "Download or export the model again."
     if path.stat().st_size > _MOST_JSON_BYTES:
-        raise RepotoolError(f"{path} is larger than 100 MiB.", mend)
+        raise RepotoolError(f"{path} is larger than 100 MiB.", help)
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise RepotoolError(f"{path} is not JSON: {error}.", mend) from error
+        raise RepotoolError(f"{path} is not JSON: {error}.", help) from error
     if not isinstance(content, dict):
-        raise RepotoolError(f"{path} holds no JSON object.", mend)
+        raise RepotoolError(f"{path} holds no JSON object.", help)
     return content
 
 

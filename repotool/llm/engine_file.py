@@ -15,8 +15,8 @@ _MAX_BYTES = 1 << 20
 
 
 class EngineFileError(RepotoolError):
-    def __init__(self, place: Place, fault: str, mend: str) -> None:
-        super().__init__(f"{place}: {fault}", mend)
+    def __init__(self, place: Place, fault: str, help: str) -> None:
+        super().__init__(f"{place}: {fault}", help)
         self.place = place
         self.fault = fault
 
@@ -71,11 +71,11 @@ def read_engine_file(path: Path) -> EngineFile:
             raise UnicodeError
         values = _parse_json(path, text) if path.suffix == ".json" else _parse_yaml(path, text)
     except OSError as error:
-        raise EngineFileError(Place(path), f"It can't be read: {error.strerror}.", "Mend the file.") from error
+        raise EngineFileError(Place(path), f"It can't be read: {error.strerror}.", "Fix the file.") from error
     except UnicodeError as error:
         raise EngineFileError(Place(path), "It is not UTF-8 text.", "Save it as UTF-8.") from error
     except (RecursionError, ValueError) as error:
-        raise EngineFileError(Place(path), f"It can't be parsed: {error}.", "Mend the file.") from error
+        raise EngineFileError(Place(path), f"It can't be parsed: {error}.", "Fix the file.") from error
     if not isinstance(values, dict) or not all(isinstance(key, str) for key in values):
         raise EngineFileError(Place(path), "It holds no table of arguments.", "Name at least the model.")
     return EngineFile(path, text, values)
@@ -90,8 +90,8 @@ def _parse_json(path: Path, text: str) -> object:
         return json.loads(text)
     except json.JSONDecodeError as error:
         place = Place(path, error.lineno, error.colno, 1, text.split("\n")[error.lineno - 1].rstrip("\r"))
-        mend = "JSON has double quotes, true and false in lower case, no comments, and no comma after the last entry."
-        raise EngineFileError(place, f"It is not JSON: {error.msg}.", mend) from error
+        help = "JSON has double quotes, true and false in lower case, no comments, and no comma after the last entry."
+        raise EngineFileError(place, f"It is not JSON: {error.msg}.", help) from error
 
 
 def _parse_yaml(path: Path, text: str) -> object:

@@ -15,7 +15,7 @@ _TEXT_KEYS = ("prompt", "text_input", "text", "question", "instruction")
 _LIMIT_KEYS = ("max_tokens", "output_length", "output_tokens")
 _MOST_JSON_BYTES = 1 << 30
 _MOST_TITLE_LINES = 20
-_MEND = f"Give a .txt with a prompt on each line, or a .jsonl, .json or .csv whose rows have a '{_TEXT_KEYS[0]}'."
+_HELP = f"Give a .txt with a prompt on each line, or a .jsonl, .json or .csv whose rows have a '{_TEXT_KEYS[0]}'."
 
 
 def read_prompts(path: Path) -> Iterator[tuple[str, int | None]]:
@@ -29,14 +29,14 @@ def read_prompts(path: Path) -> Iterator[tuple[str, int | None]]:
         ".tsv": _table,
     }
     if not path.is_file() or path.suffix.lower() not in readers:
-        raise RepotoolError(f"{path} {'is not a file of prompts' if path.exists() else 'does not exist'}.", _MEND)
+        raise RepotoolError(f"{path} {'is not a file of prompts' if path.exists() else 'does not exist'}.", _HELP)
     is_empty = True
     with open_text(path) as file:
         for where, row in readers[path.suffix.lower()](file, path):
             is_empty = False
             yield _prompt(row, f"{path}, {where}")
     if is_empty:
-        raise RepotoolError(f"{path} holds no prompts.", _MEND)
+        raise RepotoolError(f"{path} holds no prompts.", _HELP)
 
 
 def _lines(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
@@ -77,21 +77,21 @@ def _heading(file: TextIO, path: Path) -> tuple[int, list[str], str]:
         names = ["_".join(name.lower().split()) for name in next(csv.reader([line], delimiter=delimiter), [])]
         if any(name in _TEXT_KEYS for name in names):
             return number, names, delimiter
-    raise RepotoolError(f"{path} has no column of prompts.", _MEND)
+    raise RepotoolError(f"{path} has no column of prompts.", _HELP)
 
 
 def _parsed(text: str, where: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise RepotoolError(f"{where}: this is not JSON ({error}).", _MEND) from error
+        raise RepotoolError(f"{where}: this is not JSON ({error}).", _HELP) from error
 
 
 def _prompt(row: Any, where: str) -> tuple[str, int | None]:
     fields = row if isinstance(row, dict) else {"prompt": row}
     text = _only(next((fields[key] for key in _TEXT_KEYS if key in fields), None) or _first_question(fields))
     if not isinstance(text, str) or not text.strip():
-        raise RepotoolError(f"{where}: there is no prompt here.", _MEND)
+        raise RepotoolError(f"{where}: there is no prompt here.", _HELP)
     limit = _only(next((fields[key] for key in _LIMIT_KEYS if fields.get(key) not in (None, "")), None))
     if limit is not None and not re.fullmatch(r"\s*[1-9][0-9]{0,8}(\.0*)?\s*", str(limit)):
         raise RepotoolError(f"{where}: {limit!r} is not a number of tokens.", "Write a positive whole number.")

@@ -68,18 +68,18 @@ def is_engine_folder(folder: Path) -> bool:
 
 
 def read_engine(folder: Path) -> BuiltEngine:
-    mend = "Give the --output_dir of trtllm-build."
+    help = "Give the --output_dir of trtllm-build."
     if not (folder / CONFIG).is_file():
-        raise RepotoolError(f"{folder} holds no {CONFIG}, so it is no TensorRT-LLM engine.", mend)
+        raise RepotoolError(f"{folder} holds no {CONFIG}, so it is no TensorRT-LLM engine.", help)
     config = read_json(folder / CONFIG)
     if "build_config" not in config:
         raise RepotoolError(
-            f"{folder} is a checkpoint, and not a built engine: its {CONFIG} has no build_config.", mend
+            f"{folder} is a checkpoint, and not a built engine: its {CONFIG} has no build_config.", help
         )
     engine = BuiltEngine(folder.resolve(), _table(config, "pretrained_config"), _table(config, "build_config"))
     if absent := [file.name for file in engine.files if not file.is_file()]:
         raise RepotoolError(
-            f"{folder} lacks {absent[0]}: the engine was built for {counted(engine.gpus, 'GPU')}.", mend
+            f"{folder} lacks {absent[0]}: the engine was built for {counted(engine.gpus, 'GPU')}.", help
         )
     return engine
 

@@ -1,4 +1,4 @@
-"""What `validate` reports: the loader's diagnostics under the repository's settings, and the safe mends for them."""
+"""What `validate` reports: the loader's diagnostics under the repository's settings, and the safe fixes for them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -31,7 +31,7 @@ _SETTINGS = {
     "gpu": str,
     "strict": bool,
 }
-# A mend can uncover another: first characters, then syntax, then names, then what the config means.
+# A fix can uncover another: first characters, then syntax, then names, then what the config means.
 _MOST_ROUNDS = 20
 
 
@@ -51,7 +51,7 @@ class Scope:
 class Review:
     models: list[str]
     diagnostics: list[Diagnostic]
-    texts: dict[Path, str]  # Of each config that may be mended.
+    texts: dict[Path, str]  # Of each config that may be fixed.
     passed: bool
 
 
@@ -136,7 +136,7 @@ def _review_alternatives(scope: Scope, repository: Repository, texts: dict[Path,
 
 
 def plan_repairs(scope: Scope, first: Review) -> Repairs:
-    """Mend in memory until nothing is left to mend. No file is touched."""
+    """Fix in memory until nothing is left to fix. No file is touched."""
     repairs, current = Repairs(first.texts), first
     for _ in range(_MOST_ROUNDS):
         by_file = defaultdict(list)
@@ -145,15 +145,15 @@ def plan_repairs(scope: Scope, first: Review) -> Repairs:
                 repairs.new_files.add(diagnostic.fix.path)
             elif diagnostic.fix and diagnostic.file in current.texts:
                 by_file[diagnostic.file].append(diagnostic)
-        mended = {path: _mended(current.texts[path], diagnostics) for path, diagnostics in by_file.items()}
-        if all(text == current.texts[path] for path, text in mended.items()):
+        fixed = {path: _fixed(current.texts[path], diagnostics) for path, diagnostics in by_file.items()}
+        if all(text == current.texts[path] for path, text in fixed.items()):
             break
-        repairs.after |= {path: text for path, text in mended.items() if text != current.texts[path]}
+        repairs.after |= {path: text for path, text in fixed.items() if text != current.texts[path]}
         current = review(replace(scope, options=replace(scope.options, texts=repairs.after)))
     return repairs
 
 
-def _mended(text: str, diagnostics: Iterable[Diagnostic]) -> str:
+def _fixed(text: str, diagnostics: Iterable[Diagnostic]) -> str:
     fixes = [diagnostic.fix for diagnostic in diagnostics]
     if edits := {edit for fix in fixes if isinstance(fix, EditText) for edit in fix.edits}:
         return apply_edits(text, edits)

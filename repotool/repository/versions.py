@@ -73,7 +73,7 @@ def _open_script(model: Model, version: Version) -> Findings:
     try:
         script = read_python_model(version.file)
     except DamagedFileError as error:
-        raise DamagedFileError(error.path, error.fault, files.INVALID_SCRIPT.mend) from error
+        raise DamagedFileError(error.path, error.fault, files.INVALID_SCRIPT.help) from error
     version.signature = Signature(version.file, ModelFormat.PYTHON, inputs_known=False, outputs_known=False)
     yield from files.check_script(model, version, script)
     if not (script.auto_completes and model.options.auto_complete):

@@ -69,12 +69,12 @@ def reference() -> str:
         "",
         "What `repotool validate` checks. [validate.md](validate.md) explains the severities, and "
         "how to turn a rule off.",
-        'Where the severity says "fix", `--fix` mends the cases that leave no doubt.',
+        'Where the severity says "fix", `--fix` repairs the cases that leave no doubt.',
     ]
     for topic in _TOPICS:
-        lines += ["", f"## {topic}", "", "| code | severity | fault | mend |", "|---|---|---|---|"]
+        lines += ["", f"## {topic}", "", "| code | severity | fault | help |", "|---|---|---|---|"]
         lines += [
-            f"| `{rule.code}` | {rule.severity}{', fix' * rule.fixable} | {rule.fault} | {rule.mend} |"
+            f"| `{rule.code}` | {rule.severity}{', fix' * rule.fixable} | {rule.fault} | {rule.help} |"
             for rule in TOPIC_OF
             if TOPIC_OF[rule] == topic
         ]

@@ -1,4 +1,4 @@
-"""What a rule found, where, and how to mend it."""
+"""What a rule found, where, and how to fix it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -38,14 +38,14 @@ class Related:
 
 @dataclass(frozen=True)
 class EditText:
-    """Mends a config that doesn't parse."""
+    """Fixes a config that doesn't parse."""
 
     edits: tuple[Edit, ...]
 
 
 @dataclass(frozen=True)
 class ChangeConfig:
-    """Mends a config that parses. `change` alters the config as written, and leaves lists in their order."""
+    """Fixes a config that parses. `change` alters the config as written, and leaves lists in their order."""
 
     change: Callable[[ModelConfig], object]
 
@@ -65,7 +65,7 @@ class Diagnostic:
     model: str
     place: Place
     message: str
-    mend: str = ""
+    help: str = ""
     related: tuple[Related, ...] = ()
     fix: Fix | None = field(default=None, compare=False)
     config_field: FieldPath = field(default=(), compare=False)
@@ -83,4 +83,4 @@ class Diagnostic:
         return self.place.column
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.message} {' '.join(self.mend.split())}".rstrip() + f" [{self.code}]"
+        return f"{self.place}: {self.message} {' '.join(self.help.split())}".rstrip() + f" [{self.code}]"

@@ -86,8 +86,8 @@ class Model:
     def require_loadable(self) -> None:
         if self.errors:
             listed = "".join(f"\n  {error}" for error in self.errors)
-            mend = f"`repotool validate {self.folder}` shows each fault at its line."
-            raise RepotoolError(f"Triton would refuse to load '{self.name}':{listed}", mend)
+            help = f"`repotool validate {self.folder}` shows each fault at its line."
+            raise RepotoolError(f"Triton would refuse to load '{self.name}':{listed}", help)
 
     def tensors(self) -> Iterator[tuple[FieldPath, Message]]:
         """Inputs, then outputs, each with its path in the config."""

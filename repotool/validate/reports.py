@@ -35,7 +35,7 @@ def summary(diagnostics: Sequence[Diagnostic], models: int) -> str:
     found = ", ".join(counted(counts[severity], severity) for severity in Severity if counts[severity])
     text = f"{counted(models, 'model')} checked: {found or 'no faults'}."
     fixable = sum(diagnostic.fix is not None for diagnostic in diagnostics)
-    return text + f" --fix mends {fixable}; --diff shows how." * bool(fixable)
+    return text + f" --fix repairs {fixable}; --diff shows how." * bool(fixable)
 
 
 def as_text(diagnostics: Sequence[Diagnostic], paint: Paint) -> str:
@@ -52,8 +52,8 @@ def _text_lines(diagnostic: Diagnostic, paint: Paint) -> list[str]:
         lines += [f"{number} | {source}", f"{' ' * len(number)} | {' ' * indent}{paint('^' * width, color)}"]
     lines += [f"  see: {printable(f'{each.place}: {each.message}')}" for each in diagnostic.related]
     return lines + [
-        f"{' ' * 8 if index else '  mend: '}{printable(line)}"
-        for index, line in enumerate(diagnostic.mend.splitlines())
+        f"{' ' * 8 if index else '  help: '}{printable(line)}"
+        for index, line in enumerate(diagnostic.help.splitlines())
     ]
 
 
@@ -79,7 +79,7 @@ def as_json(diagnostics: Sequence[Diagnostic], models: Sequence[str], passed: bo
 
     entries = [
         {"code": each.code, "severity": each.severity, "model": each.model, **located(each.place)}
-        | {"message": each.message, "mend": each.mend, "fixable": each.fix is not None}
+        | {"message": each.message, "mend": each.help, "fixable": each.fix is not None}
         | {"related": [located(related.place) | {"message": related.message} for related in each.related]}
         for each in diagnostics
     ]
@@ -92,7 +92,7 @@ def as_sarif(diagnostics: Sequence[Diagnostic]) -> str:
         {
             "id": rule.code,
             "shortDescription": {"text": rule.fault},
-            "help": {"text": rule.mend},
+            "help": {"text": rule.help},
             "defaultConfiguration": {"level": _SARIF_LEVELS.get(rule.severity, "note")},
         }
         for rule in RULES.values()
@@ -101,7 +101,7 @@ def as_sarif(diagnostics: Sequence[Diagnostic]) -> str:
         {
             "ruleId": each.code,
             "level": _SARIF_LEVELS.get(each.severity, "note"),
-            "message": {"text": f"{each.message} {each.mend}".rstrip()},
+            "message": {"text": f"{each.message} {each.help}".rstrip()},
             "locations": [_sarif_location(each.place)],
             "relatedLocations": [
                 {"id": index, **_sarif_location(related.place), "message": {"text": related.message}}
@@ -135,7 +135,7 @@ def as_github(diagnostics: Sequence[Diagnostic]) -> str:
         properties = {"file": _from_working_folder(each.file).as_posix(), "line": each.line, "col": each.column}
         properties["title"] = each.code
         listed = ",".join(f"{key}=" + escaped(str(value), "%\r\n:,") for key, value in properties.items() if value)
-        message = "\n".join(filter(None, [each.message, each.mend, *(f"{r.place}: {r.message}" for r in each.related)]))
+        message = "\n".join(filter(None, [each.message, each.help, *(f"{r.place}: {r.message}" for r in each.related)]))
         lines.append(f"::{_SARIF_LEVELS.get(each.severity, 'notice')} {listed}::" + escaped(message, "%\r\n") + "\n")
     return "".join(lines)
 

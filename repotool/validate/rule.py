@@ -19,7 +19,7 @@ class Rule:
     code: str
     severity: Severity
     fault: str
-    mend: str
+    help: str
     fixable: bool = False
 
     def at(
@@ -27,17 +27,17 @@ class Rule:
         model: Model,
         where: FieldPath | Span | Path | Place,
         message: str,
-        mend: str | None = None,
+        help: str | None = None,
         *,
         fix: Fix | None = None,
         related: tuple[Related, ...] = (),
     ) -> Diagnostic:
-        """Without a `mend` for this very case, the rule's own is given."""
+        """Without a `help` for this very case, the rule's own is given."""
         place = where if isinstance(where, Place) else Place(where) if isinstance(where, Path) else model.place(where)
         config_field = () if isinstance(where, Span | Path | Place) else where
-        mend = self.mend if mend is None else mend
+        help = self.help if help is None else help
         fix = fix if self.fixable else None
-        return Diagnostic(self.code, self.severity, model.name, place, message, mend, related, fix, config_field)
+        return Diagnostic(self.code, self.severity, model.name, place, message, help, related, fix, config_field)
 
 
 def follow(config: ModelConfig, path: FieldPath) -> Message:

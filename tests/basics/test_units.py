@@ -1,7 +1,7 @@
 import pytest
 
 from repotool.errors import RepotoolError
-from repotool.spreadsheet import to_csv
+from repotool.output.spreadsheet import to_csv
 from repotool.units import parse_duration, parse_size
 
 

@@ -1,7 +1,6 @@
 import pytest
 
 from repotool.engine.engine_check import batches_within, check_engine
-from repotool.engine.progress import Progress
 from repotool.engine.quantizer import open_gate
 from repotool.engine.samples import collect_samples
 from repotool.engine.settings import DEFAULT_THRESHOLDS, QuantizeSettings
@@ -9,6 +8,7 @@ from repotool.engine.source import open_source
 from repotool.errors import RepotoolError
 from repotool.formats.signature import ShapeRange
 from repotool.gpus import visible_gpus
+from repotool.output.progress import Progress
 from repotool.precision import Precision
 from repotool.runtimes.onnx import OnnxRuntime
 from tests.support import engine_models as models

@@ -56,7 +56,7 @@ def faults(root, **options):
 
 @dataclass
 class Case:
-    """A repository with one fault, which must give one diagnostic: `code`, with `says` in its message or mend."""
+    """A repository with one fault, which must give one diagnostic: `code`, with `says` in its message or fix."""
 
     code: str
     files: dict
@@ -68,6 +68,6 @@ class Case:
         found = findings(write_tree(root, self.files), self.gpu, **self.options)
         shown = [each for each in found if each.code == self.code or each.severity in ("error", "warning")]
         assert [each.code for each in shown] == [self.code], list(map(str, found))
-        assert self.says in f"{shown[0].message} {shown[0].mend}"
+        assert self.says in f"{shown[0].message} {shown[0].help}"
         if any(isinstance(text, str) and MARK in text for text in self.files.values()):
             assert MARK in shown[0].file.read_text().splitlines()[shown[0].line - 1]

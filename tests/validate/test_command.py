@@ -16,7 +16,7 @@ def validate(root, *flags):
     return run_repotool("validate", "models", *flags, cwd=root)
 
 
-def test_text_shows_the_line_a_caret_and_the_mend(tmp_path):
+def test_text_shows_the_line_a_caret_and_the_help(tmp_path):
     write_tree(tmp_path / "models", WITH_BATCH_AXIS)
     run = validate(tmp_path)
     assert run.returncode == 1
@@ -25,8 +25,8 @@ def test_text_shows_the_line_a_caret_and_the_mend(tmp_path):
         "max_batch_size is 8, so they mean [-1, -1, 4], and 1/model.onnx has [-1, 4].\n"
         '   4 | input { name: "x" data_type: TYPE_FP32 dims: [ -1, 4 ] }  # Ours.\n'
         "     |                                              ^^^^^^^^^\n"
-        "  mend: Write dims: [ 4 ].\n\n"
-        "1 model checked: 1 error. --fix mends 1; --diff shows how.\n"
+        "  help: Write dims: [ 4 ].\n\n"
+        "1 model checked: 1 error. --fix repairs 1; --diff shows how.\n"
     )
 
 
@@ -107,7 +107,7 @@ def test_what_cannot_be_checked_exits_2(arguments, says, tmp_path):
     assert (run.returncode, says in run.stderr) == (2, True), run.stderr
 
 
-def test_explain_shows_the_fault_and_the_mend():
+def test_explain_shows_the_fault_and_the_help():
     text = run_repotool("explain", "member-version").stdout
     assert "means 0" in text
-    assert "Mend: Write `model_version: -1`" in text
+    assert "Help: Write `model_version: -1`" in text

@@ -26,7 +26,7 @@ def fix(root):
 
 
 @given(st.lists(st.sampled_from(SLIPS), unique=True, min_size=1), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
-def test_any_mix_of_slips_is_mended_in_one_pass(tmp_path_factory, slips, encoding):
+def test_any_mix_of_slips_is_fixed_in_one_pass(tmp_path_factory, slips, encoding):
     text = f'name: "m"  # Ours.\r\n{ONNX}{X}{Y}'
     for old, new in slips:
         text = text.replace(old, new, 1)
@@ -38,7 +38,7 @@ def test_any_mix_of_slips_is_mended_in_one_pass(tmp_path_factory, slips, encodin
     assert not fix(root)
 
 
-def test_fixes_settle_and_mend_what_they_promise(tmp_path):
+def test_fixes_settle_and_fix_what_they_promise(tmp_path):
     trees = [case.files for case in CONFIG_CASES + FILE_CASES] + [make_mutant(seed).files for seed in range(200)]
     for index, files in enumerate(trees):
         root = write_tree(tmp_path / str(index), files)
@@ -48,7 +48,7 @@ def test_fixes_settle_and_mend_what_they_promise(tmp_path):
         assert not fix(root)
 
 
-def test_an_ensemble_is_mended(tmp_path):
+def test_an_ensemble_is_fixed(tmp_path):
     files = ensemble(step(reads="in=x", version="", mark="# First."))
     root = write_tree(tmp_path, python_model() | {"e/config.pbtxt": files["e/config.pbtxt"]})
     assert {each.code for each in faults(root)} == {"no-version", "swapped-map", "member-version"}

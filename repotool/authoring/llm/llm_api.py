@@ -16,7 +16,7 @@ from repotool.validate.model import CONFIG_FILE
 _TEMPLATE = Path("all_models/llmapi/tensorrt_llm")
 # In a clone of TensorRT-LLM, in one of tensorrtllm_backend, and under /app in NVIDIA's image.
 _PARENTS = ("triton_backend", "tensorrt_llm/triton_backend", "")
-_CHECKOUT_MEND = (
+_CHECKOUT_HELP = (
     "Give --checkout DIR: a clone of https://github.com/NVIDIA/TensorRT-LLM at your Triton image's release, "
     "or /app inside that image."
 )
@@ -44,12 +44,12 @@ def draft_llm_api(checkpoint: Checkpoint, name: str, wishes: Wishes, checkout: P
 def _find_template(checkout: Path | None) -> Path:
     if checkout is None:
         raise RepotoolError(
-            "The LLM API layout runs NVIDIA's own model.py, which repotool doesn't ship.", _CHECKOUT_MEND
+            "The LLM API layout runs NVIDIA's own model.py, which repotool doesn't ship.", _CHECKOUT_HELP
         )
     for folder in (*(checkout / parent / _TEMPLATE for parent in _PARENTS), checkout):
         if (folder / "1/model.py").is_file() and (folder / CONFIG_FILE).is_file():
             return folder
-    raise RepotoolError(f"{checkout} holds no {_TEMPLATE}/1/model.py.", _CHECKOUT_MEND)
+    raise RepotoolError(f"{checkout} holds no {_TEMPLATE}/1/model.py.", _CHECKOUT_HELP)
 
 
 def _arguments(checkpoint: Checkpoint, wishes: Wishes) -> dict[str, object]:

@@ -47,9 +47,9 @@ class Expectation:
         required = [spec for spec in self.specs.values() if not spec.optional] or list(self.specs.values())
         return required[0] if len(required) == 1 else None
 
-    def require_sole_input(self, place: str, mend: str) -> TensorSpec:
+    def require_sole_input(self, place: str, help: str) -> TensorSpec:
         if self.sole_input is None:
-            raise RepotoolError(f"{place}: the data names no input, and the model has {_listed(self.specs)}.", mend)
+            raise RepotoolError(f"{place}: the data names no input, and the model has {_listed(self.specs)}.", help)
         return self.sole_input
 
     def find_input(self, name: str) -> str | None:
@@ -73,10 +73,10 @@ class Expectation:
         for spec in (spec for spec in self.specs.values() if spec.name not in matched):
             near = difflib.get_close_matches(spec.name, spare, n=1, cutoff=0.8 if spec.optional else 0.5)
             if near or not spec.optional:
-                mend = f"Rename {near[0]!r} to {spec.name!r}." if near else "Name the data as the model does."
+                help = f"Rename {near[0]!r} to {spec.name!r}." if near else "Name the data as the model does."
                 raise RepotoolError(
                     f"{place}: there is no data for input {spec.name!r}; found {_listed(names) or 'nothing'}.",
-                    f"{mend} The model's inputs are {_listed(self.specs)}.",
+                    f"{help} The model's inputs are {_listed(self.specs)}.",
                 )
         return matched
 
@@ -113,15 +113,15 @@ class Expectation:
         for candidate in candidates:
             if shape_fits(candidate.shape, spec.shape):
                 return candidate
-        mend = "Give each sample that shape (-1 is any size); an array holds its samples along the first axis."
+        help = "Give each sample that shape (-1 is any size); an array holds its samples along the first axis."
         if may_fold and array.ndim == 1 and spec.shape.count(VARIABLE) > 1:
-            mend = 'Nest the lists, or write {"content": [...], "shape": [...]}.'
+            help = 'Nest the lists, or write {"content": [...], "shape": [...]}.'
         elif array.ndim == 3 and shape_fits((array.shape[2], *array.shape[:2]), spec.shape[-3:]):
-            mend = "The channels come last, and must come first: save `images.transpose(0, 3, 1, 2)`."
+            help = "The channels come last, and must come first: save `images.transpose(0, 3, 1, 2)`."
         raise RepotoolError(
             f"{subject} has shape {format_shape(array.shape)}, but the model takes {format_shape(spec.shape)} "
             "for one sample.",
-            mend,
+            help,
         )
 
 
@@ -175,7 +175,7 @@ def _check_numbers(array: Array, subject: str) -> None:
     for label, found in (("NaN", np.isnan(array)), ("infinity", array == np.inf)):
         if found.any():
             where = format_shape(np.argwhere(found)[0])
-            raise RepotoolError(f"{subject} holds {label}, at {where}.", "Remove or mend that sample.")
+            raise RepotoolError(f"{subject} holds {label}, at {where}.", "Remove or fix that sample.")
 
 
 def _folded(name: str) -> str:

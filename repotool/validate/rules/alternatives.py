@@ -13,7 +13,7 @@ BROKEN_ALTERNATIVE = Rule(
     "broken-alternative",
     WARNING,
     "A config in `configs/` has an error. Triton reads it only when started with `--model-config-name`.",
-    "Validate with that `--model-config-name`, and mend what it reports.",
+    "Validate with that `--model-config-name`, and fix what it reports.",
 )
 CONFIG_FALLBACK = Rule(
     "config-fallback",

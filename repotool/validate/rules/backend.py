@@ -118,9 +118,9 @@ def check_backend(model: Model, listing: Listing) -> Findings:
         meant = _SYNONYMS.get(config.backend.lower()) or near_miss(
             config.backend, CHECKED_BACKENDS | OTHER_BACKENDS, 0.75
         )
-        mend = f'Write backend: "{meant}".' if meant else None
-        mend = 'Write platform: "ensemble" instead.' if config.backend == ENSEMBLE else mend
-        yield UNKNOWN_BACKEND.at(model, ("backend",), f"Triton has no backend '{config.backend}'.", mend)
+        help = f'Write backend: "{meant}".' if meant else None
+        help = 'Write platform: "ensemble" instead.' if config.backend == ENSEMBLE else help
+        yield UNKNOWN_BACKEND.at(model, ("backend",), f"Triton has no backend '{config.backend}'.", help)
 
 
 def _has_library(model: Model, name: str = "") -> bool:
@@ -132,32 +132,32 @@ def _no_backend(model: Model, listing: Listing) -> Findings:
     platform = model.config.platform
     if platform:
         backend = platform.lower() if platform.lower() in CHECKED_BACKENDS | OTHER_BACKENDS else _SYNONYMS.get(platform)
-        mend = (
+        help = (
             f'Write backend: "{backend}" instead.'
             if backend
             else did_you_mean(platform, [*PLATFORM_BACKENDS, ENSEMBLE])
         )
-        yield PLATFORM_MISMATCH.at(model, ("platform",), f"Triton has no platform '{platform}'.", mend)
+        yield PLATFORM_MISMATCH.at(model, ("platform",), f"Triton has no platform '{platform}'.", help)
     elif model.versions:  # Otherwise the missing version is the cause.
         content = list_folder(model.versions[-1].folder)
         names = [model.written.default_model_filename, *content.files, *content.folders]
         found = [(name, kind) for kind in KINDS for name in names if name.lower().endswith(kind.filename[5:])]
-        message, mend = f"Triton can't tell which backend runs '{model.name}'.", NO_BACKEND.mend
+        message, help = f"Triton can't tell which backend runs '{model.name}'.", NO_BACKEND.help
         if found:
             name, kind = found[0]
-            mend = f'Write backend: "{kind.backend}" in config.pbtxt.'
+            help = f'Write backend: "{kind.backend}" in config.pbtxt.'
             if name != kind.filename and name != model.written.default_model_filename:
                 message += f" It looks for {kind.filename}, and finds {name}."
-                mend = (
+                help = (
                     f'Rename {name} to {kind.filename}, or write backend: "{kind.backend}" and '
                     f'default_model_filename: "{name}".'
                 )
         elif not names[1:]:
             message += f" Version {model.versions[-1].number} is empty."
-            mend = f"Put the model's file in {model.versions[-1].folder}, named model.onnx, model.py or the like."
+            help = f"Put the model's file in {model.versions[-1].folder}, named model.onnx, model.py or the like."
         if version_number(listing.folders[0]) != model.versions[-1].number:
             message += f" It looks only in the first subfolder, '{listing.folders[0]}'."
-        yield NO_BACKEND.at(model, (), message, mend)
+        yield NO_BACKEND.at(model, (), message, help)
 
 
 def _check_platform(model: Model) -> Findings:
@@ -169,8 +169,8 @@ def _check_platform(model: Model) -> Findings:
         # A platform of another backend leaves it open which of the two is wrong.
         is_clear = len(platforms) == 1 and config.platform not in PLATFORM_BACKENDS
         fix = setting(("platform",), platforms[0]) if is_clear else None
-        mend = "Write " + " or ".join(f'platform: "{platform}"' for platform in platforms) + "."
-        yield PLATFORM_MISMATCH.at(model, ("platform",), message, mend, fix=fix)
+        help = "Write " + " or ".join(f'platform: "{platform}"' for platform in platforms) + "."
+        yield PLATFORM_MISMATCH.at(model, ("platform",), message, help, fix=fix)
     if config.platform == "torch_aoti" and release and release < TORCH_AOTI_SINCE:
         message = f"Triton {release} loads no AOTInductor packages: they came in {TORCH_AOTI_SINCE}."
         yield NOT_IN_RELEASE.at(model, ("platform",), message, "Use a newer Triton, or export TorchScript or ONNX.")
@@ -180,12 +180,12 @@ def _check_platform(model: Model) -> Findings:
             yield TENSORFLOW_BACKEND.at(model, where, f"Triton has no TensorFlow backend from {TENSORFLOW_DROPPED} on.")
         elif release >= TENSORFLOW_DROPPED:
             message = f"Triton {release} has no TensorFlow backend: it was dropped in {TENSORFLOW_DROPPED}."
-            yield NOT_IN_RELEASE.at(model, where, message, TENSORFLOW_BACKEND.mend)
+            yield NOT_IN_RELEASE.at(model, where, message, TENSORFLOW_BACKEND.help)
         else:
             message = (
                 f"The model's file was not checked. Triton has no TensorFlow backend from {TENSORFLOW_DROPPED} on."
             )
-            yield UNCHECKED_BACKEND.at(model, where, message, TENSORFLOW_BACKEND.mend)
+            yield UNCHECKED_BACKEND.at(model, where, message, TENSORFLOW_BACKEND.help)
 
 
 def _check_runtime(model: Model) -> Findings:

@@ -77,9 +77,9 @@ def check_batching(model: Model) -> Findings:
     config = model.config
     may_get_batcher = model.open_ended or model.backend == "tensorrt" or model.backend not in CHECKED_BACKENDS
     if model.written.max_batch_size < 0:
-        mend = "Write 0 for a model that takes no batches, or else the largest batch."
+        help = "Write 0 for a model that takes no batches, or else the largest batch."
         yield INVALID_BATCH_SIZE.at(
-            model, ("max_batch_size",), f"max_batch_size is {model.written.max_batch_size}.", mend
+            model, ("max_batch_size",), f"max_batch_size is {model.written.max_batch_size}.", help
         )
     elif config.HasField("dynamic_batching"):
         yield from check_preferred_sizes(model, ("dynamic_batching",), model.written.dynamic_batching)
@@ -96,13 +96,13 @@ def check_preferred_sizes(model: Model, path: FieldPath, batcher: Message) -> Fi
     for index, size in enumerate(batcher.preferred_batch_size):
         if not 1 <= size <= limit:
             fault = "is not positive" if size < 1 else f"is above max_batch_size, {limit}"
-            mend = (
+            help = (
                 "Remove it."
                 if size < 1
                 else f"Write max_batch_size: {max(batcher.preferred_batch_size)}, or remove it."
             )
             where = (*path, "preferred_batch_size", index)
-            yield INVALID_BATCH_SIZE.at(model, where, f"The preferred batch size {size} {fault}.", mend)
+            yield INVALID_BATCH_SIZE.at(model, where, f"The preferred batch size {size} {fault}.", help)
             if size >= 1:
                 return  # One max_batch_size is the cause of them all.
 
@@ -112,8 +112,8 @@ def _advise_batcher(model: Model) -> Findings:
     if config.max_batch_size == 0:
         if not model.open_ended and not batcher.preferred_batch_size and not _tunes_queue(batcher):
             message = "dynamic_batching forms no batches, since max_batch_size is 0."
-            mend = "Set max_batch_size, and leave the batch axis out of dims."
-            yield IDLE_SETTING.at(model, ("dynamic_batching",), message, mend)
+            help = "Set max_batch_size, and leave the batch axis out of dims."
+            yield IDLE_SETTING.at(model, ("dynamic_batching",), message, help)
         return
     varying = [tensor.name for tensor in config.input if VARIABLE in tensor.dims and not tensor.allow_ragged_batch]
     if varying and config.max_batch_size > 1:

@@ -159,16 +159,16 @@ def _check_loose_ends(
         # With a loose end on each side, one misspelling is the likely cause of both.
         partner = next(iter(nearest(name, unread)), None) if len(unread) < 100 else None
         related = () if partner is None else (Related(model.place(unread.pop(partner)), f"nothing reads '{partner}'"),)
-        mend = f"Did you mean '{partner}'?" if partner else did_you_mean(name, list(inputs | written)[:100])
-        yield UNCONNECTED_TENSOR.at(model, path, message, mend or None, related=related)
+        help = f"Did you mean '{partner}'?" if partner else did_you_mean(name, list(inputs | written)[:100])
+        yield UNCONNECTED_TENSOR.at(model, path, message, help or None, related=related)
     for name, path in unread.items():
         if path[0] == "input":
             yield UNCONNECTED_TENSOR.at(
                 model, path, f"No step reads the input '{name}'.", "Map it to a member's input, or remove it."
             )
         else:
-            mend = "Remove the entry, or list the tensor among the ensemble's outputs."
-            yield UNCONNECTED_TENSOR.at(model, path, f"No step reads '{name}', nor is it an output.", mend)
+            help = "Remove the entry, or list the tensor among the ensemble's outputs."
+            yield UNCONNECTED_TENSOR.at(model, path, f"No step reads '{name}', nor is it an output.", help)
 
 
 def in_running_order(model: Model, steps: Sequence[Step]) -> list[Step]:

@@ -108,9 +108,9 @@ def check_members(model: Model, members: Mapping[str, Model], choices: Sequence[
     for step in read_steps(model):
         member = members.get(step.model_name)
         if member is None and step.model_name:
-            mend = did_you_mean(step.model_name, (name for name in choices or members if name != model.name))
+            help = did_you_mean(step.model_name, (name for name in choices or members if name != model.name))
             message = f"There is no model '{step.model_name}' in {model.folder.parent}."
-            yield UNKNOWN_MEMBER.at(model, (*step.path, "model_name"), message, mend or None)
+            yield UNKNOWN_MEMBER.at(model, (*step.path, "model_name"), message, help or None)
         elif member is not None and _is_understood(member):
             yield from _check_version_and_batch(model, step, member)
             step, swaps = _unswapped(model, step, member)
@@ -166,10 +166,10 @@ def _unswapped(model: Model, step: Step, member: Model) -> tuple[Step, list[Diag
                 taken.add(link.tensor)
                 sides[-1][index] = Link(link.path, link.tensor, link.port)
                 message = f"The key and the value are swapped: '{link.tensor}' is the {side} of '{member.name}'."
-                mend = f'Write key: "{link.tensor}" value: "{link.port}".'
+                help = f'Write key: "{link.tensor}" value: "{link.port}".'
                 related = (Related(member.place((side, ports[link.tensor], "name")), f"the {side} of '{member.name}'"),)
                 found.append(
-                    SWAPPED_MAP.at(model, (*link.path, "key"), message, mend, fix=_swap(link), related=related)
+                    SWAPPED_MAP.at(model, (*link.path, "key"), message, help, fix=_swap(link), related=related)
                 )
     return replace(step, reads=sides[0], writes=sides[1]), found
 
@@ -212,9 +212,9 @@ def _check_keys(model: Model, step: Step, member: Model, side: str, links: Seque
             message = f"Whether '{member.name}' has the {side} '{link.port}' shows only when it loads."
             yield AUTO_COMPLETE_UNCHECKED.at(model, (*link.path, "key"), message)
         else:
-            mend = did_you_mean(link.port, unmapped) or "Remove the entry."
+            help = did_you_mean(link.port, unmapped) or "Remove the entry."
             message = f"'{member.name}' has no {side} '{link.port}'."
-            yield MEMBER_TENSOR.at(model, (*link.path, "key"), message, mend, related=related)
+            yield MEMBER_TENSOR.at(model, (*link.path, "key"), message, help, related=related)
     # A misspelled key leaves an input unfed, and is the one fault.
     if links and len(required) > (0 if member.may_gain(side) else len(unknown)):
         message = f"Nothing feeds {quoted(required)}, which '{member.name}' requires."

@@ -94,9 +94,9 @@ def file_fault(model: Model, error: errors.ModelFileError) -> Diagnostic:
         # Triton's containers have Python 3.12, whose f-strings allow more.
         if sys.version_info < (3, 12) and "f-string" in error.fault:
             return UNREAD_SIGNATURE.at(model, place, message, "Python 3.12 may accept it: run repotool with that.")
-        return INVALID_SCRIPT.at(model, place, message, error.mend)
+        return INVALID_SCRIPT.at(model, place, message, error.help)
     rule = next((rule for kind, rule in _BY_ERROR.items() if isinstance(error, kind)), DAMAGED_FILE)
-    return rule.at(model, error.path, message, error.mend or None)
+    return rule.at(model, error.path, message, error.help or None)
 
 
 def check_script(model: Model, version: Version, script: PythonModel) -> Findings:
@@ -105,8 +105,8 @@ def check_script(model: Model, version: Version, script: PythonModel) -> Finding
         yield INVALID_SCRIPT.at(model, version.file, f"{version.file.name} defines no class {CLASS_NAME}.")
     elif script.methods_known and "execute" not in script.methods:
         near = near_miss("execute", script.methods, least=0.75)
-        mend = f"Rename '{near}' to 'execute'." if near else None
-        yield NO_EXECUTE.at(model, version.file, f"{CLASS_NAME} has no execute method.", mend)
+        help = f"Rename '{near}' to 'execute'." if near else None
+        yield NO_EXECUTE.at(model, version.file, f"{CLASS_NAME} has no execute method.", help)
 
 
 def check_environment(model: Model) -> Findings:

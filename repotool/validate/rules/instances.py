@@ -51,19 +51,19 @@ def check_instances(model: Model) -> Findings:
 def _check_devices(model: Model, path: FieldPath, group: Message) -> Findings:
     kind = enum_name(group, "kind")
     if not kind.startswith("KIND") or kind in _REFUSED_KINDS.get(model.backend, ()):
-        mend = f"Write {'KIND_CPU' if model.backend == 'openvino' else 'KIND_GPU'}."
+        help = f"Write {'KIND_CPU' if model.backend == 'openvino' else 'KIND_GPU'}."
         yield INVALID_INSTANCE_GROUP.at(
-            model, (*path, "kind"), f"The {model.backend} backend can't run as {kind}.", mend
+            model, (*path, "kind"), f"The {model.backend} backend can't run as {kind}.", help
         )
     elif group.gpus and kind in ("KIND_CPU", "KIND_MODEL"):
-        mend = "Remove gpus, or write kind: KIND_GPU."
-        yield INVALID_INSTANCE_GROUP.at(model, (*path, "gpus"), f"A group of {kind} can't list gpus.", mend)
+        help = "Remove gpus, or write kind: KIND_GPU."
+        yield INVALID_INSTANCE_GROUP.at(model, (*path, "gpus"), f"A group of {kind} can't list gpus.", help)
     else:
         # With KIND_AUTO, a GPU that isn't there turns the group into a CPU group, which may list none.
         for index, gpu in enumerate(group.gpus):
             if not 0 <= gpu < _MOST_GPUS:
-                mend = "GPUs count from 0 on each server. Leave gpus out to use them all."
-                yield INVALID_INSTANCE_GROUP.at(model, (*path, "gpus", index), f"There is no GPU {gpu}.", mend)
+                help = "GPUs count from 0 on each server. Leave gpus out to use them all."
+                yield INVALID_INSTANCE_GROUP.at(model, (*path, "gpus", index), f"There is no GPU {gpu}.", help)
 
 
 def profile_index(name: str) -> int | None:
@@ -78,5 +78,5 @@ def _check_profiles(model: Model, path: FieldPath, group: Message) -> Findings:
         return
     for index, name in enumerate(group.profile):
         if profile_index(name) is None:
-            mend = 'Name a profile by its index, such as "0".'
-            yield INVALID_INSTANCE_GROUP.at(model, (*path, "profile", index), f"'{name}' is not a profile.", mend)
+            help = 'Name a profile by its index, such as "0".'
+            yield INVALID_INSTANCE_GROUP.at(model, (*path, "profile", index), f"'{name}' is not a profile.", help)

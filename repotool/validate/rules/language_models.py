@@ -17,7 +17,7 @@ INVALID_ENGINE_FILE = Rule(
     "invalid-engine-file",
     ERROR,
     "model.json, multi_lora.json or model.yaml doesn't parse, or lacks what the backend reads from it.",
-    "Mend the file. `repotool init NAME --backend vllm` writes one.",
+    "Fix the file. `repotool init NAME --backend vllm` writes one.",
 )
 UNKNOWN_ENGINE_ARGUMENT = Rule(
     "unknown-engine-argument",
@@ -83,7 +83,7 @@ def read_arguments(model: Model, path: Path) -> tuple[EngineFile | None, Finding
     try:
         return read_engine_file(path), iter(())
     except EngineFileError as error:
-        fault = INVALID_ENGINE_FILE.at(model, error.place, f"{path.name}: {error.fault}", error.mend)
+        fault = INVALID_ENGINE_FILE.at(model, error.place, f"{path.name}: {error.fault}", error.help)
         return None, iter([fault])
 
 

@@ -22,7 +22,7 @@ UNREADABLE_PATH = Rule(
     "unreadable-path",
     ERROR,
     "A file or folder can't be read: a link leads nowhere or in a circle, or the rights are missing.",
-    "Mend or remove the link, or grant the right to read.",
+    "Fix or remove the link, or grant the right to read.",
 )
 NAME_MISMATCH = Rule(
     "name-mismatch",
@@ -109,9 +109,9 @@ def is_stray(model: Model, listing: Listing) -> bool:
 
 def stray_folder(model: Model, listing: Listing) -> Findings:
     nested = [name for name in listing.folders if exists(model.folder / name / CONFIG_FILE)]
-    mend = f"Models must lie directly in the repository: move {quoted(nested[:3])} up one level." if nested else None
+    help = f"Models must lie directly in the repository: move {quoted(nested[:3])} up one level." if nested else None
     message = f"Triton takes '{model.name}' for a model, and fails to load it."
-    yield STRAY_FOLDER.at(model, model.folder, message, mend)
+    yield STRAY_FOLDER.at(model, model.folder, message, help)
 
 
 def check_config_file(model: Model, listing: Listing) -> Findings:
@@ -137,10 +137,10 @@ def _near_config(listing: Listing) -> str | None:
 def check_name(model: Model) -> Findings:
     if model.config.name != model.name:
         message = f"The config names the model '{model.config.name}', but its folder is '{model.name}'."
-        mend = f'Write name: "{model.name}", or rename the folder.'
+        help = f'Write name: "{model.name}", or rename the folder.'
         is_shared = model.config_path is not None and model.config_path.is_symlink()
         yield NAME_MISMATCH.at(
-            model, ("name",), message, mend, fix=None if is_shared else setting(("name",), model.name)
+            model, ("name",), message, help, fix=None if is_shared else setting(("name",), model.name)
         )
 
 
@@ -152,8 +152,8 @@ def check_versions(model: Model, listing: Listing) -> Findings:
     policy = model.config.version_policy
     if not model.versions:
         message = f"version_policy selects none of the versions there are: {', '.join(map(str, present))}."
-        mend = "Name one of them, or write version_policy { latest { num_versions: 1 } }."
-        yield NO_VERSION.at(model, ("version_policy",), message, mend)
+        help = "Name one of them, or write version_policy { latest { num_versions: 1 } }."
+        yield NO_VERSION.at(model, ("version_policy",), message, help)
         return
     for index, number in enumerate(policy.specific.versions):
         if number not in present:
@@ -191,8 +191,8 @@ def missing_model_file(model: Model, version: Version, name: str, listing: Listi
     alias = next((each for each in listing.folders if version_number(each) == version.number), "")
     if version.folder.name not in listing.folders:
         message = f"Triton takes '{alias}' for version {version.number}, and then seeks its files in {version.number}/."
-        mend = f"Move '{alias}' out of the model's folder, or rename it to {version.number}."
-        yield MISSING_MODEL_FILE.at(model, model.folder / alias, message, mend)
+        help = f"Move '{alias}' out of the model's folder, or rename it to {version.number}."
+        yield MISSING_MODEL_FILE.at(model, model.folder / alias, message, help)
         return
     content = list_folder(version.folder)
     if content.failure or name in content.broken:
@@ -243,8 +243,8 @@ def _check_labels(model: Model, index: int) -> Findings:
         yield MISSING_LABELS.at(model, where, f"'{name}' is outside the model's folder, which Triton refuses.")
     elif not exists(path):
         near = near_miss(name, list_folder(model.folder).files, least=0.7)
-        mend = f"Did you mean '{near}'?" if near else None
-        yield MISSING_LABELS.at(model, where, f"The label file '{name}' is not in {model.folder}.", mend)
+        help = f"Did you mean '{near}'?" if near else None
+        yield MISSING_LABELS.at(model, where, f"The label file '{name}' is not in {model.folder}.", help)
     elif len(output.dims) == 1 and output.dims[0] > 1 and path.is_file() and path.stat().st_size < _LARGEST_LABEL_FILE:
         try:
             with path.open("rb") as file:

@@ -67,14 +67,14 @@ def check_onnx(comparison: Comparison) -> Findings:
     model, signature = comparison.model, comparison.signature
     yield from _check_release(comparison)
     if strange := [tensor for tensor in (*signature.inputs, *signature.outputs) if tensor.unsupported]:
-        mend = "Export it with plain tensors; with skl2onnx, pass options={'zipmap': False}."
+        help = "Export it with plain tensors; with skl2onnx, pass options={'zipmap': False}."
         message = (
             f"'{strange[0].name}' in {comparison.file} is of type {strange[0].unsupported}, which Triton can't carry."
         )
         # The backend lists every tensor before it looks at the config, and gives up on one that is no tensor.
         is_listed = any(tensor.name == strange[0].name for _, tensor in model.tensors())
         if is_listed or strange[0].unsupported in ("sequence", "map", "optional", "sparse tensor", "opaque"):
-            yield UNSUPPORTED_TENSOR.at(model, signature.path, message, mend)
+            yield UNSUPPORTED_TENSOR.at(model, signature.path, message, help)
             return
     yield from comparison.check_names("input", comparison.fed_names(), need_all=True)
     yield from comparison.check_names("output", comparison.fetched_names(), need_all=False)
@@ -105,9 +105,9 @@ def _check_release(comparison: Comparison) -> Findings:
         has = " and ".join(f"{what} {value}" for what, value, _ in over)
         reads = " and ".join(f"{what} {limit}" for what, _, limit in over)
         runtime = f"Triton {release.name} has ONNX Runtime {release.onnx_runtime}"
-        mend = f"Export it with {reads} or lower, or use a newer Triton."
+        help = f"Export it with {reads} or lower, or use a newer Triton."
         yield NOT_IN_RELEASE.at(
-            model, signature.path, f"{comparison.file} has {has}. {runtime}, which reads up to {reads}.", mend
+            model, signature.path, f"{comparison.file} has {has}. {runtime}, which reads up to {reads}.", help
         )
 
 
@@ -117,8 +117,8 @@ def _check_fed_once(comparison: Comparison) -> Findings:
     for path, name in comparison.fed_names():
         if name in required and name in fed:
             message = f"'{name}' is fed twice, so the config has more inputs than {comparison.file}."
-            mend = "Name it once. List the ordinary inputs under `input`, and leave controls and states out of it."
-            yield UNKNOWN_TENSOR.at(comparison.model, path, message, mend)
+            help = "Name it once. List the ordinary inputs under `input`, and leave controls and states out of it."
+            yield UNKNOWN_TENSOR.at(comparison.model, path, message, help)
         fed.add(name)
 
 
@@ -151,8 +151,8 @@ def _check_shapes(comparison: Comparison, pairs: list[Pair]) -> Findings:
                     f"A ragged input reaches the model flat, but '{name}' is {format_shape(shape)} in "
                     f"{comparison.file}."
                 )
-                mend = "Export the model with the shape [-1] for it, or remove allow_ragged_batch."
-                yield SHAPE_MISMATCH.at(model, (*pair.path, "allow_ragged_batch"), message, mend)
+                help = "Export the model with the shape [-1] for it, or remove allow_ragged_batch."
+                yield SHAPE_MISMATCH.at(model, (*pair.path, "allow_ragged_batch"), message, help)
         elif not shape:
             if any(size != 1 for size in model_dims(pair.configured)):
                 yield SHAPE_MISMATCH.at(
@@ -184,8 +184,8 @@ def _check_batch_axis(comparison: Comparison, pairs: list[Pair]) -> Findings:
             yield CANNOT_BATCH.at(model, ("max_batch_size",), f"{comparison.file} takes no batches: {example}{others}.")
     elif len(pairs) > 1 and can_batch(signature) and all(map(_lacks_first_axis, pairs)):
         message = f"The dims leave out the first axis that {comparison.file} has, but max_batch_size is 0."
-        mend = "Write max_batch_size: 8, or any size above 0, or put -1 first in every dims."
-        yield SHAPE_MISMATCH.at(model, ("max_batch_size",), message, mend)
+        help = "Write max_batch_size: 8, or any size above 0, or put -1 first in every dims."
+        yield SHAPE_MISMATCH.at(model, ("max_batch_size",), message, help)
 
 
 def _lacks_first_axis(pair: Pair) -> bool:

@@ -38,14 +38,14 @@ def check_fil_config(model: Model) -> Findings:
     release = model.options.triton_release
     old_name, new_name = parameter(config, "output_class"), parameter(config, "is_classifier")
     if old_name is None and new_name is None:
-        mend = 'Add parameters { key: "output_class" value { string_value: "true" } }, or "false" for a regression.'
-        yield INVALID_PARAMETER.at(model, ("parameters",), "FIL must be told whether the model is a classifier.", mend)
+        help = 'Add parameters { key: "output_class" value { string_value: "true" } }, or "false" for a regression.'
+        yield INVALID_PARAMETER.at(model, ("parameters",), "FIL must be told whether the model is a classifier.", help)
     elif old_name is None and release and release < _IS_CLASSIFIER_SINCE:
         message = f"FIL knows is_classifier only from Triton {_IS_CLASSIFIER_SINCE}."
         yield NOT_IN_RELEASE.at(model, ("parameters", "is_classifier", "key"), message, "Name it output_class.")
     if (old_name or new_name or "").lower() == "true" and parameter(config, "threshold") is None:
-        mend = 'Add parameters { key: "threshold" value { string_value: "0.5" } }.'
-        yield INVALID_PARAMETER.at(model, ("parameters",), "FIL needs a threshold for a classifier.", mend)
+        help = 'Add parameters { key: "threshold" value { string_value: "0.5" } }.'
+        yield INVALID_PARAMETER.at(model, ("parameters",), "FIL needs a threshold for a classifier.", help)
     if not (config.input and config.output):
         message = "The fil backend completes nothing, and needs the input input__0 and the output output__0."
         yield MISSING_TENSOR.at(

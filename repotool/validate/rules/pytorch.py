@@ -53,8 +53,8 @@ def check_pytorch_config(model: Model) -> Findings:
             )
         elif datatype_of(tensor) is DataType.BYTES and len(model_dims(tensor)) + (config.max_batch_size > 0) > 1:
             message = f"'{tensor.name}' is a list of strings, so it may have only one axis, the batch axis included."
-            mend = "Write dims: [ 1 ] reshape { shape: [ ] }, or max_batch_size: 0 with dims: [ -1 ]."
-            yield UNSUPPORTED_TENSOR.at(model, (*path, "dims"), message, mend)
+            help = "Write dims: [ 1 ] reshape { shape: [ ] }, or max_batch_size: 0 with dims: [ -1 ]."
+            yield UNSUPPORTED_TENSOR.at(model, (*path, "dims"), message, help)
     for index, control in enumerate(config.sequence_batching.control_input):
         if control.name and not _INDEXED.fullmatch(control.name):
             message = f"The pytorch backend can't tell which argument '{control.name}' is."
@@ -65,8 +65,8 @@ def check_pytorch_config(model: Model) -> Findings:
 def check_pytorch(comparison: Comparison) -> Findings:
     if comparison.signature.format is ModelFormat.TORCH_EXPORT:
         message = f"{comparison.file} is a plain torch.export program, and Triton loads only AOTInductor packages."
-        mend = "Compile it: `repotool init FILE --compile`, or torch._inductor.aoti_compile_and_package."
-        yield WRONG_FORMAT.at(comparison.model, comparison.signature.path, message, mend)
+        help = "Compile it: `repotool init FILE --compile`, or torch._inductor.aoti_compile_and_package."
+        yield WRONG_FORMAT.at(comparison.model, comparison.signature.path, message, help)
     elif comparison.signature.format is ModelFormat.TORCH_AOTI:
         yield from _check_package(comparison)
     else:
@@ -102,8 +102,8 @@ def _check_arguments(comparison: Comparison) -> Findings:
     model, arguments = comparison.model, comparison.signature.inputs
     if strange := [each for each in arguments if each.unsupported and not each.unsupported.startswith("List[")]:
         message = f"forward in {comparison.file} takes '{strange[0].name}' as {strange[0].unsupported}."
-        mend = "Wrap the model in a module whose forward takes only tensors."
-        yield UNSUPPORTED_TENSOR.at(model, comparison.signature.path, message, mend)
+        help = "Wrap the model in a module whose forward takes only tensors."
+        yield UNSUPPORTED_TENSOR.at(model, comparison.signature.path, message, help)
         return
     names, fed = [argument.name for argument in arguments], comparison.fed_names()
     if model.config.input and len(fed) != len(arguments):

@@ -80,12 +80,12 @@ def _check_control(model: Model, path: FieldPath, control: Message) -> Findings:
     kind = enum_name(control, "kind")
     lists = [name for name in FLAG_TYPES if getattr(control, name)]
     if kind == CORRID:
-        mend = "Give it only a data_type: TYPE_UINT64, TYPE_INT64, TYPE_UINT32, TYPE_INT32 or TYPE_STRING."
+        help = "Give it only a data_type: TYPE_UINT64, TYPE_INT64, TYPE_UINT32, TYPE_INT32 or TYPE_STRING."
         if lists:
-            yield INVALID_CONTROL.at(model, (*path, lists[0]), f"{kind} takes no {lists[0]}.", mend)
+            yield INVALID_CONTROL.at(model, (*path, lists[0]), f"{kind} takes no {lists[0]}.", help)
         elif datatype_of(control) not in _CORRID_TYPES:
             yield INVALID_CONTROL.at(
-                model, (*path, "data_type"), f"{kind} can't be {enum_name(control, 'data_type')}.", mend
+                model, (*path, "data_type"), f"{kind} can't be {enum_name(control, 'data_type')}.", help
             )
     elif len(lists) != 1:
         message = f"{kind} takes one list of values for false and true, and has {len(lists)}."

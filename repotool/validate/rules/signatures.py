@@ -142,11 +142,11 @@ class Comparison:
         for path, name in unknown:
             if name:
                 choices = [tensor.name for tensor in unused]
-                mend = (
+                help = (
                     did_you_mean(name, choices)
                     or f"Remove it: the file has {quoted(t.name for t in tensors) or 'none'}."
                 )
-                yield rule.at(self.model, path, f"{self.file} has no {side} '{name}'.", mend)
+                yield rule.at(self.model, path, f"{self.file} has no {side} '{name}'.", help)
         missing = [tensor for tensor in unused if not tensor.optional]
         if need_all and len(missing) > len(unknown):
             message = f"{self.file} has {side}s that the config lacks: {quoted(tensor.name for tensor in missing)}."
@@ -170,19 +170,19 @@ class Comparison:
             yield self._batch_axis_in_dims(pair, BATCH_AXIS_IN_DIMS if rule.severity is ERROR else rule)
             return
         where = (*pair.path, "reshape", "shape") if pair.configured.HasField("reshape") else (*pair.path, "dims")
-        mend = f"Write {_dims_text(wanted, batched) if where[-1] == 'dims' else f'shape: {_spaced(wanted)}'}."
+        help = f"Write {_dims_text(wanted, batched) if where[-1] == 'dims' else f'shape: {_spaced(wanted)}'}."
         if len(wanted) == len(dims):
             axis = next(axis for axis, sizes in enumerate(zip(wanted, dims, strict=True)) if not test(*sizes))
             message = (
                 f"Axis {axis + batched} of '{name}' is {wanted[axis]} in {self.file}, and {dims[axis]} in the config."
             )
-            yield rule.at(self.model, (*where, axis), message, mend)
+            yield rule.at(self.model, (*where, axis), message, help)
             return
         given = format_shape((VARIABLE,) * batched + dims) + ", with the batch axis" * batched
         message = f"'{name}' has the shape {format_shape(shape)} in {self.file}, and the config makes it {given}."
         if not batched and fits(shape[1:], dims, test):
-            mend = f"Set max_batch_size above 0, which adds the batch axis, or write dims: {_spaced(shape)}."
-        yield rule.at(self.model, where, message, mend)
+            help = f"Set max_batch_size above 0, which adds the batch axis, or write dims: {_spaced(shape)}."
+        yield rule.at(self.model, where, message, help)
 
     def _batch_axis_in_dims(self, pair: Pair, rule: Rule) -> Diagnostic:
         dims, limit = tuple(pair.configured.dims), self.model.config.max_batch_size
@@ -202,8 +202,8 @@ class Comparison:
             f"The dims of '{pair.configured.name}' include the batch axis. {source}, so they mean "
             f"{format_shape((VARIABLE, *dims))}, and {self.file} has {format_shape(pair.actual.shape or ())}."
         )
-        mend = f"Write {_dims_text(dims[1:], batched=True)}."
-        return rule.at(self.model, (*pair.path, "dims"), message, mend, fix=ChangeConfig(drop_axis))
+        help = f"Write {_dims_text(dims[1:], batched=True)}."
+        return rule.at(self.model, (*pair.path, "dims"), message, help, fix=ChangeConfig(drop_axis))
 
     def _describe(self, tensor: ModelTensor) -> str:
         batched = self.model.config.max_batch_size > 0

@@ -82,7 +82,7 @@ def check_text(model: Model) -> Findings:
     document = model.document
     for problem in document.problems:
         fix = EditText(problem.edits) if problem.edits else None
-        yield _BY_CODE[problem.code].at(model, problem.span, problem.message, problem.mend or None, fix=fix)
+        yield _BY_CODE[problem.code].at(model, problem.span, problem.message, problem.help or None, fix=fix)
     for path, earlier in document.shadowed:
         related = (Related(model.place(earlier), "this entry is ignored"),)
         yield DUPLICATE_KEY.at(model, (*path, "key"), f"{path[-2]} has the key '{path[-1]}' twice.", related=related)

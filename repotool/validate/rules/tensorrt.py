@@ -111,8 +111,8 @@ def _check_batch_range(comparison: Comparison) -> Findings:
         message = (
             f"max_batch_size is {config.max_batch_size}, and {comparison.file} takes batches of at most {largest}."
         )
-        mend = f"Write max_batch_size: {largest}, or build the plan again with larger --max-shapes."
-        yield OUTSIDE_PROFILE.at(model, ("max_batch_size",), message, mend)
+        help = f"Write max_batch_size: {largest}, or build the plan again with larger --max-shapes."
+        yield OUTSIDE_PROFILE.at(model, ("max_batch_size",), message, help)
     if smallest > 1:
         yield BELOW_PROFILE.at(model, ("max_batch_size",), f"{comparison.file} takes no batch smaller than {smallest}.")
 

@@ -55,7 +55,7 @@ def check_engine_model(model: Model) -> Findings:
         try:
             yield from _check_against_engine(model, tensorrtllm.read_engine(folder))
         except (RepotoolError, OSError) as error:
-            yield WRONG_FOLDER.at(model, where, getattr(error, "cause", str(error)), getattr(error, "mend", None))
+            yield WRONG_FOLDER.at(model, where, getattr(error, "cause", str(error)), getattr(error, "help", None))
 
 
 def _check_parameters(model: Model) -> Findings:
@@ -75,18 +75,18 @@ def _check_parameters(model: Model) -> Findings:
             and not re.fullmatch(known.PARAMETER_VALUES[key][0], value.strip(), re.DOTALL)
         ):
             message = f"{key} is '{value}', which the backend refuses or takes for its default."
-            mend = f"Write {known.PARAMETER_VALUES[key][1]}."
-            yield DOUBTFUL_ENGINE_ARGUMENT.at(model, ("parameters", key, "value"), message, mend)
+            help = f"Write {known.PARAMETER_VALUES[key][1]}."
+            yield DOUBTFUL_ENGINE_ARGUMENT.at(model, ("parameters", key, "value"), message, help)
 
 
 def _check_batching(model: Model) -> Findings:
     strategy, where = parameter(model.config, "gpt_model_type"), ("parameters", "gpt_model_type", "value")
-    mend = f'Write "{known.IN_FLIGHT[0]}".'
+    help = f'Write "{known.IN_FLIGHT[0]}".'
     if strategy in known.STATIC:
-        yield CONTINUOUS_BATCHING_OFF.at(model, where, f"gpt_model_type {strategy} is static batching.", mend)
+        yield CONTINUOUS_BATCHING_OFF.at(model, where, f"gpt_model_type {strategy} is static batching.", help)
     elif strategy not in known.IN_FLIGHT:
         fault = "is missing" if strategy is None else f"is '{strategy}'"
-        yield INVALID_PARAMETER.at(model, where, f"The parameter gpt_model_type {fault}.", mend)
+        yield INVALID_PARAMETER.at(model, where, f"The parameter gpt_model_type {fault}.", help)
 
 
 def _check_kind(model: Model) -> Findings:
@@ -99,16 +99,16 @@ def _check_against_engine(model: Model, engine: BuiltEngine) -> Findings:
     config, where = model.config, ("parameters", "gpt_model_path", "value")
     if engine.max_batch_size == 1 or not engine.batches_in_flight:
         fault = "with max_batch_size 1" if engine.batches_in_flight else "without a paged KV cache or packed inputs"
-        mend = "Build it again with trtllm-build's defaults."
-        yield CONTINUOUS_BATCHING_OFF.at(model, where, f"The engine was built {fault}.", mend)
+        help = "Build it again with trtllm-build's defaults."
+        yield CONTINUOUS_BATCHING_OFF.at(model, where, f"The engine was built {fault}.", help)
     elif config.max_batch_size > (engine.max_batch_size or config.max_batch_size):
         message = f"The engine runs at most {engine.max_batch_size} sequences, whatever max_batch_size says."
         yield DOUBTFUL_ENGINE_ARGUMENT.at(model, ("max_batch_size",), message, "Lower it, or build a larger engine.")
     for key in ("enable_chunked_context", "enable_kv_cache_reuse"):
         if (parameter(config, key) or "").lower() in ("true", "1") and not engine.chunks_context:
-            mend = "Build it with --use_paged_context_fmha enable."
+            help = "Build it with --use_paged_context_fmha enable."
             yield DOUBTFUL_ENGINE_ARGUMENT.at(
-                model, ("parameters", key, "value"), f"The engine can't honour {key}.", mend
+                model, ("parameters", key, "value"), f"The engine can't honour {key}.", help
             )
     if (parameter(config, "num_nodes") or "1").strip() == "1" or not is_set(parameter(config, "num_nodes")):
         yield from _check_device_lists(model, engine.gpus)
@@ -118,8 +118,8 @@ def _check_device_lists(model: Model, span: int) -> Findings:
     text = parameter(model.config, "gpu_device_ids")
     if is_set(text) and any(len(gpus) < span for gpus in device_lists(text) or [[]]):
         message = f"gpu_device_ids is '{text}', and each instance needs {counted(span, 'GPU')}."
-        mend = 'List those of each instance, as in "0,1;2,3".'
-        yield ENGINE_CONFLICT.at(model, ("parameters", "gpu_device_ids", "value"), message, mend)
+        help = 'List those of each instance, as in "0,1;2,3".'
+        yield ENGINE_CONFLICT.at(model, ("parameters", "gpu_device_ids", "value"), message, help)
 
 
 def check_llm_api(model: Model, file: EngineFile) -> Findings:
@@ -151,8 +151,8 @@ def _check_triton_settings(model: Model, file: EngineFile) -> Findings:
     settings, config = triton_settings(file), model.written
     if settings is None:
         message = "model.yaml needs triton_config, with max_batch_size and decoupled."
-        mend = "Write `triton_config: {max_batch_size: 0, decoupled: true}`."
-        yield INVALID_ENGINE_FILE.at(model, file.place("triton_config"), message, mend)
+        help = "Write `triton_config: {max_batch_size: 0, decoupled: true}`."
+        yield INVALID_ENGINE_FILE.at(model, file.place("triton_config"), message, help)
         return
     rows, decoupled = settings
     conflicts = {
@@ -165,8 +165,8 @@ def _check_triton_settings(model: Model, file: EngineFile) -> Findings:
         yield ENGINE_CONFLICT.at(model, (field,), message, "Remove it from the config.", fix=setting((field,), None))
     if rows:
         message = "With a triton_config.max_batch_size above 0, model.py refuses every prompt for its batch axis."
-        mend = "Write 0. The engine's own limit is the max_batch_size at the top level."
-        yield DOUBTFUL_ENGINE_ARGUMENT.at(model, file.place("triton_config"), message, mend)
+        help = "Write 0. The engine's own limit is the max_batch_size at the top level."
+        yield DOUBTFUL_ENGINE_ARGUMENT.at(model, file.place("triton_config"), message, help)
     if not decoupled:
         yield NO_STREAMING.at(model, file.place("decoupled"), "The model can't stream.", "Write decoupled: true.")
 

@@ -107,8 +107,8 @@ def _check_tensor(model: Model, path: FieldPath, tensor: Message) -> Findings:
         3,
     ):
         field = "format" if is_image else "is_non_linear_format_io"
-        mend = f"Give three dims, without the batch axis, or remove {field}."
-        yield INVALID_DIMS.at(model, (*path, field), f"{label} has {len(tensor.dims)} dims, and {field} needs 3.", mend)
+        help = f"Give three dims, without the batch axis, or remove {field}."
+        yield INVALID_DIMS.at(model, (*path, field), f"{label} has {len(tensor.dims)} dims, and {field} needs 3.", help)
 
 
 def _check_reshape(model: Model, path: FieldPath, tensor: Message, label: str) -> Findings:

@@ -55,8 +55,8 @@ def _check_config(model: Model) -> Findings:
     config = model.written
     if config.max_batch_size > 0:
         message = "vLLM batches by itself, and its backend refuses a max_batch_size above 0."
-        mend = "Write max_batch_size: 0. The engine's own limit is max_num_seqs, in model.json."
-        yield ENGINE_CONFLICT.at(model, ("max_batch_size",), message, mend, fix=setting(("max_batch_size",), None))
+        help = "Write max_batch_size: 0. The engine's own limit is max_num_seqs, in model.json."
+        yield ENGINE_CONFLICT.at(model, ("max_batch_size",), message, help, fix=setting(("max_batch_size",), None))
     is_said = config.HasField("model_transaction_policy") or not model.options.auto_complete
     if is_said and not config.model_transaction_policy.decoupled:
         where = ("model_transaction_policy", "decoupled")
@@ -65,20 +65,20 @@ def _check_config(model: Model) -> Findings:
     for key in sorted(set(config.parameters) - set(_PARAMETERS)):
         meant = near_miss(key, _PARAMETERS, 0.85)
         if meant or key in known.ARGUMENTS:
-            mend = f"Did you mean '{meant}'?" if meant else "It is an engine argument: move it to model.json."
-            yield IGNORED_PARAMETER.at(model, ("parameters", key, "key"), f"The vllm backend ignores '{key}'.", mend)
+            help = f"Did you mean '{meant}'?" if meant else "It is an engine argument: move it to model.json."
+            yield IGNORED_PARAMETER.at(model, ("parameters", key, "key"), f"The vllm backend ignores '{key}'.", help)
 
 
 def _unknown(model: Model, file: EngineFile, key: str) -> Findings:
     message = f"vLLM {known.CHECKED_RELEASE} has no engine argument '{key}'."
     if key in known.REMOVED:
-        mend = "Older releases took it. Remove it, unless your Triton image has one of those."
-        yield DOUBTFUL_ENGINE_ARGUMENT.at(model, file.place(key), message, mend)
+        help = "Older releases took it. Remove it, unless your Triton image has one of those."
+        yield DOUBTFUL_ENGINE_ARGUMENT.at(model, file.place(key), message, help)
         return
     meant = known.SYNONYMS.get(key) or near_miss(key.lstrip("-").replace("-", "_"), known.ARGUMENTS, 0.75)
-    mend = f"Did you mean '{meant}'?" if meant else "Remove it."
-    mend = "It is a sampling parameter: clients send it with each request." if key in known.SAMPLING else mend
-    yield UNKNOWN_ENGINE_ARGUMENT.at(model, file.place(key), message, mend)
+    help = f"Did you mean '{meant}'?" if meant else "Remove it."
+    help = "It is a sampling parameter: clients send it with each request." if key in known.SAMPLING else help
+    yield UNKNOWN_ENGINE_ARGUMENT.at(model, file.place(key), message, help)
 
 
 def _check_value(model: Model, file: EngineFile, key: str, value: object) -> Findings:
@@ -88,8 +88,8 @@ def _check_value(model: Model, file: EngineFile, key: str, value: object) -> Fin
     if expected := _expected(key, value):
         yield INVALID_ENGINE_ARGUMENT.at(model, place, message, expected)
     elif key in known.FLAGS and value == "false":
-        mend = "Write false without quotes: where vLLM doesn't convert it, any text counts as true."
-        yield DOUBTFUL_ENGINE_ARGUMENT.at(model, place, message, mend)
+        help = "Write false without quotes: where vLLM doesn't convert it, any text counts as true."
+        yield DOUBTFUL_ENGINE_ARGUMENT.at(model, place, message, help)
     elif key in _OPEN_CHOICES and text not in _OPEN_CHOICES[key]:
         message += f" vLLM {known.CHECKED_RELEASE} has no such value, unless a plug-in adds it."
         yield DOUBTFUL_ENGINE_ARGUMENT.at(model, place, message, did_you_mean(text, _OPEN_CHOICES[key]))
@@ -122,8 +122,8 @@ def _check_limits(model: Model, file: EngineFile) -> Findings:
     for key, least in (("max_num_seqs", sequences), ("max_model_len", whole_prompts)):
         if tokens and least and tokens < least:
             message = f"max_num_batched_tokens is {tokens}, below {key}, {least}."
-            mend = f"Write at least {least}{', or turn on enable_chunked_prefill' * (key == 'max_model_len')}."
-            yield INVALID_ENGINE_ARGUMENT.at(model, file.place("max_num_batched_tokens"), message, mend)
+            help = f"Write at least {least}{', or turn on enable_chunked_prefill' * (key == 'max_model_len')}."
+            yield INVALID_ENGINE_ARGUMENT.at(model, file.place("max_num_batched_tokens"), message, help)
 
 
 def _check_gpus(model: Model, file: EngineFile) -> Findings:
@@ -134,8 +134,8 @@ def _check_gpus(model: Model, file: EngineFile) -> Findings:
     if text := parameter(model.config, "GPU_DEVICE_IDS"):
         (gpus, *more), where = device_lists(text) or [[]], ("parameters", "GPU_DEVICE_IDS", "value")
         if more or not gpus or len(set(gpus)) < len(gpus) or span not in (1, len(gpus)):
-            mend = f'List {counted(span, "different GPU")}, such as "{",".join(map(str, range(min(span, 8))))}".'
-            yield ENGINE_CONFLICT.at(model, where, f"GPU_DEVICE_IDS is '{text}'.", mend)
+            help = f'List {counted(span, "different GPU")}, such as "{",".join(map(str, range(min(span, 8))))}".'
+            yield ENGINE_CONFLICT.at(model, where, f"GPU_DEVICE_IDS is '{text}'.", help)
 
 
 def _check_adapters(model: Model, file: EngineFile) -> Findings:

@@ -87,8 +87,8 @@ def _check_input(model: Model, path: FieldPath, name: str, given: Message) -> Fi
         message = f"The sample gives '{name}' as {enum_name(given, 'data_type')}."
         yield INVALID_WARMUP.at(model, (*path, "data_type"), message, f"Write {enum_name(wanted, 'data_type')}.")
     if not given.WhichOneof("input_data_type"):
-        mend = "Add zero_data: true, random_data: true, or an input_data_file."
-        yield INVALID_WARMUP.at(model, path, f"The sample has no data for '{name}'.", mend)
+        help = "Add zero_data: true, random_data: true, or an input_data_file."
+        yield INVALID_WARMUP.at(model, path, f"The sample has no data for '{name}'.", help)
     elif given.HasField("input_data_file") and (
         fault := data_file_fault(model, "warmup", given.input_data_file, given)
     ):

@@ -35,8 +35,8 @@ class Tensor:
         if not name:
             raise TritonModelException("Tensor name cannot be an empty string.")
         if type_number(array.dtype) is None:
-            mend = " Make strings with dtype=np.object_." if array.dtype.kind in "UT" else ""
-            raise TritonModelException(f"NumPy dtype is not supported. Tensor {name!r} has {array.dtype}.{mend}")
+            help = " Make strings with dtype=np.object_." if array.dtype.kind in "UT" else ""
+            raise TritonModelException(f"NumPy dtype is not supported. Tensor {name!r} has {array.dtype}.{help}")
         self._name = name if type(name) is str else require_text(name, "A tensor's name")
         self._array = np.asarray(array)
 

@@ -1,0 +1,1 @@
+"""How every command shows things: output formats, the terminal, progress and `--help`."""
