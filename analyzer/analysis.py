@@ -17,7 +17,7 @@ from analyzer.search.budget import Budget
 from analyzer.search.confirmation import Winner
 from analyzer.search.digest import content_digest
 from analyzer.search.routes import route_of
-from analyzer.search.setting import Tunable, asks_for_gpu, moved_to_cpu
+from analyzer.search.setting import Tunable
 from analyzer.search.simulator import Simulator
 from analyzer.search.space import Narrowing, Space, build_space
 from analyzer.search.study import Study, open_storage, sqlite_url
@@ -32,6 +32,7 @@ from perf.meter import Meter, MeterOptions
 from perf.workload import InputChoice, Workload, build_workload, describe_model, shape_key
 from repotool import __version__
 from repotool.config import ModelConfig, rewrite_config
+from repotool.config.devices import asks_for_gpu, moved_to_cpu
 from repotool.errors import RepotoolError
 from repotool.processes import usable_cores
 from repotool.repository import Model

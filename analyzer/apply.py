@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from analyzer.result import Best, ConfigChange, unified_diff
-from analyzer.search.setting import asks_for_gpu
 from repotool.config import encode_config_text, parse_config, read_config_text, rewrite_config
+from repotool.config.devices import asks_for_gpu
 from repotool.errors import RepotoolError
 from repotool.files import write_atomically
 from repotool.repository import Model

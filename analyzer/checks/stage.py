@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from analyzer.checks.selection import Selection
-from analyzer.search.setting import moved_to_cpu
 from analyzer.targets.base import Target
 from analyzer.targets.choice import TargetChoice, open_target
 from analyzer.targets.local import LocalTarget
 from perf.clients.base import Client
 from perf.workload import ModelInterface, describe_model
 from repotool.config import ModelConfig, config_from_json, copy_config
+from repotool.config.devices import moved_to_cpu
 from repotool.errors import RepotoolError
 from repotool.repository import Model
 

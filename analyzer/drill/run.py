@@ -16,12 +16,12 @@ from analyzer.golden.cases import Case
 from analyzer.golden.playing import play_alone
 from analyzer.golden.reading import find_golden_file
 from analyzer.golden.requests import DEFAULT_COUNT, RequestChoice, cases_from_file, synthetic_cases
-from analyzer.search.setting import moved_to_cpu
 from analyzer.subject import table_sizes
 from analyzer.targets.choice import TargetChoice
 from analyzer.targets.links import link_repository
 from analyzer.targets.local import local_target
 from repotool.config import render_config
+from repotool.config.devices import moved_to_cpu
 from repotool.errors import RepotoolError
 from repotool.repository import Model
 from repotool.spelling import did_you_mean

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from analyzer.result import RESULT_FILE, RESULTS_FOLDER, Outcome, Result, load_result
-from analyzer.search.setting import moved_to_cpu
 from repotool.config import parse_config
+from repotool.config.devices import moved_to_cpu
 from repotool.errors import RepotoolError
 from repotool.repository import Model
 

@@ -10,8 +10,8 @@ from math import ceil
 from analyzer.export.evidence import measured_gpus, ran_here
 from analyzer.export.plan import Size
 from analyzer.result import Best, Result
-from analyzer.search.setting import asks_for_gpu
 from perf.slo import Metric, Objective
+from repotool.config.devices import asks_for_gpu
 from repotool.errors import RepotoolError
 from repotool.repository import Model
 

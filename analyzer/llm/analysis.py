@@ -16,7 +16,6 @@ from analyzer.llm.sweep import LimitSweep
 from analyzer.question import Question
 from analyzer.result import FORMAT_VERSION, Best, ConfigChange, Outcome, Result, Setup, Trial, unified_diff
 from analyzer.search.budget import Budget
-from analyzer.search.setting import moved_to_cpu
 from analyzer.subject import Subject
 from analyzer.targets.base import Target
 from analyzer.targets.choice import TargetChoice, open_target
@@ -29,6 +28,7 @@ from perf.streams.meter import StreamMeter
 from perf.streams.prompts import PromptChoice
 from perf.workload import describe_model
 from repotool import __version__
+from repotool.config.devices import moved_to_cpu
 from repotool.errors import RepotoolError
 from repotool.gpus import visible_gpus
 from repotool.llm.requests import generates_text

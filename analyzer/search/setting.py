@@ -58,19 +58,6 @@ def placements_of(candidate: Candidate) -> dict[str, tuple[int, int | None]]:
     return {name: setting.placement for name, setting in candidate.items()}
 
 
-def asks_for_gpu(config: ModelConfig) -> bool:
-    return any(group.kind == _KIND.KIND_GPU or group.gpus for group in config.instance_group)
-
-
-def moved_to_cpu(config: ModelConfig) -> ModelConfig:
-    config = copy_config(config)
-    if not config.HasField("ensemble_scheduling"):
-        for group in config.instance_group or [config.instance_group.add()]:
-            group.kind = _KIND.KIND_CPU
-            group.ClearField("gpus")
-    return config
-
-
 @dataclass(frozen=True)
 class Tunable:
     """`base` is the user's config, and `served` is the same as the server completed it."""

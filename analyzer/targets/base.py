@@ -7,13 +7,15 @@ from perf.clients.base import RefusedError
 from perf.endpoint import Endpoint
 from perf.gpu_telemetry import GpuProbe
 from repotool.config import ModelConfig, config_from_json, config_to_json
+from repotool.config.devices import moved_to_cpu
 
 
 class Target:
-    def __init__(self, kind: str, endpoint: Endpoint, gpu_probe: GpuProbe | None) -> None:
+    def __init__(self, kind: str, endpoint: Endpoint, gpu_probe: GpuProbe | None, on_cpu: bool) -> None:
         self.kind = kind
         self.endpoint = endpoint
         self.gpu_probe = gpu_probe
+        self.on_cpu = on_cpu
         self.client = open_client(endpoint)
         self._deployed: dict[str, ModelConfig] = {}
 
@@ -40,9 +42,13 @@ class Target:
     def free_gpu_memory(self, *, thoroughly: bool) -> None:
         """Drop what earlier configs left allocated, where that is ours to do."""
 
+    def host_memory_mib(self) -> float | None:
+        """Of the server's processes now, where they are ours."""
+        return None
+
     def death_notice(self) -> str | None:
         """Why the server has stopped, if it has and we can tell."""
         return None
 
     def _load(self, name: str, config: ModelConfig) -> None:
-        self.client.load(name, config_to_json(config))
+        self.client.load(name, config_to_json(moved_to_cpu(config) if self.on_cpu else config))

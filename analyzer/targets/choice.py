@@ -42,7 +42,8 @@ def parse_target(
 def open_target(choice: TargetChoice, models: Sequence[Model], log: Path) -> Iterator[Target]:
     if choice.endpoint:
         names = [model.name for model in models]
-        with remote_target(choice.endpoint, names, probe_for(choice.endpoint, choice.metrics_url)) as remote:
+        probe = probe_for(choice.endpoint, choice.metrics_url)
+        with remote_target(choice.endpoint, names, probe, choice.on_cpu) as remote:
             yield remote
         return
     with tempfile.TemporaryDirectory(prefix="repotool-") as scratch:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from analyzer.search.setting import asks_for_gpu, moved_to_cpu
 from repotool.config import render_config
+from repotool.config.devices import asks_for_gpu, moved_to_cpu
 from repotool.repository import Model
 
 

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from analyzer.targets.base import Target
 from perf.clients.base import UnreachableError
 from perf.endpoint import Endpoint, Protocol
@@ -42,18 +44,21 @@ class LocalTarget(Target):
             *(f"--{service}-port={port}" for service, port in ports.items()),
         ]
         probe = None if on_cpu else NvmlProbe(lambda: self._process.pid if self._process else None)
-        super().__init__(kind, Endpoint(_LOOPBACK, ports[protocol], protocol), probe)
+        super().__init__(kind, Endpoint(_LOOPBACK, ports[protocol], protocol), probe, on_cpu)
 
     def start(self) -> None:
         """Returns at once; the first `deploy` waits for the server."""
+        # Python models would otherwise leave __pycache__ in the user's folders, through the links.
+        environment = child_environment() | {"PYTHONDONTWRITEBYTECODE": "1"}
+        if self.on_cpu:  # For the configs that name no device, and the code that chooses its own.
+            environment["CUDA_VISIBLE_DEVICES"] = ""
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "analyzer.targets.tether", *self._command],
+                [sys.executable, "-P", "-m", "analyzer.targets.watchdog", *self._command],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                # Python models would otherwise leave __pycache__ in the user's folders, through the links.
-                env=child_environment() | {"PYTHONDONTWRITEBYTECODE": "1"},
+                env=environment,
                 start_new_session=True,
             )
 
@@ -64,7 +69,7 @@ class LocalTarget(Target):
             return
         try:
             with suppress(subprocess.TimeoutExpired):
-                process.communicate(timeout=_STOP_TIMEOUT_S)  # Closing its input tells the tether to end the server.
+                process.communicate(timeout=_STOP_TIMEOUT_S)  # Closing its input tells the watchdog to end the server.
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -85,6 +90,14 @@ class LocalTarget(Target):
             self.stop()  # Caching allocators give memory back only when their process ends.
         elif len(self._deployed) == 1 and self.client.is_live():
             self.client.unload(self._deployed.popitem()[0])
+
+    def host_memory_mib(self) -> float | None:
+        with suppress(psutil.Error):
+            if self._process:
+                # The proportional size counts a library that several instances have loaded only once.
+                sizes = [each.memory_full_info() for each in psutil.Process(self._process.pid).children(recursive=True)]
+                return sum(getattr(size, "pss", size.uss) for size in sizes) / (1 << 20)
+        return None
 
     def death_notice(self) -> str | None:
         if self._process is None or self.client.is_live():

@@ -13,8 +13,8 @@ from repotool.errors import RepotoolError
 
 
 class RemoteTarget(Target):
-    def __init__(self, endpoint: Endpoint, gpu_probe: GpuProbe | None) -> None:
-        super().__init__("remote", endpoint, gpu_probe)
+    def __init__(self, endpoint: Endpoint, gpu_probe: GpuProbe | None, on_cpu: bool) -> None:
+        super().__init__("remote", endpoint, gpu_probe, on_cpu)
         self._originals: dict[str, Json | None] = {}  # None for a model that was not loaded.
         self._changed = False
 
@@ -62,8 +62,10 @@ class RemoteTarget(Target):
 
 
 @contextmanager
-def remote_target(endpoint: Endpoint, names: list[str], gpu_probe: GpuProbe | None) -> Iterator[RemoteTarget]:
-    target = RemoteTarget(endpoint, gpu_probe)
+def remote_target(
+    endpoint: Endpoint, names: list[str], gpu_probe: GpuProbe | None, on_cpu: bool
+) -> Iterator[RemoteTarget]:
+    target = RemoteTarget(endpoint, gpu_probe, on_cpu)
     try:
         target.remember(names)
         yield target
