@@ -16,7 +16,7 @@ from perf.meter import Load, Meter, MeterOptions
 from perf.slo import Objective, within_limits
 from perf.workload import InputChoice, build_workload, describe_model
 from repotool.config import parse_config
-from repotool.tensors.synthetic import parse_shape_ranges
+from repotool.data.synthetic import parse_shape_ranges
 
 SLO_MS = 50
 _SHARE_OF_HIGHEST = 0.85

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from perf.generator.messages import Times
+from repotool.data.text import open_text
 from repotool.errors import RepotoolError
-from repotool.tensors.inputs.text import open_text
 
 MAX_REQUESTS = 20_000_000
 # Given a rate, a duration and a seed, the moments at which requests come due.

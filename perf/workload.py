@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from perf.clients.base import Client, Json, RefusedError
+from repotool.data.samples import read_samples, read_sequences
+from repotool.data.synthetic import SampleShapeRange, resolve_shapes, synthetic_samples
 from repotool.errors import RepotoolError
 from repotool.spelling import did_you_mean
 from repotool.tensors.datatypes import DataType
-from repotool.tensors.inputs import read_samples, read_sequences
 from repotool.tensors.spec import VARIABLE, TensorSpec
-from repotool.tensors.synthetic import ShapeRange, resolve_shapes, synthetic_samples
 from repotool.tensors.wire import Array
 
 Tensors = Mapping[str, Array]
@@ -40,7 +40,7 @@ class ModelInterface:
 @dataclass(frozen=True)
 class InputChoice:
     path: Path | None = None
-    shapes: Mapping[str, ShapeRange] = field(default_factory=dict)
+    shapes: Mapping[str, SampleShapeRange] = field(default_factory=dict)
     rows: int = 1
     sequence_length: int = 20
     seed: int = 0

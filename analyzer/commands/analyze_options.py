@@ -13,10 +13,10 @@ from perf.commands.prompt_options import parse_prompt_choice, refuse_flags
 from perf.slo import parse_objectives
 from perf.streams.prompts import PromptChoice
 from perf.workload import InputChoice
+from repotool.data.synthetic import parse_shape_ranges
 from repotool.errors import RepotoolError
 from repotool.repository import Model
 from repotool.settings import read_table
-from repotool.tensors.synthetic import parse_shape_ranges
 from repotool.units import parse_duration, parse_size
 
 SETTINGS_KEYS = {

@@ -15,11 +15,11 @@ from analyzer.targets.choice import parse_target
 from perf.commands import options
 from perf.endpoint import Tls
 from repotool.cloud import local_repository
+from repotool.data.synthetic import parse_shape_ranges
 from repotool.errors import RepotoolError
 from repotool.gpus import Device
 from repotool.output.formats import Format
 from repotool.repository import Model
-from repotool.tensors.synthetic import parse_shape_ranges
 from repotool.units import parse_duration
 
 

@@ -22,13 +22,13 @@ from analyzer.targets.choice import parse_target
 from perf.commands import options
 from perf.endpoint import Tls
 from repotool.cloud import local_repository, refuse_url
+from repotool.data.synthetic import parse_shape_ranges
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.gpus import Device
 from repotool.output.console import stdout
 from repotool.output.formats import Format
 from repotool.repository import Model
 from repotool.spelling import did_you_mean
-from repotool.tensors.synthetic import parse_shape_ranges
 from repotool.validate.reports import printable
 
 golden = typer.Typer(

@@ -12,11 +12,11 @@ from analyzer.checks.selection import Selection
 from perf.slo import Objective, parse_objectives
 from perf.workload import InputChoice
 from repotool.cloud import is_url
+from repotool.data.synthetic import parse_shape_ranges
 from repotool.errors import RepotoolError
 from repotool.repository import model_folders
 from repotool.settings import SETTINGS_FILE, check_keys, read_table
 from repotool.spelling import did_you_mean
-from repotool.tensors.synthetic import parse_shape_ranges
 from repotool.units import parse_duration, parse_size
 
 DEFAULT_SLOWDOWN = "15%"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from analyzer.golden.cases import Case, Step
 from perf.workload import ModelInterface
-from repotool.llm.prompt_files import read_prompts
+from repotool.data.prompts import read_prompts
 from repotool.llm.requests import Ask, generates_text, repeats_text, request_tensors, request_values
 
 # Longer answers part ways between GPUs, where two tokens are nearly tied.

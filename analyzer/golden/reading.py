@@ -11,12 +11,12 @@ from analyzer.golden.seeded import Seeded
 from analyzer.golden.values import MAX_BYTES, from_json
 from perf.clients.base import Json
 from perf.workload import ModelInterface
+from repotool.data.text import open_text
 from repotool.errors import RepotoolError
 from repotool.repository import Model
 from repotool.settings import check_keys
 from repotool.spelling import did_you_mean
 from repotool.tensors.datatypes import DataType
-from repotool.tensors.inputs.text import open_text
 from repotool.tensors.spec import TensorSpec, format_shape, shape_fits
 from repotool.tensors.wire import Array
 from repotool.units import format_size

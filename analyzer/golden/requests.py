@@ -11,10 +11,10 @@ from analyzer.golden.cases import Case, Step
 from analyzer.golden.prompts import greedy_cases, is_language_model
 from analyzer.golden.seeded import Seeded
 from perf.workload import ModelInterface, Tensors
+from repotool.data.samples import read_samples, read_sequences
+from repotool.data.synthetic import SampleShapeRange, resolve_shapes, synthetic_samples
 from repotool.tensors.datatypes import DataType
-from repotool.tensors.inputs import read_samples, read_sequences
 from repotool.tensors.spec import VARIABLE, TensorSpec
-from repotool.tensors.synthetic import ShapeRange, resolve_shapes, synthetic_samples
 from repotool.tensors.wire import Array
 
 DEFAULT_COUNT = 16
@@ -41,7 +41,7 @@ _TEXTS = (
 @dataclass(frozen=True)
 class RequestChoice:
     path: Path | None = None
-    shapes: Mapping[str, ShapeRange] = field(default_factory=dict)
+    shapes: Mapping[str, SampleShapeRange] = field(default_factory=dict)
     count: int | None = None
     seed: int | None = None
 
@@ -98,12 +98,12 @@ def _text(text: str, number: int) -> bytes:
     return (text if number < len(_TEXTS) else f"{text} ({number + 1})").encode()
 
 
-def _shapes(model: ModelInterface, given: Mapping[str, ShapeRange], length: int) -> dict[str, ShapeRange]:
+def _shapes(model: ModelInterface, given: Mapping[str, SampleShapeRange], length: int) -> dict[str, SampleShapeRange]:
     """A size is needed for each variable axis, and here, unlike in a benchmark, any will do."""
     patterns = {spec.name: spec.shape[model.batched :] for spec in model.inputs}
     covered = {patterns[name] for name in given if name in patterns}
     guessed = {
-        spec.name: ShapeRange(shape, shape)
+        spec.name: SampleShapeRange(shape, shape)
         for spec in model.inputs
         if not spec.optional and patterns[spec.name] not in covered
         for shape in [_guess(spec, patterns[spec.name], length, model.batched)]

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from analyzer.golden.seeded import Seeded
+from repotool.data.records import cast
 from repotool.errors import RepotoolError
 from repotool.settings import check_keys
 from repotool.tensors.datatypes import DataType
-from repotool.tensors.inputs.records import cast
 from repotool.tensors.spec import VARIABLE, Shape, TensorSpec, shape_fits
 from repotool.tensors.wire import Array, decode_tensor, encode_tensor
 

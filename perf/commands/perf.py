@@ -29,12 +29,12 @@ from perf.streams.apis import OpenAiModel
 from perf.streams.capacity import StreamSearch, find_stream_rate
 from perf.streams.meter import StreamMeter
 from perf.workload import InputChoice, ModelInterface, build_workload, describe_model
+from repotool.data.synthetic import parse_shape_ranges
 from repotool.errors import ExitStatus
 from repotool.formats.onnx_indices import index_limits
 from repotool.llm.requests import generates_text
 from repotool.output.console import stderr
 from repotool.output.formats import FORMAT_OPTION, Format
-from repotool.tensors.synthetic import parse_shape_ranges
 
 _STATUS = {Verdict.MET: ExitStatus.OK, Verdict.MISSED: ExitStatus.FAILED, Verdict.INCONCLUSIVE: ExitStatus.INCONCLUSIVE}
 

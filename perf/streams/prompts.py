@@ -12,8 +12,8 @@ from typing import Any
 from perf.streams.tokenizer import Tokenizer
 from perf.streams.words import made_up_words
 from perf.workload import MAX_SAMPLES
+from repotool.data.prompts import read_prompts
 from repotool.errors import RepotoolError
-from repotool.llm.prompt_files import read_prompts
 from repotool.llm.requests import Ask
 
 _MOST_TOKENS = 1_000_000

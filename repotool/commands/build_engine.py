@@ -14,7 +14,6 @@ from repotool.cloud import refuse_url
 from repotool.commands import engine_options as shared
 from repotool.commands.engine_display import print_quantization, print_refusal, print_verdict
 from repotool.engine.profiles import ShapeOptions, format_profile
-from repotool.engine.settings import QuantizeSettings
 from repotool.engine.toolchain import choose_toolchain
 from repotool.errors import ExitStatus
 from repotool.formats.reading import read_signature
@@ -23,6 +22,7 @@ from repotool.output.console import stdout
 from repotool.output.formats import Format, TextOrJson
 from repotool.output.progress import show_progress
 from repotool.precision import Precision
+from repotool.quantize.options import QuantizeOptions
 from repotool.units import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -62,14 +62,14 @@ def build_engine(
     ] = None,
     workspace: Annotated[str | None, Option(metavar="SIZE", help="Limit a layer's scratch memory, as in 2GiB.")] = None,
     timing_cache: Annotated[Path | None, Option(metavar="FILE", help="Reuse and update kernel timings.")] = None,
-    max_samples: shared.MaxSamples = QuantizeSettings.max_samples,
-    method: shared.CalibrationMethod = QuantizeSettings.method,
-    percentile: shared.Percentile = QuantizeSettings.percentile,
-    block_size: shared.BlockSize = QuantizeSettings.block_size,
+    max_samples: shared.MaxSamples = QuantizeOptions.max_samples,
+    method: shared.CalibrationMethod = QuantizeOptions.method,
+    percentile: shared.Percentile = QuantizeOptions.percentile,
+    block_size: shared.BlockSize = QuantizeOptions.block_size,
     min_cosine: shared.MinCosine = None,
     min_top1: shared.MinTop1 = None,
     max_error: shared.MaxError = None,
-    min_quantized: shared.MinQuantized = QuantizeSettings.min_quantized,
+    min_quantized: shared.MinQuantized = QuantizeOptions.min_quantized,
     exclude: shared.Exclude = None,
     classifier: shared.Classifier = None,
     force: Annotated[bool, Option("--force", help="Add a version even if nothing has changed.")] = False,
@@ -79,7 +79,7 @@ def build_engine(
 
     A rebuild adds a version, unless nothing has changed. Exits 1 if the accuracy gate refuses.
     """
-    settings = shared.read_settings(locals())
+    options = shared.read_settings(locals())
     refuse_url(repo, "build-engine")
     from repotool.engine.build import BuildRequest, BuildStatus, build_and_install
 
@@ -87,13 +87,13 @@ def build_engine(
         model=read_signature(model),
         repository=Path(repo),
         name=name,
-        settings=settings,
+        options=options,
         shapes=ShapeOptions.parse([min_shapes or (), opt_shapes or (), max_shapes or ()], max_batch_size),
         input_hints=parse_tensors(inputs or (), "--input"),
         workspace=parse_size(workspace, "--workspace") if workspace else None,
         timing_cache=timing_cache,
         force=force,
-        toolchain=choose_toolchain(runtime, sm or (), (settings.precision, settings.base)),
+        toolchain=choose_toolchain(runtime, sm or (), (options.precision, options.base)),
     )
     with tempfile.TemporaryDirectory(prefix="repotool-") as folder, show_progress() as progress:
         outcome = build_and_install(request, Path(folder), progress)
@@ -126,7 +126,7 @@ def _print_checks(outcome: "BuildOutcome") -> None:
 def _print_installation(outcome: "BuildOutcome", request: "BuildRequest") -> None:
     if outcome.plan is None:
         return
-    toolchain, settings = request.toolchain, request.settings
+    toolchain, options = request.toolchain, request.options
     targets = ", ".join(f"SM {capability}" for capability in toolchain.capabilities)
     size = format_size(outcome.plan.stat().st_size)
     stdout.print(f"Installed {outcome.plan} ({size}; {toolchain.runtime.label} {toolchain.version}, {targets})")
@@ -139,5 +139,5 @@ def _print_installation(outcome: "BuildOutcome", request: "BuildRequest") -> Non
         stdout.print(f"The engine has not run: this machine has no such GPU.{above}")
     if toolchain.runtime is PlanRuntime.RTX:
         stdout.print("This is a TensorRT-RTX plan. Triton's TensorRT backend is not expected to load it.")
-    if settings.precision.is_quantized and (outcome.quantization or {}).get("base_precision") == Precision.FP32:
+    if options.precision.is_quantized and (outcome.quantization or {}).get("base_precision") == Precision.FP32:
         stdout.print("What is not quantized runs in FP32. Adding --fp16 makes the engine smaller, and usually faster.")

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from repotool.engine.settings import DEFAULT_THRESHOLDS, LEAST_SAMPLES, Method, QuantizeSettings, Thresholds
 from repotool.errors import RepotoolError
 from repotool.precision import Precision
+from repotool.quantize.options import DEFAULT_THRESHOLDS, LEAST_SAMPLES, Method, QuantizeOptions, Thresholds
 from repotool.tensors.spec import parse_shapes
 
 Fp8 = Annotated[bool, Option("--fp8", help="FP8 weights and activations.")]
@@ -35,7 +35,7 @@ Exclude = Annotated[list[str] | None, Option(metavar="LAYER", help="Leave it in 
 Classifier = Annotated[list[str] | None, Option(metavar="OUTPUT", help="Gate this output's top-1 too. Repeatable.")]
 
 
-def read_settings(flags: Mapping[str, Any]) -> QuantizeSettings:
+def read_settings(flags: Mapping[str, Any]) -> QuantizeOptions:
     """`flags` are a command's parameters, by name."""
     precision, base = _read_precisions(flags)
     if flags["calibration"] and flags["synthetic"]:
@@ -49,7 +49,7 @@ def read_settings(flags: Mapping[str, Any]) -> QuantizeSettings:
     if flags["block_size"] not in (64, 128):
         raise RepotoolError(f"TensorRT has no INT4 blocks of {flags['block_size']}.", "Give --block-size 64 or 128.")
     defaults = DEFAULT_THRESHOLDS[precision]
-    return QuantizeSettings(
+    return QuantizeOptions(
         precision=precision,
         base=base,
         thresholds=Thresholds(

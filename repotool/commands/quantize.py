@@ -9,12 +9,12 @@ import typer
 
 from repotool.commands import engine_options as shared
 from repotool.commands.engine_display import print_quantization, print_refusal
-from repotool.engine.settings import QuantizeSettings
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.output.console import stdout
 from repotool.output.formats import Format, TextOrJson
 from repotool.output.progress import show_progress
 from repotool.precision import Precision
+from repotool.quantize.options import QuantizeOptions
 
 
 def quantize(
@@ -32,14 +32,14 @@ def quantize(
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME:D1,D2", help="A sample's shape, where the data doesn't give it.")
     ] = None,
-    max_samples: shared.MaxSamples = QuantizeSettings.max_samples,
-    method: shared.CalibrationMethod = QuantizeSettings.method,
-    percentile: shared.Percentile = QuantizeSettings.percentile,
-    block_size: shared.BlockSize = QuantizeSettings.block_size,
+    max_samples: shared.MaxSamples = QuantizeOptions.max_samples,
+    method: shared.CalibrationMethod = QuantizeOptions.method,
+    percentile: shared.Percentile = QuantizeOptions.percentile,
+    block_size: shared.BlockSize = QuantizeOptions.block_size,
     min_cosine: shared.MinCosine = None,
     min_top1: shared.MinTop1 = None,
     max_error: shared.MaxError = None,
-    min_quantized: shared.MinQuantized = QuantizeSettings.min_quantized,
+    min_quantized: shared.MinQuantized = QuantizeOptions.min_quantized,
     exclude: shared.Exclude = None,
     classifier: shared.Classifier = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an output file that differs.")] = False,
@@ -49,19 +49,19 @@ def quantize(
 
     Needs neither a GPU nor PyTorch. Exits 1 if the accuracy gate refuses.
     """
-    settings = shared.read_settings(locals())
-    if settings.precision is Precision.FP32:
+    options = shared.read_settings(locals())
+    if options.precision is Precision.FP32:
         raise RepotoolError("No precision was chosen.", "Give one of --fp8, --int8, --int4, --fp16 and --bf16.")
-    from repotool.engine.output_file import OutputFile
-    from repotool.engine.quantizer import quantize_model
-    from repotool.engine.samples import collect_samples
-    from repotool.engine.source import open_source
+    from repotool.quantize.output_file import OutputFile
+    from repotool.quantize.quantizer import quantize_model
+    from repotool.quantize.samples import collect_samples
+    from repotool.quantize.source import open_source
 
     source = open_source(model)
-    target = OutputFile.claim(output or Path(f"{source.path.stem}_{settings.precision}.onnx"), source, settings, force)
+    target = OutputFile.claim(output or Path(f"{source.path.stem}_{options.precision}.onnx"), source, options, force)
     with tempfile.TemporaryDirectory(prefix="repotool-") as folder, show_progress() as progress:
-        samples = collect_samples(source, settings, Path(folder))
-        graph, result, _ = quantize_model(source, samples, settings, Path(folder), progress)
+        samples = collect_samples(source, options, Path(folder))
+        graph, result, _ = quantize_model(source, samples, options, Path(folder), progress)
         if result.passed:
             target.write(graph, result)
     if output_format is Format.JSON:

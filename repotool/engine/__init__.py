@@ -1,1 +1,1 @@
-"""Calibrating and quantizing ONNX graphs, proving their accuracy, and building TensorRT engines from them."""
+"""ONNX in, TensorRT plan out: profiles, the builder, and installing the engine in a repository."""

@@ -17,10 +17,6 @@ from repotool.engine.builder import Builder, EngineTensors
 from repotool.engine.destination import Destination
 from repotool.engine.engine_check import batches_within, check_engine
 from repotool.engine.profiles import KnownShapes, ShapeOptions, choose_profile
-from repotool.engine.quantizer import open_gate, quantize_model
-from repotool.engine.samples import Samples, collect_samples
-from repotool.engine.settings import QuantizeSettings
-from repotool.engine.source import Source, model_files, open_source
 from repotool.engine.toolchain import Toolchain
 from repotool.engine.torch_export import export_to_onnx
 from repotool.errors import RepotoolError
@@ -29,6 +25,10 @@ from repotool.formats.sidecar import Sidecar, SourceFile
 from repotool.formats.signature import ModelFormat, ModelTensor, Profile, Signature
 from repotool.output.progress import Progress
 from repotool.precision import Precision
+from repotool.quantize.options import QuantizeOptions
+from repotool.quantize.quantizer import open_gate, quantize_model
+from repotool.quantize.samples import Samples, collect_samples
+from repotool.quantize.source import Source, model_files, open_source
 from repotool.runtimes.tensorrt import TensorRtRuntime
 from repotool.tensors.spec import VARIABLE, TensorSpec
 
@@ -38,7 +38,7 @@ class BuildRequest:
     model: Signature
     repository: Path
     name: str | None
-    settings: QuantizeSettings
+    options: QuantizeOptions
     toolchain: Toolchain
     shapes: ShapeOptions
     input_hints: tuple[TensorSpec, ...] = ()
@@ -66,11 +66,11 @@ class BuildOutcome:
 def build_and_install(request: BuildRequest, scratch: Path, progress: Progress) -> BuildOutcome:
     original = request.model
     source_name = default_name(original.path)
-    name = request.name or f"{source_name}_{request.settings.precision}"
+    name = request.name or f"{source_name}_{request.options.precision}"
     destination = Destination.find(request.repository, name, original.path, source_name)
     hashes = {path: file_sha256(path) for path in model_files(original) if path.is_file()}
     source, exported = _as_onnx(original, request, scratch)
-    samples = collect_samples(source, request.settings, scratch) if request.settings.calibration else None
+    samples = collect_samples(source, request.options, scratch) if request.options.calibration else None
     profile = choose_profile(source, request.shapes, _known_shapes(destination, samples, exported))
     description = _describe_build(request, profile)
     fingerprint = hashlib.sha256(json.dumps([description, *hashes.values()], sort_keys=True).encode()).hexdigest()
@@ -94,7 +94,7 @@ def build_and_install(request: BuildRequest, scratch: Path, progress: Progress) 
         tensorrt_version=request.toolchain.version,
         gpu=request.toolchain.gpu.name if request.toolchain.gpu else None,
         compute_capabilities=request.toolchain.capabilities,
-        precision=request.settings.precision,
+        precision=request.options.precision,
         inputs=signature.inputs,
         outputs=signature.outputs,
         profiles=signature.profiles,
@@ -113,18 +113,18 @@ def _build_and_check(
     request: BuildRequest, source: Source, samples: Samples | None, builder: Builder, plan: Path
 ) -> tuple[BuildOutcome, EngineTensors | None]:
     """No tensors if a gate refuses."""
-    settings, profile, scratch = request.settings, builder.profile, plan.parent
-    if settings.precision is Precision.FP32 and request.toolchain.gpu is None:
+    options, profile, scratch = request.options, builder.profile, plan.parent
+    if options.precision is Precision.FP32 and request.toolchain.gpu is None:
         return BuildOutcome(BuildStatus.INSTALLED, profile), builder.build(source.path, plan)
     if samples is None:
         usual = {name: shapes.optimum[source.batched :] for name, shapes in profile.items()}
-        samples = collect_samples(source, replace(settings, shapes=usual), scratch)
+        samples = collect_samples(source, replace(options, shapes=usual), scratch)
     outcome = BuildOutcome(BuildStatus.REFUSED, profile)
-    if settings.precision is Precision.FP32:
-        onnx, gate = source.path, open_gate(source, samples, settings, scratch, builder.progress)
+    if options.precision is Precision.FP32:
+        onnx, gate = source.path, open_gate(source, samples, options, scratch, builder.progress)
     else:
         builder.check(source.path)
-        graph, result, gate = quantize_model(source, samples, settings, scratch, builder.progress)
+        graph, result, gate = quantize_model(source, samples, options, scratch, builder.progress)
         onnx, outcome = graph.write_beside_spool(), replace(outcome, quantization=result.to_json())
         if not result.passed:
             return outcome, None
@@ -132,7 +132,7 @@ def _build_and_check(
     tensors = builder.build(onnx, plan)
     if batches:
         with TensorRtRuntime(plan) as engine:
-            check = check_engine(engine, source.path, gate.judge, batches, settings.thresholds)
+            check = check_engine(engine, source.path, gate.reference, batches, options.thresholds)
         outcome = replace(outcome, engine_check={**check, "synthetic_data": samples.is_synthetic})
         if not check["passed"]:
             return outcome, None
@@ -162,7 +162,7 @@ def _as_onnx(original: Signature, request: BuildRequest, scratch: Path) -> tuple
 
 def _hints(original: Signature, request: BuildRequest) -> Hints:
     """A scripted module records no types or shapes, and the calibration data has both."""
-    data = request.settings.calibration
+    data = request.options.calibration
     is_silent = any(tensor.datatype is None for tensor in original.required_inputs) and not request.input_hints
     example = data if is_silent and data and data.suffix.lower() == ".npz" else None
     return Hints(inputs=request.input_hints, example=example)
@@ -184,7 +184,7 @@ def _describe_build(request: BuildRequest, profile: Profile) -> dict[str, Any]:
     """Everything but the source that decides what is built."""
     toolchain = request.toolchain
     return {
-        **request.settings.to_json(),
+        **request.options.to_json(),
         "profile": {name: asdict(shapes) for name, shapes in profile.items()},
         "input_hints": [asdict(spec) for spec in request.input_hints],
         "workspace": request.workspace,

@@ -63,7 +63,7 @@ def _make_monitor(trt: Any, emit: Emit) -> Any:
 
     def report(phase: str, done: int) -> None:
         if phase in totals:
-            emit(event="progress", stage=phase, done=done, total=totals[phase])
+            emit(event="progress", step=phase, done=done, total=totals[phase])
 
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:

@@ -74,7 +74,7 @@ class Builder:
                 raise RepotoolError(event["cause"], event["help"])
             if event["event"] == "done":
                 return event
-            self.progress.update(event["stage"], event["done"], event["total"])
+            self.progress.update(event["step"], event["done"], event["total"])
         worker.wait()
         return None
 

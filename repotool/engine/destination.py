@@ -87,14 +87,12 @@ class Destination:
                 labels[self.folder / filename] = self.source_folder / filename
         return render_config(wanted, comments), labels
 
-    def _rehearse(self, contents: dict[Path, Path | str], stage: Path) -> None:
+    def _rehearse(self, contents: dict[Path, Path | str], step: Path) -> None:
         """Validate the folder as it would be, in a copy made of links."""
         if self.folder.exists():
-            shutil.copytree(
-                self.folder, stage, copy_function=lambda old, new: Path(new).symlink_to(Path(old).resolve())
-            )
-        link_contents({stage / target.relative_to(self.folder): content for target, content in contents.items()})
-        if errors := load_model(stage).errors:
+            shutil.copytree(self.folder, step, copy_function=lambda old, new: Path(new).symlink_to(Path(old).resolve()))
+        link_contents({step / target.relative_to(self.folder): content for target, content in contents.items()})
+        if errors := load_model(step).errors:
             listed = "".join(f"\n  {error.message}" for error in errors)
             raise RepotoolError(
                 f"With the new engine, Triton would refuse {self.folder}, so nothing was installed:{listed}",

@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from repotool.engine.judge import Judge
-from repotool.engine.result import verdict_json
-from repotool.engine.samples import Batch
-from repotool.engine.settings import Thresholds
+from repotool.data.records import Sample
 from repotool.errors import RepotoolError
 from repotool.formats.signature import Profile
+from repotool.quantize.options import Thresholds
+from repotool.quantize.reference import Reference
+from repotool.quantize.result import verdict_json
+from repotool.quantize.samples import Batch
 from repotool.runtimes.base import ModelLoadError, Runtime
 from repotool.runtimes.onnx import OnnxOptions, OnnxRuntime
-from repotool.tensors.inputs import Sample
 
 _WARM_UP_RUNS = 3
 _MOST_RUNS = 200
@@ -34,9 +34,9 @@ def batches_within(profile: Profile, batches: Sequence[Batch]) -> list[Batch]:
 
 
 def check_engine(
-    engine: Runtime, source: Path, judge: Judge, batches: Sequence[Batch], thresholds: Thresholds
+    engine: Runtime, source: Path, reference: Reference, batches: Sequence[Batch], thresholds: Thresholds
 ) -> dict[str, Any]:
-    accuracy = judge.measure(engine, batches, "Checking the engine")
+    accuracy = reference.compare(engine, batches, "Checking the engine")
     batch = max(batches, key=lambda each: len(each.samples))
     try:
         original, device = OnnxRuntime(source, OnnxOptions(gpu=0)), "cuda"

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from repotool.authoring.batch_axis import DEFAULT_MAX_BATCH_SIZE
-from repotool.engine.source import Source
 from repotool.errors import RepotoolError
 from repotool.formats.signature import ModelTensor, Profile, ShapeRange
+from repotool.quantize.source import Source
 from repotool.spelling import did_you_mean
 from repotool.tensors.spec import VARIABLE, Shape, format_shape, parse_shapes, shape_fits
 

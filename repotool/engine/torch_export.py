@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from repotool.data import synthetic
 from repotool.engine.profiles import ShapeOptions
 from repotool.errors import RepotoolError
 from repotool.extras import require
 from repotool.formats.signature import ModelFormat, ModelTensor, Profile, Signature
 from repotool.runtimes.base import ModelRunError
 from repotool.runtimes.onnx import OnnxRuntime
-from repotool.tensors import synthetic
 from repotool.tensors.compare import largest_error
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE, Shape, TensorSpec
@@ -83,7 +83,7 @@ def _export_script(torch: Any, signature: Signature, shapes: ShapeOptions, targe
             name: (rows, *shape[1:]) if spec.shape[:1] == (VARIABLE,) else shape
             for name, (spec, shape) in examples.items()
         }
-        ranges = {name: synthetic.ShapeRange(shape, shape) for name, shape in sizes.items()}
+        ranges = {name: synthetic.SampleShapeRange(shape, shape) for name, shape in sizes.items()}
         return next(synthetic.synthetic_samples(specs, ranges))
 
     torch.onnx.export(

@@ -1,1 +1,1 @@
-"""Data types, wire forms, and the inputs sent to a model. Imports nothing, so that `validate` starts fast."""
+"""Data types, wire forms and comparison. Imports nothing, so that `validate` starts fast."""

@@ -1,15 +1,15 @@
 import pytest
 
 from repotool.engine.engine_check import batches_within, check_engine
-from repotool.engine.quantizer import open_gate
-from repotool.engine.samples import collect_samples
-from repotool.engine.settings import DEFAULT_THRESHOLDS, QuantizeSettings
-from repotool.engine.source import open_source
 from repotool.errors import RepotoolError
 from repotool.formats.signature import ShapeRange
 from repotool.gpus import visible_gpus
 from repotool.output.progress import Progress
 from repotool.precision import Precision
+from repotool.quantize.options import DEFAULT_THRESHOLDS, QuantizeOptions
+from repotool.quantize.quantizer import open_gate
+from repotool.quantize.samples import collect_samples
+from repotool.quantize.source import open_source
 from repotool.runtimes.onnx import OnnxRuntime
 from tests.support import engine_models as models
 
@@ -18,10 +18,10 @@ from tests.support import engine_models as models
 def test_the_check_with_onnx_runtime_standing_in_for_an_engine(tmp_path, layers, passes):
     case, stand_in = models.chain(tmp_path), models.chain(tmp_path, "stand_in", layers=layers)
     source = open_source(case.model)
-    settings = QuantizeSettings(Precision.FP32, DEFAULT_THRESHOLDS[Precision.FP32], calibration=case.data)
-    gate = open_gate(source, collect_samples(source, settings, tmp_path), settings, tmp_path, Progress())
+    options = QuantizeOptions(Precision.FP32, DEFAULT_THRESHOLDS[Precision.FP32], calibration=case.data)
+    gate = open_gate(source, collect_samples(source, options, tmp_path), options, tmp_path, Progress())
     batches = batches_within({"x": ShapeRange((1, 64), (8, 64), (8, 64))}, gate.held_out)
-    check = check_engine(OnnxRuntime(stand_in.model), case.model, gate.judge, batches, settings.thresholds)
+    check = check_engine(OnnxRuntime(stand_in.model), case.model, gate.reference, batches, options.thresholds)
     assert (check["passed"], check["samples"], check["timed_batch_size"]) == (passes, 124, 8)
     assert min(check["engine_ms"], check["source_ms"]) > 0
     with pytest.raises(RepotoolError, match="No held-out sample"):

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from repotool.engine.samples import collect_samples
-from repotool.engine.settings import DEFAULT_THRESHOLDS, QuantizeSettings
-from repotool.engine.source import open_source
-from repotool.engine.tally import Tally
 from repotool.precision import Precision
+from repotool.quantize.options import DEFAULT_THRESHOLDS, QuantizeOptions
+from repotool.quantize.output_errors import OutputErrors
+from repotool.quantize.samples import collect_samples
+from repotool.quantize.source import open_source
 from tests.support import engine_models as models
 
 
@@ -59,8 +59,8 @@ def test_the_largest_error_can_be_gated_and_layers_excluded(quantize, tmp_path):
 def test_no_sample_is_in_two_sets_even_if_the_file_repeats_it(tmp_path):
     case = models.chain(tmp_path)
     np.savez(case.data, x=np.tile(models.features(90)["x"], (3, 1)))
-    settings = QuantizeSettings(Precision.FP8, DEFAULT_THRESHOLDS[Precision.FP8], calibration=case.data, max_samples=60)
-    sets = collect_samples(open_source(case.model), settings, tmp_path).deal(counts_answers=True)
+    options = QuantizeOptions(Precision.FP8, DEFAULT_THRESHOLDS[Precision.FP8], calibration=case.data, max_samples=60)
+    sets = collect_samples(open_source(case.model), options, tmp_path).deal(counts_answers=True)
     rows = [[row.tobytes() for batch in part for row in batch.load()["x"]] for part in vars(sets).values()]
     assert list(map(len, rows)) == [18, 18, 24]
     assert len({row for part in rows for row in part}) == 60
@@ -116,13 +116,13 @@ def test_inputs_that_disagree_in_length_are_named(repotool, tmp_path):
 
 
 def test_masked_scores_neither_hide_errors_nor_win():
-    tally = Tally("logits", is_classifier=True)
-    tally.add(np.array([[-1.0, -2, -np.inf, -3e38]]), np.array([[-2.0, -1, -np.inf, -1e4]]), 1, None)
-    result = tally.result()
+    output = OutputErrors("logits", is_classifier=True)
+    output.add(np.array([[-1.0, -2, -np.inf, -3e38]]), np.array([[-2.0, -1, -np.inf, -1e4]]), 1, None)
+    result = output.result()
     assert (result.cosine, result.largest_error, result.top1.changed) == (pytest.approx(0.8), 1, 1)
 
 
 def test_a_lost_infinity_is_a_fault():
-    tally = Tally("y", is_classifier=False)
-    tally.add(np.array([[np.inf, 1]]), np.array([[5.0, 1]]), 1, None)
-    assert tally.result().faults(DEFAULT_THRESHOLDS[Precision.FP8])
+    output = OutputErrors("y", is_classifier=False)
+    output.add(np.array([[np.inf, 1]]), np.array([[5.0, 1]]), 1, None)
+    assert output.result().faults(DEFAULT_THRESHOLDS[Precision.FP8])

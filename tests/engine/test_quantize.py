@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
-from repotool.engine import graph_files
+from repotool.quantize import graph_files
 from repotool.tensors.compare import cosines
 from tests.support import engine_models as models
 from tests.support.engine_models import WIDTH, operators, run_onnx
@@ -103,7 +103,7 @@ def test_layers_that_overflow_fp16_stay_in_fp32(quantize, tmp_path):
 
 
 def test_the_gate_sees_an_overflow_that_a_cpu_would_hide(quantize, tmp_path, monkeypatch):
-    monkeypatch.setattr("repotool.engine.variants.find_overflows", lambda *_: set())
+    monkeypatch.setattr("repotool.quantize.variants.find_overflows", lambda *_: set())
     result = quantize(*overflowing(tmp_path).arguments, "--fp16", "--min-quantized", 1, expect=1)
     assert "NaN or infinite" in result["faults"][0]
 

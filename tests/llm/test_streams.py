@@ -15,8 +15,8 @@ from perf.slo import parse_objectives
 from perf.streams.apis import OpenAiModel
 from perf.streams.meter import StreamMeter
 from perf.streams.prompts import PromptChoice, parse_lengths
+from repotool.data.prompts import read_prompts
 from repotool.errors import RepotoolError
-from repotool.llm.prompt_files import read_prompts
 from repotool.llm.requests import Ask, request_values
 from tests.support.cli import free_port, program_or_skip, run_repotool
 from tests.support.language_models import write_tokenizer

@@ -2,17 +2,17 @@
 
 from collections.abc import Collection, Sequence
 
-from repotool.engine.calibration import observe
-from repotool.engine.fast_fp8 import with_fast_fp8
-from repotool.engine.graph import Graph
-from repotool.engine.half import HALF_TYPES, HalfConverter, find_overflows
-from repotool.engine.layers import Layer
-from repotool.engine.qdq import apply_patches, make_patches
-from repotool.engine.samples import Batch
-from repotool.engine.settings import QuantizeSettings
-from repotool.engine.widen import Widener
 from repotool.output.progress import Progress
 from repotool.precision import Precision
+from repotool.quantize.calibration import observe
+from repotool.quantize.fast_fp8 import with_fast_fp8
+from repotool.quantize.graph import Graph
+from repotool.quantize.half import HALF_TYPES, HalfConverter, find_overflows
+from repotool.quantize.layers import Layer
+from repotool.quantize.options import QuantizeOptions
+from repotool.quantize.qdq import apply_patches, make_patches
+from repotool.quantize.samples import Batch
+from repotool.quantize.widen import Widener
 from repotool.runtimes.base import Runtime
 
 
@@ -25,17 +25,17 @@ class Variants:
         layers: Sequence[Layer],
         candidates: Sequence[Layer],
         batches: Sequence[Batch],
-        settings: QuantizeSettings,
+        options: QuantizeOptions,
         progress: Progress,
     ) -> None:
         self._graph, self._layers = graph, layers
-        self._is_fp8 = settings.precision is Precision.FP8
+        self._is_fp8 = options.precision is Precision.FP8
         self._patches = {}
-        if settings.precision.is_quantized:
-            self._patches = make_patches(graph, observe(graph, candidates, batches, progress), settings, progress)
+        if options.precision.is_quantized:
+            self._patches = make_patches(graph, observe(graph, candidates, batches, progress), options, progress)
         self._converter = None
         self._widener = Widener()
-        if half := HALF_TYPES.get(settings.base):
+        if half := HALF_TYPES.get(options.base):
             quantized = apply_patches(graph, self._patches, self._patches)
             overflows = find_overflows(quantized, half, batches, progress)
             # A layer left in float has its own product, under another name.

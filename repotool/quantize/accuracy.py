@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from repotool.engine.settings import Thresholds
+from repotool.quantize.options import Thresholds
 
 
 @dataclass(frozen=True)
-class Agreement:
+class Top1Agreement:
     answers: int
     changed: int
     likely_rate: float  # Of changes on other samples; smoother than `changed / answers`.
@@ -24,8 +24,8 @@ class OutputAccuracy:
     worst_cosine: float | None = None
     largest_error: float = 0.0
     relative_error: float = 0.0
-    top1: Agreement | None = None
-    decided_top1: Agreement | None = None  # Without toss-ups. Only for outputs whose answers the gate counts.
+    top1: Top1Agreement | None = None
+    decided_top1: Top1Agreement | None = None  # Without toss-ups. Only for outputs whose answers the gate counts.
     non_finite: int = 0
     misshapen: int = 0
 
@@ -49,7 +49,7 @@ class OutputAccuracy:
                 faults.append(f"{changes}: top-1 agreement is {agreement.share:.1%}, under {least:.1%}")
         return [f"{self.name} {fault}" for fault in faults]
 
-    def counted_agreements(self, limits: Thresholds) -> list[tuple[Agreement, float]]:
+    def counted_agreements(self, limits: Thresholds) -> list[tuple[Top1Agreement, float]]:
         if self.decided_top1 is None or self.top1 is None:
             return []
         return [(self.decided_top1, limits.top1), (self.top1, limits.top1_with_toss_ups)]

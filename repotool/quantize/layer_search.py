@@ -10,13 +10,13 @@ from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 
-from repotool.engine.accuracy import Accuracy, Agreement
-from repotool.engine.layers import Layer
-from repotool.engine.samples import Batch, SampleSets, count_samples, first_batch_worth
-from repotool.engine.settings import QuantizeSettings, Thresholds
 from repotool.output.progress import Progress
+from repotool.quantize.accuracy import Accuracy, Top1Agreement
+from repotool.quantize.layers import Layer
+from repotool.quantize.options import QuantizeOptions, Thresholds
+from repotool.quantize.samples import Batch, SampleSets, count_samples, first_batch_worth
 
-Trial = Callable[[Sequence[Layer], Sequence[Batch], str], Accuracy]  # The layers to quantize, samples, and a stage.
+Trial = Callable[[Sequence[Layer], Sequence[Batch], str], Accuracy]  # The layers to quantize, samples, and a step.
 
 _MOST_PROBES = 64
 _SHARE_KEPT_FOR_MARGIN = 0.75  # A margin of safety may not take the share of quantized weights below this.
@@ -30,11 +30,11 @@ def choose_layers(
     total_weights: int,
     trial: Trial,
     sets: SampleSets,
-    settings: QuantizeSettings,
+    options: QuantizeOptions,
     progress: Progress,
 ) -> list[Layer]:
     """The layers to quantize. If no choice passes, the best that is allowed, for the gate to refuse."""
-    limits, scale = settings.thresholds, count_samples(sets.held_out) / count_samples(sets.tuning)
+    limits, scale = options.thresholds, count_samples(sets.held_out) / count_samples(sets.tuning)
     everything = [layer for family in families for layer in family]
     with_everything = trial(everything, sets.tuning, "Trying all layers")
     if _has_margin(with_everything, limits, scale) or len(everything) < 2:
@@ -49,7 +49,7 @@ def choose_layers(
         quantized = [layer for layer in everything if layer not in left]
         return trial(quantized, sets.tuning, f"Trying {len(left)} layers in float") if left else with_everything
 
-    modest = keeping(max(_SHARE_KEPT_FOR_MARGIN, settings.min_quantized))
+    modest = keeping(max(_SHARE_KEPT_FOR_MARGIN, options.min_quantized))
     least_noise = measure(frozenset[Layer]().union(*modest)).noise
 
     def is_safe(left: frozenset[Layer]) -> bool:
@@ -60,7 +60,7 @@ def choose_layers(
 
     left = _shortest_prefix(modest, is_safe)
     if measure(left).faults(limits):
-        left = _shortest_prefix(keeping(settings.min_quantized), lambda left: not measure(left).faults(limits))
+        left = _shortest_prefix(keeping(options.min_quantized), lambda left: not measure(left).faults(limits))
     return [layer for layer in everything if layer not in left]
 
 
@@ -111,7 +111,7 @@ def _has_margin(accuracy: Accuracy, limits: Thresholds, scale: float) -> bool:
     return not accuracy.faults(tighter) and all(_risk(each, least, scale) <= _RISK for each, least in agreements)
 
 
-def _risk(agreement: Agreement, least: float, scale: float) -> float:
+def _risk(agreement: Top1Agreement, least: float, scale: float) -> float:
     """The chance that more answers change than are allowed, by the Poisson distribution."""
     answers = agreement.answers * scale
     mean, allowed = agreement.likely_rate * answers, int((1 - least) * answers + 1e-9)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from repotool.engine.graph import Graph, attribute
-from repotool.engine.layers import Layer
-from repotool.engine.samples import Batch, real_tokens
+from repotool.data.records import Sample
 from repotool.errors import RepotoolError
 from repotool.output.progress import Progress
-from repotool.tensors.inputs import Sample
+from repotool.quantize.graph import Graph, attribute
+from repotool.quantize.layers import Layer
+from repotool.quantize.samples import Batch, real_tokens
 from repotool.tensors.wire import Array
 
 _MOST_ROWS = 2048

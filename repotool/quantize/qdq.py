@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from repotool.engine.calibration import Observation
-from repotool.engine.graph import Graph, copy_node, make_node
-from repotool.engine.layers import Layer
-from repotool.engine.rounding import GRIDS, error_feedback, round_weights
-from repotool.engine.scales import ActivationScale, scale_blocks, scale_convolution_input, scale_product_input
-from repotool.engine.settings import QuantizeSettings
 from repotool.output.progress import Progress
 from repotool.precision import Precision
+from repotool.quantize.calibration import Observation
+from repotool.quantize.graph import Graph, copy_node, make_node
+from repotool.quantize.layers import Layer
+from repotool.quantize.options import QuantizeOptions
+from repotool.quantize.rounding import GRIDS, error_feedback, round_weights
+from repotool.quantize.scales import ActivationScale, scale_blocks, scale_convolution_input, scale_product_input
 from repotool.tensors.wire import Array
 
 
@@ -38,14 +38,14 @@ class Patch:
         return output
 
 
-def obstacle(layer: Layer, settings: QuantizeSettings) -> str:
+def obstacle(layer: Layer, options: QuantizeOptions) -> str:
     """Why a layer can't take this precision, if it can't."""
-    if layer.obstacle or settings.precision is not Precision.INT4:
+    if layer.obstacle or options.precision is not Precision.INT4:
         return layer.obstacle
     if layer.is_convolution:
         return "TensorRT has no INT4 convolution"
-    if layer.depth % settings.block_size:
-        return f"its {layer.depth} inputs don't divide into blocks of {settings.block_size}"
+    if layer.depth % options.block_size:
+        return f"its {layer.depth} inputs don't divide into blocks of {options.block_size}"
     return ""
 
 
@@ -58,21 +58,21 @@ def siblings(layers: Sequence[Layer]) -> list[list[Layer]]:
 
 
 def make_patches(
-    graph: Graph, observations: Mapping[Layer, Observation], settings: QuantizeSettings, progress: Progress
+    graph: Graph, observations: Mapping[Layer, Observation], options: QuantizeOptions, progress: Progress
 ) -> dict[Layer, Patch]:
     patches = {}
     for family in progress.track(siblings(list(observations)), "Rounding weights"):
         matrices = [layer.matrix(graph) for layer in family]
-        activation = _scale_activation(family[0], observations[family[0]], matrices, settings)
+        activation = _scale_activation(family[0], observations[family[0]], matrices, options)
         shared = Patch(graph)
-        quantized_input = _quantize_activation(shared, family[0], activation, settings.precision)
+        quantized_input = _quantize_activation(shared, family[0], activation, options.precision)
         feedback = None
         for layer, matrix in zip(family, matrices, strict=True):
             rows = observations[layer].rows
             if feedback is None or layer.is_convolution:
                 feedback = error_feedback(activation.prepare(rows) if activation else rows, layer.groups)
             patches[layer] = patch = Patch(graph, list(shared.nodes), list(shared.tensors))
-            weight, drift = _quantize_weight(patch, layer, matrix, rows, activation, feedback, settings)
+            weight, drift = _quantize_weight(patch, layer, matrix, rows, activation, feedback, options)
             _apply_layer(patch, layer, quantized_input, weight, drift)
     return patches
 
@@ -88,14 +88,14 @@ def apply_patches(graph: Graph, patches: Mapping[Layer, Patch], layers: Collecti
 
 
 def _scale_activation(
-    layer: Layer, observation: Observation, matrices: list[Array], settings: QuantizeSettings
+    layer: Layer, observation: Observation, matrices: list[Array], options: QuantizeOptions
 ) -> ActivationScale | None:
-    if settings.precision is Precision.INT4:
+    if options.precision is Precision.INT4:
         return None
-    grid = GRIDS[settings.precision]
+    grid = GRIDS[options.precision]
     if layer.is_convolution:
-        return scale_convolution_input(observation, grid, settings)
-    return scale_product_input(observation, np.concatenate(matrices, axis=2)[0], grid, settings)
+        return scale_convolution_input(observation, grid, options)
+    return scale_product_input(observation, np.concatenate(matrices, axis=2)[0], grid, options)
 
 
 def _quantize_activation(patch: Patch, layer: Layer, activation: ActivationScale | None, precision: Precision) -> str:
@@ -125,21 +125,21 @@ def _quantize_weight(
     rows: Array,
     activation: ActivationScale | None,
     feedback: Array,
-    settings: QuantizeSettings,
+    options: QuantizeOptions,
 ) -> tuple[str, Array]:
     """The name of the dequantized weight, and what the bias must add for the output's mean to stay as it was."""
-    grid, prefix = GRIDS[settings.precision], f"{layer.node.output[0]}/weight"
+    grid, prefix = GRIDS[options.precision], f"{layer.node.output[0]}/weight"
     mean = rows.mean(axis=0)
     wanted_mean = mean.reshape(layer.groups, 1, -1) @ matrix
     if activation is None:
-        scales = scale_blocks(matrix, rows, grid, settings.block_size, settings.base)
-        steps = scales.repeat(settings.block_size, axis=1)
+        scales = scale_blocks(matrix, rows, grid, options.block_size, options.base)
+        steps = scales.repeat(options.block_size, axis=1)
         stored_scales = scales[0] if layer.output_axis == 1 else scales[0].T
-        attributes = {"axis": 1 - layer.output_axis, "block_size": settings.block_size}
+        attributes = {"axis": 1 - layer.output_axis, "block_size": options.block_size}
     else:
         mean = activation.prepare(mean)
         matrix = matrix if activation.factor is None else matrix / activation.factor[:, np.newaxis]
-        steps = grid.scale_for(np.abs(matrix).max(axis=1, keepdims=True), settings.base)
+        steps = grid.scale_for(np.abs(matrix).max(axis=1, keepdims=True), options.base)
         stored_scales, attributes = steps.ravel(), {"axis": layer.output_axis}
     codes = round_weights(matrix, steps, grid, feedback)
     inputs = [

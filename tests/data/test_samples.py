@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from repotool.data import json_files
+from repotool.data.samples import read_samples, read_sequences
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
-from repotool.tensors.inputs import json_files, read_samples, read_sequences
 from repotool.tensors.spec import TensorSpec
 
 IDS = TensorSpec("ids", DataType.INT64, (-1, -1))

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from repotool.engine.accuracy import Accuracy, OutputAccuracy
-from repotool.engine.settings import QuantizeSettings, Thresholds
 from repotool.precision import Precision
+from repotool.quantize.accuracy import Accuracy, OutputAccuracy
+from repotool.quantize.options import QuantizeOptions, Thresholds
 
 FORMAT_VERSION = 1
 
@@ -20,7 +20,7 @@ class FloatLayer:
 
 @dataclass(frozen=True)
 class QuantizationResult:
-    settings: QuantizeSettings
+    options: QuantizeOptions
     is_synthetic: bool
     sample_counts: Mapping[str, int]
     accuracy: Accuracy
@@ -32,19 +32,19 @@ class QuantizationResult:
 
     @property
     def passed(self) -> bool:
-        return not self.accuracy.faults(self.settings.thresholds)
+        return not self.accuracy.faults(self.options.thresholds)
 
     def to_json(self) -> dict[str, Any]:
-        settings = self.settings
+        options = self.options
         left = sum(layer.weights for layer in self.float_layers)
         return {
             "format_version": FORMAT_VERSION,
-            "precision": settings.precision,
-            "base_precision": settings.base,
-            "method": settings.method if settings.precision in (Precision.FP8, Precision.INT8) else None,
+            "precision": options.precision,
+            "base_precision": options.base,
+            "method": options.method if options.precision in (Precision.FP8, Precision.INT8) else None,
             "synthetic_data": self.is_synthetic,
             "samples": dict(self.sample_counts),
-            **verdict_json(self.accuracy, settings.thresholds),
+            **verdict_json(self.accuracy, options.thresholds),
             "layers": self.layer_count,
             "quantized_weight_share": 1 - left / self.weight_count if self.weight_count else None,
             "float_layers": [asdict(layer) for layer in self.float_layers],

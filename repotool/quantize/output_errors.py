@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from repotool.engine.accuracy import Agreement, OutputAccuracy
+from repotool.quantize.accuracy import OutputAccuracy, Top1Agreement
 from repotool.tensors import compare
 from repotool.tensors.wire import Array
 
@@ -14,7 +14,7 @@ _MOST_VALUES_AT_ONCE = 1 << 22
 
 
 @dataclass
-class Tally:
+class OutputErrors:
     name: str
     is_classifier: bool
     cosines: list[Array] = field(default_factory=list)
@@ -70,7 +70,7 @@ class Tally:
             expected, actual, rows = expected[is_real], actual[is_real], int(is_real.sum())
         if expected.size:
             scores = _class_scores(expected, rows), _class_scores(actual, rows)
-            self.answers.append(_judge_answers(*scores, with_margins=self.is_classifier))
+            self.answers.append(_compare_answers(*scores, with_margins=self.is_classifier))
 
     def result(self) -> OutputAccuracy:
         if self.non_finite or self.misshapen or not self.answers:
@@ -100,7 +100,7 @@ def _class_scores(output: Array, rows: int) -> Array:
     return output.reshape(-1, 1)
 
 
-def _judge_answers(expected: Array, actual: Array, *, with_margins: bool) -> Array:
+def _compare_answers(expected: Array, actual: Array, *, with_margins: bool) -> Array:
     is_probability = expected.min() >= 0 and expected.max() <= 1
     if expected.shape[1] == 1:
         expected, actual = (np.hstack([each, is_probability - each]) for each in (expected, actual))
@@ -116,9 +116,9 @@ def _judge_answers(expected: Array, actual: Array, *, with_margins: bool) -> Arr
     return np.stack([kept, is_confident, margin, new_margin - margin], axis=1)
 
 
-def _agreement(answers: Array) -> Agreement:
+def _agreement(answers: Array) -> Top1Agreement:
     changed = int(np.count_nonzero(answers[:, 0] == 0))
     # Had each answer met another's error, of either sign, this share would have changed.
     errors = np.sort(np.abs(answers[:, 3]))
     by_chance = float(np.mean(len(errors) - np.searchsorted(errors, answers[:, 2], side="right"))) / len(errors) / 2
-    return Agreement(len(answers), changed, (by_chance + changed / len(answers)) / 2)
+    return Top1Agreement(len(answers), changed, (by_chance + changed / len(answers)) / 2)

@@ -13,9 +13,9 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
+from repotool.data.records import Expectation, Record
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
-from repotool.tensors.inputs.records import Expectation, Record
 from repotool.tensors.spec import TensorSpec, format_shape
 from repotool.tensors.wire import Array
 

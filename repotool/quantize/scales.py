@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from repotool.engine.calibration import Observation
-from repotool.engine.rounding import Grid
-from repotool.engine.settings import Method, QuantizeSettings
 from repotool.precision import Precision
+from repotool.quantize.calibration import Observation
+from repotool.quantize.options import Method, QuantizeOptions
+from repotool.quantize.rounding import Grid
 from repotool.tensors.wire import Array
 
 _SMOOTHING_STRENGTHS = (0.0, 0.35, 0.5, 0.65, 0.8)
@@ -36,14 +36,14 @@ class ActivationScale:
         return rows if self.factor is None else rows * self.factor
 
 
-def scale_convolution_input(observation: Observation, grid: Grid, settings: QuantizeSettings) -> ActivationScale:
+def scale_convolution_input(observation: Observation, grid: Grid, options: QuantizeOptions) -> ActivationScale:
     largest = max(float(observation.highest), -float(observation.lowest))
     values = observation.rows.reshape(-1, 1)
-    return ActivationScale(_choose_scale(values[:: len(values) // 500_000 + 1], largest, 1.0, grid, settings))
+    return ActivationScale(_choose_scale(values[:: len(values) // 500_000 + 1], largest, 1.0, grid, options))
 
 
 def scale_product_input(
-    observation: Observation, matrix: Array, grid: Grid, settings: QuantizeSettings
+    observation: Observation, matrix: Array, grid: Grid, options: QuantizeOptions
 ) -> ActivationScale:
     """`matrix` is [depth, channels], of all the layers that read the tensor."""
     shift = observation.rows.mean(axis=0)
@@ -56,7 +56,7 @@ def scale_product_input(
     factor = _choose_smoothing(rows, reach, matrix, importance) if grid.is_uniform else None
     if factor is not None:
         rows, reach, importance = rows * factor, reach * factor, importance / factor**2
-    scale = _choose_scale(rows, float(reach.max()), importance, grid, settings)
+    scale = _choose_scale(rows, float(reach.max()), importance, grid, options)
     return ActivationScale(scale, shift if shift.any() else None, factor)
 
 
@@ -96,17 +96,17 @@ def _choose_smoothing(rows: Array, reach: Array, matrix: Array, importance: Arra
 
 
 def _choose_scale(
-    rows: Array, largest: float, importance: Array | float, grid: Grid, settings: QuantizeSettings
+    rows: Array, largest: float, importance: Array | float, grid: Grid, options: QuantizeOptions
 ) -> Array:
     def scale(limit: float) -> Array:
-        return grid.scale_for(np.array(limit), settings.base)
+        return grid.scale_for(np.array(limit), options.base)
 
     def error(step: Array) -> float:
         return float((((grid.nearest(rows / step) * step - rows) ** 2).sum(axis=0) * importance).sum())
 
-    if settings.method is Method.PERCENTILE:
-        return scale(float(np.percentile(np.abs(rows), settings.percentile)) or largest)
-    if settings.method is Method.MAX:
+    if options.method is Method.PERCENTILE:
+        return scale(float(np.percentile(np.abs(rows), options.percentile)) or largest)
+    if options.method is Method.MAX:
         return scale(largest)
     if not grid.is_uniform:
         return scale(largest * _FP8_HEADROOM)

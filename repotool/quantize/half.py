@@ -10,7 +10,9 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
-from repotool.engine.graph import (
+from repotool.output.progress import Progress
+from repotool.precision import Precision
+from repotool.quantize.graph import (
     ONNX_DOMAINS,
     Graph,
     attribute,
@@ -20,9 +22,7 @@ from repotool.engine.graph import (
     subgraphs,
     used_names,
 )
-from repotool.engine.samples import Batch
-from repotool.output.progress import Progress
-from repotool.precision import Precision
+from repotool.quantize.samples import Batch
 from repotool.tensors.wire import Array
 
 FLOAT = TensorProto.FLOAT

@@ -2,10 +2,10 @@ import itertools
 
 import pytest
 
+from repotool.data.synthetic import parse_shape_ranges, resolve_shapes, synthetic_samples
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import TensorSpec
-from repotool.tensors.synthetic import parse_shape_ranges, resolve_shapes, synthetic_samples
 
 ENCODER = [TensorSpec(name, DataType.INT64, (-1, -1)) for name in ("input_ids", "attention_mask", "token_type_ids")]
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import orjson
 
+from repotool.data.records import Expectation, Record
+from repotool.data.text import open_text
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
-from repotool.tensors.inputs.records import Expectation, Record
-from repotool.tensors.inputs.text import open_text
 from repotool.tensors.spec import TensorSpec
 
 _Row = tuple[int, list[str]]  # A line number, and its cells.

@@ -48,7 +48,7 @@ DEFAULT_THRESHOLDS = {
 
 
 @dataclass(frozen=True)
-class QuantizeSettings:
+class QuantizeOptions:
     precision: Precision
     thresholds: Thresholds
     base: Precision = Precision.FP32  # Of everything that is not quantized.

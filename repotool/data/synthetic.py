@@ -19,7 +19,7 @@ _WORDS_IN_A_TEXT = 12
 
 
 @dataclass(frozen=True)
-class ShapeRange:
+class SampleShapeRange:
     """Each sample's shape lies between these two, which leave out the batch axis."""
 
     smallest: Shape
@@ -34,16 +34,16 @@ class ShapeRange:
         return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in pairs)
 
 
-def parse_shape_ranges(options: Sequence[str]) -> dict[str, ShapeRange]:
+def parse_shape_ranges(options: Sequence[str]) -> dict[str, SampleShapeRange]:
     """Read `NAME:D1,D2` options, in which a size may be a range such as `16-128`."""
     smallest = parse_shapes(_RANGE.sub(lambda ends: str(min(map(int, ends.groups()))), text) for text in options)
     largest = parse_shapes(_RANGE.sub(lambda ends: str(max(map(int, ends.groups()))), text) for text in options)
-    return {name: ShapeRange(smallest[name], largest[name]) for name in smallest}
+    return {name: SampleShapeRange(smallest[name], largest[name]) for name in smallest}
 
 
 def resolve_shapes(
-    specs: Sequence[TensorSpec], batched: bool, given: Mapping[str, ShapeRange]
-) -> dict[str, ShapeRange]:
+    specs: Sequence[TensorSpec], batched: bool, given: Mapping[str, SampleShapeRange]
+) -> dict[str, SampleShapeRange]:
     """The sample shape of each input to send. Optional inputs are sent only when they are given a shape.
 
     An input that is given none borrows that of its like, so one `--shape` serves ids, mask and token types.
@@ -60,7 +60,7 @@ def resolve_shapes(
         elif spec.optional:
             continue
         elif VARIABLE not in pattern:
-            resolved[spec.name] = ShapeRange(pattern, pattern)
+            resolved[spec.name] = SampleShapeRange(pattern, pattern)
         elif len(alike) == 1:
             resolved[spec.name] = alike.pop()
         else:
@@ -80,7 +80,7 @@ def _example(pattern: Shape) -> str:
     return ",".join(guess if size == VARIABLE else str(size) for size, guess in zip(pattern, image_like, strict=True))
 
 
-def _check_fit(name: str, shapes: ShapeRange, patterns: Mapping[str, Shape], batched: bool) -> None:
+def _check_fit(name: str, shapes: SampleShapeRange, patterns: Mapping[str, Shape], batched: bool) -> None:
     if name not in patterns:
         raise RepotoolError(f"--shape names {name!r}, which is no input.", f"The inputs are: {', '.join(patterns)}.")
     if not (shape_fits(shapes.smallest, patterns[name]) and shape_fits(shapes.largest, patterns[name])):
@@ -92,7 +92,7 @@ def _check_fit(name: str, shapes: ShapeRange, patterns: Mapping[str, Shape], bat
 
 def synthetic_samples(
     specs: Sequence[TensorSpec],
-    shapes: Mapping[str, ShapeRange],
+    shapes: Mapping[str, SampleShapeRange],
     index_limits: Mapping[str, int] | None = None,
     seed: int = 0,
 ) -> Iterator[dict[str, Array]]:

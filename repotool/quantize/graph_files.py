@@ -7,7 +7,9 @@ import onnx
 import onnx.inliner
 from onnx import TensorProto, helper, numpy_helper
 
-from repotool.engine.graph import (
+from repotool.errors import RepotoolError
+from repotool.files import replacing
+from repotool.quantize.graph import (
     ONNX_DOMAINS,
     SMALL_TENSOR_BYTES,
     Graph,
@@ -18,9 +20,7 @@ from repotool.engine.graph import (
     stored_tensors,
     used_names,
 )
-from repotool.engine.spool import Spool
-from repotool.errors import RepotoolError
-from repotool.files import replacing
+from repotool.quantize.spool import Spool
 
 LARGEST_SINGLE_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph.
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from repotool.data.records import Expectation, Record, cast
+from repotool.data.text import open_text
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
-from repotool.tensors.inputs.records import Expectation, Record, cast
-from repotool.tensors.inputs.text import open_text
 from repotool.tensors.spec import TensorSpec
 from repotool.tensors.wire import Array, decode_tensor
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from repotool.engine.spool import Spool
+from repotool.quantize.spool import Spool
 from repotool.runtimes.onnx import OnnxOptions, OnnxRuntime
 from repotool.tensors.wire import Array
 

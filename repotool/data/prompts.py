@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from repotool.data.text import open_text
 from repotool.errors import RepotoolError
-from repotool.tensors.inputs.text import open_text
 
 _TEXT_KEYS = ("prompt", "text_input", "text", "question", "instruction")
 _LIMIT_KEYS = ("max_tokens", "output_length", "output_tokens")

@@ -1,17 +1,15 @@
-"""Users' input data, read one sample at a time and checked against a model's inputs. See docs/input-data.md."""
+"""Reading a file of samples, each checked against a model's inputs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 
+from repotool.data.json_files import read_json
+from repotool.data.numpy_files import read_npy, read_npz
+from repotool.data.records import Expectation, Record, Sample
+from repotool.data.tables import read_csv, read_lines
 from repotool.errors import RepotoolError
-from repotool.tensors.inputs.json_files import read_json
-from repotool.tensors.inputs.numpy_files import read_npy, read_npz
-from repotool.tensors.inputs.records import Expectation, Record, Sample
-from repotool.tensors.inputs.tables import read_csv, read_lines
 from repotool.tensors.spec import Shape, TensorSpec
-
-__all__ = ["Sample", "read_samples", "read_sequences"]
 
 _READERS: dict[str, Callable[[Path, Expectation], Iterator[Record]]] = {
     ".npz": read_npz,

@@ -10,14 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from repotool.engine.settings import LEAST_SAMPLES, QuantizeSettings
-from repotool.engine.source import Source
-from repotool.engine.spool import Spool, SpooledTensors, load_tensors
+from repotool.data import synthetic
+from repotool.data.records import Sample
+from repotool.data.samples import read_samples
 from repotool.errors import RepotoolError
 from repotool.formats.onnx_indices import index_limits
 from repotool.formats.signature import ShapeRange
-from repotool.tensors import synthetic
-from repotool.tensors.inputs import Sample, read_samples
+from repotool.quantize.options import LEAST_SAMPLES, QuantizeOptions
+from repotool.quantize.source import Source
+from repotool.quantize.spool import Spool, SpooledTensors, load_tensors
 from repotool.tensors.spec import VARIABLE, Shape
 from repotool.tensors.wire import Array
 
@@ -101,45 +102,45 @@ def first_batch_worth(batches: Sequence[Batch]) -> list[Batch]:
     return chosen
 
 
-def collect_samples(source: Source, settings: QuantizeSettings, scratch: Path) -> Samples:
+def collect_samples(source: Source, options: QuantizeOptions, scratch: Path) -> Samples:
     """Reads the whole file, so that any fault in it is reported before the long work."""
     spool = Spool(scratch / "samples.bin")
     kept: dict[int, SpooledTensors] = {}
     ranks: list[int] = []  # A heap: the lowest is dropped first.
     shapes: dict[str, list[Shape]] = defaultdict(list)
     total = 0
-    for sample in _read(source, settings):
+    for sample in _read(source, options):
         total += 1
         sample = {spec.name: sample[spec.name] for spec in source.inputs}
         for name, array in sample.items():
             shapes[name].append(array.shape)
         rank = _rank(sample)
-        if rank not in kept and (len(kept) < settings.max_samples or rank > ranks[0]):
+        if rank not in kept and (len(kept) < options.max_samples or rank > ranks[0]):
             kept[rank] = spool.store(sample)
             heapq.heappush(ranks, rank)
-            if len(kept) > settings.max_samples:
+            if len(kept) > options.max_samples:
                 del kept[heapq.heappop(ranks)]
-    if len(kept) < LEAST_SAMPLES and settings.calibration:
+    if len(kept) < LEAST_SAMPLES and options.calibration:
         repeats = f" ({total} with repeats)" if total > len(kept) else ""
         raise RepotoolError(
-            f"{settings.calibration} has too few samples: {len(kept)}{repeats}. At least {LEAST_SAMPLES} different "
+            f"{options.calibration} has too few samples: {len(kept)}{repeats}. At least {LEAST_SAMPLES} different "
             "ones are needed, since some are held out to check the result.",
             "Give a few hundred from real traffic, along the first axis of each array.",
         )
     chosen = [kept[rank] for rank in sorted(kept)]
     ranges = {name: _shape_range(seen) for name, seen in shapes.items()}
     # Made-up masks and flags are all alike, and a model may have no other input.
-    return Samples(chosen * -(-LEAST_SAMPLES // len(chosen)), source.batched, ranges, settings.calibration is None)
+    return Samples(chosen * -(-LEAST_SAMPLES // len(chosen)), source.batched, ranges, options.calibration is None)
 
 
-def _read(source: Source, settings: QuantizeSettings) -> Iterator[Sample]:
+def _read(source: Source, options: QuantizeOptions) -> Iterator[Sample]:
     limits = index_limits(source.path)
-    if settings.calibration is None:
-        shapes = synthetic.resolve_shapes(source.inputs, source.batched, _synthetic_shapes(source, settings))
+    if options.calibration is None:
+        shapes = synthetic.resolve_shapes(source.inputs, source.batched, _synthetic_shapes(source, options))
         yield from islice(synthetic.synthetic_samples(source.inputs, shapes, limits), _SYNTHETIC_SAMPLES)
         return
-    path = settings.calibration
-    samples = read_samples(path, source.inputs, batched=source.batched, shapes=settings.shapes, strict=True)
+    path = options.calibration
+    samples = read_samples(path, source.inputs, batched=source.batched, shapes=options.shapes, strict=True)
     for number, sample in enumerate(samples):
         for name, limit in limits.items():
             if name in sample and (largest := sample[name].max(initial=0)) >= limit:
@@ -150,13 +151,13 @@ def _read(source: Source, settings: QuantizeSettings) -> Iterator[Sample]:
         yield sample
 
 
-def _synthetic_shapes(source: Source, settings: QuantizeSettings) -> dict[str, synthetic.ShapeRange]:
-    shapes = settings.shapes
-    if not shapes and not settings.precision.is_quantized:
+def _synthetic_shapes(source: Source, options: QuantizeOptions) -> dict[str, synthetic.SampleShapeRange]:
+    shapes = options.shapes
+    if not shapes and not options.precision.is_quantized:
         # No scale is fitted to these samples, so any size that the graph accepts will do.
         patterns = {spec.name: spec.shape[source.batched :] for spec in source.inputs}
         shapes = {name: _plausible_shape(pattern) for name, pattern in patterns.items()}
-    return {name: synthetic.ShapeRange(shape, shape) for name, shape in shapes.items()}
+    return {name: synthetic.SampleShapeRange(shape, shape) for name, shape in shapes.items()}
 
 
 def _plausible_shape(pattern: Shape) -> Shape:

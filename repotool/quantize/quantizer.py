@@ -7,25 +7,25 @@ from pathlib import Path
 
 from onnx import TensorProto
 
-from repotool.engine import qdq
-from repotool.engine.accuracy import Accuracy
-from repotool.engine.graph import Graph, nested_graphs
-from repotool.engine.graph_files import load_graph, stored_size, upgrade_opset
-from repotool.engine.half import HALF_TYPES, soften_masks
-from repotool.engine.judge import Judge
-from repotool.engine.layers import Layer, find_layers
-from repotool.engine.outputs import find_classifiers
-from repotool.engine.result import FloatLayer, QuantizationResult
-from repotool.engine.samples import Batch, Samples, SampleSets, count_samples
-from repotool.engine.search import choose_layers
-from repotool.engine.settings import QuantizeSettings
-from repotool.engine.source import Source, model_files
-from repotool.engine.spool import Spool
-from repotool.engine.variants import Variants
-from repotool.engine.widen import HALVES, Widener
 from repotool.errors import RepotoolError
 from repotool.output.progress import Progress
 from repotool.precision import Precision
+from repotool.quantize import qdq
+from repotool.quantize.accuracy import Accuracy
+from repotool.quantize.classifiers import find_classifiers
+from repotool.quantize.graph import Graph, nested_graphs
+from repotool.quantize.graph_files import load_graph, stored_size, upgrade_opset
+from repotool.quantize.half import HALF_TYPES, soften_masks
+from repotool.quantize.layer_search import choose_layers
+from repotool.quantize.layers import Layer, find_layers
+from repotool.quantize.options import QuantizeOptions
+from repotool.quantize.reference import Reference
+from repotool.quantize.result import FloatLayer, QuantizationResult
+from repotool.quantize.samples import Batch, Samples, SampleSets, count_samples
+from repotool.quantize.source import Source, model_files
+from repotool.quantize.spool import Spool
+from repotool.quantize.variants import Variants
+from repotool.quantize.widen import HALVES, Widener
 from repotool.runtimes.base import ModelLoadError, ModelRunError, Runtime
 from repotool.tensors.spec import format_shape
 
@@ -35,46 +35,48 @@ _QUANTIZED_OPS = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", 
 
 
 @dataclass(frozen=True)
-class Gate:
-    """What an engine can be put to afterwards."""
+class AccuracyGate:
+    """The reference and the held-out samples, with which a built engine is checked too."""
 
-    judge: Judge
+    reference: Reference
     held_out: list[Batch]
 
 
 def quantize_model(
-    source: Source, samples: Samples, settings: QuantizeSettings, scratch: Path, progress: Progress
-) -> tuple[Graph, QuantizationResult, Gate]:
+    source: Source, samples: Samples, options: QuantizeOptions, scratch: Path, progress: Progress
+) -> tuple[Graph, QuantizationResult, AccuracyGate]:
     """The graph and the gate last as long as the scratch folder."""
     original = load_graph(source.path, scratch)
     _refuse_quantized(original, source.path)
     own_type = _own_float_type(original)
-    if settings.base is Precision.FP32:
-        settings = replace(settings, base=own_type)
+    if options.base is Precision.FP32:
+        options = replace(options, base=own_type)
     widened = original if own_type is Precision.FP32 else Widener().widen(original, rounding=False)
-    graph = _prepare(widened, settings, source.path)
+    graph = _prepare(widened, options, source.path)
     layers = find_layers(graph)
-    reasons = _reasons_to_leave(layers, settings, source.path)
+    reasons = _reasons_to_leave(layers, options, source.path)
     candidates = [layer for layer in layers if layer not in reasons]
-    classifiers = find_classifiers(original, settings.classifiers)
+    classifiers = find_classifiers(original, options.classifiers)
     sets = samples.deal(counts_answers=bool(classifiers))
     # The reference is the graph as it came, so that the gate also covers the change of opset.
-    judge = Judge(_open_original(widened, source, samples, settings), classifiers, Spool(scratch / _OUTPUTS), progress)
-    variants = Variants(graph, layers, candidates, sets.calibration, settings, progress)
+    reference = Reference(
+        _open_original(widened, source, samples, options), classifiers, Spool(scratch / _OUTPUTS), progress
+    )
+    variants = Variants(graph, layers, candidates, sets.calibration, options, progress)
 
-    def trial(quantized: Sequence[Layer], batches: Sequence[Batch], stage: str) -> Accuracy:
+    def trial(quantized: Sequence[Layer], batches: Sequence[Batch], step: str) -> Accuracy:
         with variants.open(variants.render(quantized)[0], exact=False) as runtime:
-            return judge.measure(runtime, batches, stage)
+            return reference.compare(runtime, batches, step)
 
     total = sum(layer.weight_count for layer in layers)
-    chosen = choose_layers(qdq.siblings(candidates), total, trial, sets, settings, progress)
+    chosen = choose_layers(qdq.siblings(candidates), total, trial, sets, options, progress)
     final, converted = variants.render(chosen)
     with variants.open(final, exact=True) as runtime:
-        accuracy = judge.measure(runtime, sets.held_out, "Checking held-out samples")
+        accuracy = reference.compare(runtime, sets.held_out, "Checking held-out samples")
     reasons |= dict.fromkeys({*candidates} - {*chosen}, "sensitive")
     reasons |= {layer: layer.obstacle or "needs the range of FP32" for layer in {*chosen} - {*converted}}
     result = QuantizationResult(
-        settings=settings,
+        options=options,
         is_synthetic=samples.is_synthetic,
         sample_counts=_sample_counts(sets),
         accuracy=accuracy,
@@ -86,19 +88,21 @@ def quantize_model(
         source_bytes=sum(path.stat().st_size for path in model_files(source.signature)),
         result_bytes=stored_size(final),
     )
-    return final, result, Gate(judge, sets.held_out)
+    return final, result, AccuracyGate(reference, sets.held_out)
 
 
-def open_gate(source: Source, samples: Samples, settings: QuantizeSettings, scratch: Path, progress: Progress) -> Gate:
+def open_gate(
+    source: Source, samples: Samples, options: QuantizeOptions, scratch: Path, progress: Progress
+) -> AccuracyGate:
     """For an engine that is built from the graph as it is."""
     graph = load_graph(source.path, scratch)
-    classifiers = find_classifiers(graph, settings.classifiers)
-    original = _open_original(Widener().widen(graph, rounding=False), source, samples, settings)
-    judge = Judge(original, classifiers, Spool(scratch / _OUTPUTS), progress)
-    return Gate(judge, samples.deal(counts_answers=False).held_out)
+    classifiers = find_classifiers(graph, options.classifiers)
+    original = _open_original(Widener().widen(graph, rounding=False), source, samples, options)
+    reference = Reference(original, classifiers, Spool(scratch / _OUTPUTS), progress)
+    return AccuracyGate(reference, samples.deal(counts_answers=False).held_out)
 
 
-def _open_original(graph: Graph, source: Source, samples: Samples, settings: QuantizeSettings) -> Runtime:
+def _open_original(graph: Graph, source: Source, samples: Samples, options: QuantizeOptions) -> Runtime:
     """The largest sample is tried at once, so that a misfit is told as the data's fault, and early."""
     try:
         runtime = graph.open()
@@ -113,7 +117,7 @@ def _open_original(graph: Graph, source: Source, samples: Samples, settings: Qua
     except ModelRunError as error:
         shapes = ", ".join(f"{name} {format_shape(array.shape)}" for name, array in largest.items())
         raise RepotoolError(
-            f"{source.path} can't run a sample of {settings.calibration or 'the synthetic data'} ({shapes}). {error}",
+            f"{source.path} can't run a sample of {options.calibration or 'the synthetic data'} ({shapes}). {error}",
             "Give real samples with --calibration, whose inputs agree in length and fit the model's limits.",
         ) from error
     return runtime
@@ -142,18 +146,18 @@ def _own_float_type(graph: Graph) -> Precision:
     return names.get(max(counts, key=counts.__getitem__), Precision.FP32)
 
 
-def _prepare(graph: Graph, settings: QuantizeSettings, path: Path) -> Graph:
-    half = HALF_TYPES.get(settings.base)
-    opset = max(_QDQ_OPSET * settings.precision.is_quantized, half.opset if half else 0)
+def _prepare(graph: Graph, options: QuantizeOptions, path: Path) -> Graph:
+    half = HALF_TYPES.get(options.base)
+    opset = max(_QDQ_OPSET * options.precision.is_quantized, half.opset if half else 0)
     graph = upgrade_opset(graph, opset, path)
     return soften_masks(graph, half) if half else graph
 
 
-def _reasons_to_leave(layers: list[Layer], settings: QuantizeSettings, path: Path) -> dict[Layer, str]:
+def _reasons_to_leave(layers: list[Layer], options: QuantizeOptions, path: Path) -> dict[Layer, str]:
     reasons = {}
-    if settings.precision.is_quantized:
-        reasons = {layer: reason for layer in layers if (reason := qdq.obstacle(layer, settings))}
-    for pattern in settings.exclude:
+    if options.precision.is_quantized:
+        reasons = {layer: reason for layer in layers if (reason := qdq.obstacle(layer, options))}
+    for pattern in options.exclude:
         matches = [layer for layer in layers if layer.name == pattern or fnmatchcase(layer.name, pattern)]
         if not matches:
             examples = ", ".join(layer.name for layer in layers[:3])
@@ -161,9 +165,9 @@ def _reasons_to_leave(layers: list[Layer], settings: QuantizeSettings, path: Pat
                 f"--exclude {pattern!r} matches no layer.", f"Use * as a wildcard; layers: {examples}..."
             )
         reasons |= dict.fromkeys(matches, "excluded")
-    if settings.precision.is_quantized and len(reasons) == len(layers):
+    if options.precision.is_quantized and len(reasons) == len(layers):
         why = "; ".join(dict.fromkeys(reasons.values())) or "it has no MatMul, Gemm or Conv with a weight"
         raise RepotoolError(
-            f"No layer of {path} can be quantized to {settings.precision.label}: {why}.", "Try another precision."
+            f"No layer of {path} can be quantized to {options.precision.label}: {why}.", "Try another precision."
         )
     return reasons

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from repotool import __version__
-from repotool.engine.graph import Graph
-from repotool.engine.graph_files import data_path, save_graph
-from repotool.engine.result import QuantizationResult
-from repotool.engine.settings import QuantizeSettings
-from repotool.engine.source import Source, model_files
 from repotool.errors import RepotoolError
 from repotool.files import file_sha256
+from repotool.quantize.graph import Graph
+from repotool.quantize.graph_files import data_path, save_graph
+from repotool.quantize.options import QuantizeOptions
+from repotool.quantize.result import QuantizationResult
+from repotool.quantize.source import Source, model_files
 
 _RECORD_KEY = "repotool.quantization"
 _ORIGIN_KEY = "repotool.origin"
@@ -22,23 +22,23 @@ _TAIL_BYTES = 1 << 16
 @dataclass(frozen=True)
 class OutputFile:
     path: Path
-    origin: str  # A hash of the source, the data and the settings.
+    origin: str  # A hash of the source, the data and the options.
 
     @classmethod
-    def claim(cls, path: Path, source: Source, settings: QuantizeSettings, force: bool) -> "OutputFile":
+    def claim(cls, path: Path, source: Source, options: QuantizeOptions, force: bool) -> "OutputFile":
         """Refuse, before the long work, a path that can't or shouldn't be written."""
         sources = model_files(source.signature)
-        read = [*sources, *filter(None, [settings.calibration])]
+        read = [*sources, *filter(None, [options.calibration])]
         for target in (path, data_path(path)):
             if target.is_file() and any(each.exists() and target.samefile(each) for each in read):
                 raise RepotoolError(f"{target} is an input of this command, and is never changed.", "Give another -o.")
         if path.is_dir() or any(parent.is_file() for parent in path.parents):
             raise RepotoolError(f"{path} can't be a file: it is a folder, or lies in a file.", "Give another -o.")
-        facts = [__version__, settings.to_json(), *map(file_sha256, sources)]
+        facts = [__version__, options.to_json(), *map(file_sha256, sources)]
         origin = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
         if path.exists() and not force and origin.encode() not in _tail(path):
             raise RepotoolError(
-                f"{path} already exists, and was not made from this model, data and settings.",
+                f"{path} already exists, and was not made from this model, data and options.",
                 "Give another -o, or --force to replace it.",
             )
         return cls(path, origin)

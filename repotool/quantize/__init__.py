@@ -1,0 +1,1 @@
+"""ONNX in, ONNX out: calibration, Q/DQ, half precision, and the accuracy gate."""
