@@ -10,7 +10,8 @@ from repotool.authoring.drafting import draft_model
 from repotool.authoring.layout import link_model
 from repotool.errors import RepotoolError
 from repotool.formats.onnx_indices import index_limits
-from repotool.repository import Model, Repository, load_repository, model_folders
+from repotool.repository import Model, model_folders
+from repotool.validate import Repository, load_repository
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from pathlib import Path
 from repotool.authoring.drafting import draft_model
 from repotool.authoring.layout import link_model
 from repotool.cloud import local_repository
-from repotool.repository.review import Scope, review
 from repotool.units import format_size
+from repotool.validate.review import Scope, review
 from tests.support.object_store import running_s3
 
 

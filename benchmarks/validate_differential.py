@@ -17,7 +17,8 @@ from pathlib import Path
 
 from benchmarks.mutants import Mutant, make_mutant
 from benchmarks.triton_process import Triton, running_triton
-from repotool.repository import LoadOptions, Severity, load_repository
+from repotool.repository import LoadOptions, Severity
+from repotool.validate import load_repository
 
 HUNG = "Triton hung or died"
 _OPTIONS = LoadOptions(triton_release="24.10")  # Triton 2.51.0, the build that PyPI has in nvidia-pytriton.

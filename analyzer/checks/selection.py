@@ -6,9 +6,10 @@ from pathlib import Path
 
 from analyzer.subject import with_callees
 from repotool.errors import RepotoolError
-from repotool.repository import Model, load_repository
+from repotool.repository import Model
 from repotool.repository.discovery import EXPECTED_TREE
-from repotool.repository.review import Scope, with_settings
+from repotool.validate import load_repository
+from repotool.validate.review import Scope, with_settings
 from repotool.validate.rules.layout import STRAY_FOLDER
 
 

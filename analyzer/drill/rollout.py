@@ -6,8 +6,8 @@ from pathlib import Path
 from analyzer.targets.links import link_entry
 from repotool.config import ModelConfig, copy_config, render_config
 from repotool.repository import Model
-from repotool.validate.folders import list_folder, version_numbers
-from repotool.validate.model import CONFIG_FILE
+from repotool.repository.folders import list_folder, version_numbers
+from repotool.repository.model import CONFIG_FILE
 
 _KEPT_BYTES = 1 << 20
 

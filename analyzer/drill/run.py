@@ -24,8 +24,8 @@ from repotool.config import render_config
 from repotool.config.devices import moved_to_cpu
 from repotool.errors import RepotoolError
 from repotool.repository import Model
+from repotool.repository.model import CONFIG_FILE
 from repotool.spelling import did_you_mean
-from repotool.validate.model import CONFIG_FILE
 
 
 class ControlMode(StrEnum):

@@ -7,34 +7,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from repotool.backends import SPECS, releases
+from repotool.backends.releases import IMAGES, TritonImage
+from repotool.backends.spec import BackendSpec
 from repotool.config.schema import parameter
 from repotool.errors import RepotoolError
 from repotool.formats.errors import ModelFileError
 from repotool.formats.sidecar import PlanRuntime, read_sidecar
+from repotool.formats.signature import ModelFormat
 from repotool.repository import Model
-from repotool.validate import releases
-from repotool.validate.model import ENSEMBLE
 
 _REGISTRY = "nvcr.io/nvidia/tritonserver"
-_LATENCY_SUMMARIES_SINCE = "23.04"
 _OWN_IMAGE = "Export each with --model, or build an image that has them all and give it with --image."
-
-
-class Flavor(NamedTuple):
-    suffix: str
-    backends: frozenset[str]
-    packages: frozenset[str]  # That a Python model can count on, beside numpy.
-    first: str
-    last: str
-
-
-_GENERAL_BACKENDS = frozenset({"onnxruntime", "tensorrt", "pytorch", "openvino", "fil", "dali", "tensorflow", "python"})
-_LLM_PACKAGES = frozenset({"torch", "transformers", "tokenizers", "yaml"})
-_GENERAL = Flavor("py3", _GENERAL_BACKENDS, frozenset(), _LATENCY_SUMMARIES_SINCE, releases.NEWEST)
-_VLLM = Flavor("vllm-python-py3", frozenset({"vllm", "python"}), _LLM_PACKAGES | {"vllm"}, "24.04", releases.NEWEST)
-_TENSORRT_LLM = Flavor(
-    "trtllm-python-py3", frozenset({"tensorrtllm", "python"}), _LLM_PACKAGES | {"tensorrt_llm"}, "24.04", "26.07"
-)
 
 
 class Image(NamedTuple):
@@ -77,30 +61,34 @@ def _own_image(reference: str, release: str | None) -> Image:
     return Image(reference, release)
 
 
-def _choose_flavor(models: Sequence[Model]) -> Flavor:
-    needs = {model.name: _needed_backend(model) for model in models if model.backend != ENSEMBLE}
-    needs = {name: backend for name, backend in needs.items() if backend}
-    for flavor in (_GENERAL, _VLLM, _TENSORRT_LLM):
-        if flavor.backends.issuperset(needs.values()):
+def _choose_flavor(models: Sequence[Model]) -> TritonImage:
+    needs = {model.name: spec for model in models if (spec := _needed_backend(model))}
+    for flavor in IMAGES:
+        if all(flavor in spec.images for spec in needs.values()):
             return flavor
-    examples = {backend: name for name, backend in needs.items() if backend != "python"}
+    examples = {spec.name: name for name, spec in needs.items() if spec.images != IMAGES}
     listed = " and ".join(f"{backend} (for '{name}')" for backend, name in examples.items())
     help = _OWN_IMAGE if len(examples) > 1 else "Build an image that has it, and give that with --image."
     raise RepotoolError(f"None of NVIDIA's Triton images has the backend{'s' * (len(examples) > 1)} {listed}.", help)
 
 
-def _needed_backend(model: Model) -> str | None:
+def _needed_backend(model: Model) -> BackendSpec | None:
+    """None where the image need hold none."""
+    if model.is_ensemble:
+        return None
     folders = [model.folder, *(version.folder for version in model.versions)]
     if any(entry.name == f"libtriton_{model.backend}.so" for folder in folders for entry in folder.iterdir()):
         return None
     imports = _imported_packages(model)
-    return "tensorrtllm" if "tensorrt_llm" in imports else "vllm" if "vllm" in imports else model.backend
+    engines = [spec for spec in SPECS.values() if spec.engine and spec.engine.package in imports]
+    return engines[-1] if engines else model.spec
 
 
 def _plan_versions(models: Sequence[Model]) -> dict[str, str | None]:
     """For each plan, the TensorRT that built it, such as 10.13, or None if no sidecar says."""
     versions: dict[str, str | None] = {}
-    plans = [version.file for model in models if model.backend == "tensorrt" for version in model.versions]
+    with_plans = [model for model in models if model.spec.model_file(model.config)[1] is ModelFormat.TENSORRT]
+    plans = [version.file for model in with_plans for version in model.versions]
     for plan in filter(None, plans):
         sidecar = None
         with suppress(ModelFileError):
@@ -114,17 +102,16 @@ def _plan_versions(models: Sequence[Model]) -> dict[str, str | None]:
     return versions
 
 
-def _newest_fitting(flavor: Flavor, models: Sequence[Model], plans: dict[str, str | None]) -> str:
+def _newest_fitting(flavor: TritonImage, models: Sequence[Model], plans: dict[str, str | None]) -> str:
     """An engine fits one release at most, so that is never guessed."""
     ask = "Give the release whose TensorRT built it with --triton-release, or an image with --image."
-    backends = {model.backend for model in models}
-    if "tensorrtllm" in backends:
-        raise RepotoolError("A TensorRT-LLM engine loads only in the release that built it.", ask)
+    if built := next((model.spec for model in models if model.spec.built_for_one_release), None):
+        raise RepotoolError(f"A {built.title} engine loads only in the release that built it.", ask)
     years = range(int(flavor.first[:2]), int(flavor.last[:2]) + 1)
     names = [f"{year}.{month:02}" for year in years for month in range(1, 13)]
     names = [name for name in names if flavor.first <= name <= flavor.last]
-    if "tensorflow" in backends:
-        names = [name for name in names if name < releases.TENSORFLOW_DROPPED]
+    for dropped_in in (model.spec.dropped_in for model in models if model.spec.dropped_in):
+        names = [name for name in names if name < dropped_in]
     for plan, version in plans.items():
         if version is None:
             raise RepotoolError(f"{plan} has no sidecar to say which TensorRT built it.", ask)
@@ -145,7 +132,7 @@ def _require_same_tensorrt(plans: dict[str, str | None], release: str) -> None:
             )
 
 
-def _missing_packages(models: Sequence[Model], flavor: Flavor) -> Iterator[str]:
+def _missing_packages(models: Sequence[Model], flavor: TritonImage) -> Iterator[str]:
     for model in models:
         if missing := sorted(_imported_packages(model) - flavor.packages):
             yield (
@@ -156,7 +143,7 @@ def _missing_packages(models: Sequence[Model], flavor: Flavor) -> Iterator[str]:
 
 def _imported_packages(model: Model) -> set[str]:
     """What a Python model needs from its image."""
-    if model.backend != "python" or parameter(model.config, "EXECUTION_ENV_PATH"):
+    if not model.spec.runs_script or parameter(model.config, "EXECUTION_ENV_PATH"):
         return set()
     names, present = set(), {*sys.stdlib_module_names, "numpy", "triton_python_backend_utils"}
     for version in model.versions:

@@ -14,10 +14,11 @@ from analyzer.subject import with_callees
 from perf.slo import Metric, Objective, parse_objectives
 from repotool.cloud.urls import CloudUrl, is_url, parse_url
 from repotool.errors import RepotoolError
-from repotool.repository import LoadOptions, Model, load_repository
+from repotool.repository import LoadOptions, Model
 from repotool.repository.discovery import EXPECTED_TREE, locate
-from repotool.repository.review import Scope, with_settings
-from repotool.validate.folders import list_folder
+from repotool.repository.folders import list_folder
+from repotool.validate import load_repository
+from repotool.validate.review import Scope, with_settings
 
 _LABEL = re.compile(r"[a-z]([-a-z0-9]*[a-z0-9])?")
 _LONGEST_NAME = 40  # KServe builds host names of at most 63 characters from it and the namespace.
@@ -72,7 +73,7 @@ def make_plan(path: Path, request: Request) -> Plan:
         objectives=[each for each in objectives if each.metric is Metric.LATENCY],
         measured_models=list(result.question.shares) if result else [],
         ensembles=[model.name for model in models if model.is_ensemble],
-        uses_shared_memory=any(model.backend in ("python", "vllm", "tensorrtllm") for model in models),
+        uses_shared_memory=any(model.spec.uses_shared_memory for model in models),
         has_sequences=any(model.config.HasField("sequence_batching") for model in models),
     )
     return replace(plan, notes=[*notes, *_storage_notes(plan, models, request)])
@@ -82,7 +83,7 @@ def _load(root: Path, entries: Sequence[str], request: Request) -> tuple[list[Mo
     """The models choose the release, and must then load in it."""
     options = with_settings(Scope(root, LoadOptions(triton_release=request.release))).options
     models = _models(root, entries, options)
-    _require_loadable([model for model in models if model.backend != "tensorflow"])  # Older releases have that.
+    _require_loadable([model for model in models if not model.spec.dropped_in])  # Older releases have that.
     image = choose_image(models, options.triton_release, request.image)
     if image.release != options.triton_release:
         models = _models(root, entries, replace(options, triton_release=image.release))

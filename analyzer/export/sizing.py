@@ -15,8 +15,6 @@ from repotool.config.devices import asks_for_gpu
 from repotool.errors import RepotoolError
 from repotool.repository import Model
 
-_GPU_ONLY = frozenset({"tensorrt", "tensorrtllm", "vllm"})
-_AT_HOME_ON_A_CPU = frozenset({"python", "openvino", "ensemble"})
 _SERVER_MIB = {False: 1024, True: 4096}  # Without and with CUDA's libraries.
 _PYTHON_INSTANCE_MIB = 256
 _LANGUAGE_MODEL_MIB = 16384  # Its weights may come from a hub, where they can't be seen from here.
@@ -66,20 +64,11 @@ def count_gpus(models: Sequence[Model], wishes: Wishes, result: Result | None) -
 def _gpus_needed(model: Model) -> int:
     listed = [gpu + 1 for group in model.config.instance_group for gpu in group.gpus]
     sharded = 0
-    if model.backend == "vllm" and model.versions and (file := model.versions[-1].file):
+    if model.spec.engine and model.versions and (file := model.versions[-1].file):
         with suppress(ValueError, TypeError, AttributeError):  # Those are for validate to report.
             engine = json.loads(file.read_bytes())
             sharded = int(engine.get("tensor_parallel_size", 1)) * int(engine.get("pipeline_parallel_size", 1))
-    return max([int(model.backend in _GPU_ONLY or asks_for_gpu(model.config) or _is_llm_api(model)), sharded, *listed])
-
-
-def _is_llm_api(model: Model) -> bool:
-    """TensorRT-LLM's Python layout, which uses GPUs whatever its instance group says."""
-    return model.backend == "python" and any((version.folder / "model.yaml").exists() for version in model.versions)
-
-
-def _has_engine(model: Model) -> bool:
-    return model.backend in ("vllm", "tensorrtllm") or _is_llm_api(model)
+    return max([int(model.spec.needs_gpu or asks_for_gpu(model.config) or model.engine is not None), sharded, *listed])
 
 
 def _is_bound_to_cpu(model: Model) -> bool:
@@ -89,7 +78,7 @@ def _is_bound_to_cpu(model: Model) -> bool:
 
 def _would_use_gpu(model: Model) -> bool:
     places_itself = any(group.kind == group.KIND_MODEL for group in model.config.instance_group)
-    return places_itself or not (_is_bound_to_cpu(model) or model.backend in _AT_HOME_ON_A_CPU)
+    return places_itself or (model.spec.computes_on_gpu and not _is_bound_to_cpu(model))
 
 
 def choose_size(
@@ -104,7 +93,7 @@ def choose_size(
     most = wishes.max_replicas or (replicas if is_stateful else max(2 * replicas, replicas + 2))
     if most < replicas:
         raise RepotoolError(f"--max-replicas {most} is fewer than the {replicas} replicas to run.", "Raise it.")
-    has_language_model = any(map(_has_engine, models))
+    has_language_model = any(model.engine for model in models)
     weights_mib = {model.name: _weights_mib(model) for model in models}
     memory_mib = _SERVER_MIB[bool(gpus)] + _LANGUAGE_MODEL_MIB * has_language_model
     memory_mib += sum(_memory_mib(model, weights_mib[model.name]) for model in models)
@@ -128,10 +117,10 @@ def _weights_mib(model: Model) -> float:
 
 def _memory_mib(model: Model, weights_mib: float) -> int:
     """A copy of the weights for each instance, and one more while they load."""
-    default = 2 if model.backend == "onnxruntime" else 1
+    default = model.spec.default_cpu_instances
     instances = sum(group.count or default for group in model.config.instance_group) or default
-    copies = 1 if model.backend in _GPU_ONLY else instances + 1
-    return ceil(weights_mib * copies) + _PYTHON_INSTANCE_MIB * instances * (model.backend == "python")
+    copies = 1 if model.spec.needs_gpu else instances + 1
+    return ceil(weights_mib * copies) + (_PYTHON_INSTANCE_MIB * instances if model.spec.runs_script else 0)
 
 
 def _measured_cores(result: Result) -> int | None:
@@ -157,7 +146,11 @@ def _queue_target_us(models: Sequence[Model], best: Best | None, objectives: Seq
 
 def sizing_notes(models: Sequence[Model], wishes: Wishes, size: Size, result: Result | None) -> Iterator[str]:
     if not wishes.memory_mib:
-        basis = "a flat guess for a language model" if any(map(_has_engine, models)) else "estimated from the weights"
+        basis = (
+            "a flat guess for a language model"
+            if any(model.engine for model in models)
+            else "estimated from the weights"
+        )
         yield f"The {size.memory_mib} MiB of memory are {basis}, not measured; --memory sets it."
     if result is None or result.best is None:
         return

@@ -20,9 +20,9 @@ from perf.meter import Load, Meter, MeterOptions
 from perf.workload import InputChoice, Workload, build_workload
 from repotool.errors import RepotoolError
 from repotool.repository import Severity
-from repotool.repository.review import Scope, review, with_settings
 from repotool.units import format_size
 from repotool.validate.reports import summary
+from repotool.validate.review import Scope, review, with_settings
 
 _ASKED = "skipped, as asked"
 _SATURATION_S = 2.0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from analyzer.llm.limits import EngineLimits
 from analyzer.targets.links import link_entry
-from repotool.llm import tensorrtllm, vllm
+from repotool.backends import tensorrtllm, vllm
 from repotool.llm.engine_file import EngineFile, read_engine_file
 from repotool.llm.vllm_arguments import parse_length
 from repotool.repository import Model
@@ -58,7 +58,7 @@ def find_engine(models: Sequence[Model]) -> TunableEngine | None:
     """None for a built TensorRT-LLM engine, whose limits are built in, and for a model of the user's own making."""
     for model in (model for model in models if model.versions):
         folder = model.versions[-1].folder
-        if model.backend == vllm.BACKEND:
+        if model.spec.engine is vllm.ENGINE:
             return TunableEngine(model, read_engine_file(folder / vllm.ENGINE_FILE))
         if tensorrtllm.uses_llm_api(model.config, folder):
             return TunableEngine(model, read_engine_file(folder / tensorrtllm.ENGINE_FILE))

@@ -3,9 +3,9 @@
 import importlib.util
 from typing import Any
 
+from repotool.backends.tensorrtllm import SPEC, runs_engine
 from repotool.errors import RepotoolError
 from repotool.llm.requests import repeats_text
-from repotool.llm.tensorrtllm import BACKEND, runs_engine
 
 _HELP = (
     "Serve it from Triton's image for TensorRT-LLM (tritonserver:YY.MM-trtllm-python-py3), and measure it there with "
@@ -14,9 +14,9 @@ _HELP = (
 
 
 def require_runnable(config: Any) -> None:
-    if config.backend == BACKEND:
+    if config.backend == SPEC.name:
         raise RepotoolError(
-            f"Model '{config.name}' needs an NVIDIA GPU and Triton's {BACKEND} backend, of the TensorRT-LLM release "
+            f"Model '{config.name}' needs an NVIDIA GPU and Triton's {SPEC.name} backend, of the TensorRT-LLM release "
             "that built its engine.",
             _HELP,
         )

@@ -9,7 +9,8 @@ from embedded_server.control.deployment import Deployment
 from embedded_server.control.folders import Stamp, Upload
 from embedded_server.scheduling.model import ServedModel
 from repotool.config import ModelConfig
-from repotool.repository import Model, Severity, check_ensemble
+from repotool.repository import Model, Severity
+from repotool.validate import check_ensemble
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ from repotool.cloud import refresh_copies
 from repotool.config import config_from_json
 from repotool.errors import RepotoolError
 from repotool.gpus import Device, visible_gpus
-from repotool.repository import LoadOptions, Model, load_model
+from repotool.repository import LoadOptions, Model
+from repotool.validate import load_model
 
 _log = logging.getLogger(__name__)
 _CONCURRENT_LOADS = 4

@@ -3,9 +3,10 @@
 from typing import Any
 
 from embedded_server.backends.interface import Placement
-from repotool.config import copy_config, model_config_pb2, with_instance_groups
+from repotool.config import copy_config, model_config_pb2
 from repotool.errors import RepotoolError
 from repotool.gpus import Device
+from repotool.repository import with_instance_groups
 
 _Group = model_config_pb2.ModelInstanceGroup
 

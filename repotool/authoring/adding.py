@@ -13,7 +13,7 @@ from repotool.authoring.layout import Contents, contents_of
 from repotool.authoring.torch_tools import compile_export
 from repotool.errors import RepotoolError
 from repotool.formats.signature import ModelFormat, Signature
-from repotool.validate.model import CONFIG_FILE
+from repotool.repository.model import CONFIG_FILE
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from repotool.authoring.versions import version_numbers
 from repotool.errors import RepotoolError
 from repotool.formats.tensorflow import SAVED_MODEL_FILE
 from repotool.repository import model_folders
+from repotool.repository.model import CONFIG_FILE
 from repotool.spelling import near_miss
-from repotool.validate.model import CONFIG_FILE
 
 _MODEL_SUFFIXES = (".onnx", ".plan", ".engine", ".pt", ".pth", ".pt2", ".xml", ".ubj", ".savedmodel", ".graphdef")
 _LESS_TELLING_SUFFIXES = (".py", ".json", ".txt", ".model")

@@ -3,22 +3,17 @@
 from collections.abc import Sequence
 
 from repotool.authoring.batch_axis import Batching
+from repotool.backends import SPECS, backend_spec, fil, onnxruntime, python, pytorch
 from repotool.config import FieldPath, ModelConfig, model_config_pb2, render_config
 from repotool.errors import RepotoolError
 from repotool.formats.signature import ModelFormat, ModelTensor, Signature
-from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import format_shape
-from repotool.validate.backends import FIL_TYPES, KINDS, Kind
 
 Comments = dict[FieldPath, str]
 
 
-KIND_BY_FORMAT = {
-    **{kind.format: kind for kind in KINDS},
-    **{known: Kind("fil", "", filename, known) for filename, known in FIL_TYPES.values() if known},
-}
-KIND_BY_FORMAT[ModelFormat.TORCH_EXPORT] = KIND_BY_FORMAT[ModelFormat.TORCH_AOTI]  # Once it is compiled.
-_NOT_IN_TORCHSCRIPT = (DataType.BF16, DataType.UINT16, DataType.UINT32, DataType.UINT64)
+KIND_BY_FORMAT = {kind.format: kind for spec in reversed(SPECS.values()) for kind in spec.kinds}  # The first wins.
+KIND_BY_FORMAT[ModelFormat.TORCH_EXPORT] = pytorch.PACKAGE  # Once it is compiled.
 
 
 def config_text(signature: Signature, name: str, batching: Batching, filename: str = "") -> str:
@@ -28,7 +23,9 @@ def config_text(signature: Signature, name: str, batching: Batching, filename: s
 
 def self_describing_config_text(name: str, max_batch_size: int, filename: str = "") -> str:
     """For a Python model that has `auto_complete_config`."""
-    config = ModelConfig(name=name, backend="python", default_model_filename="" if filename == "model.py" else filename)
+    config = ModelConfig(
+        name=name, backend=python.SPEC.name, default_model_filename="" if filename == "model.py" else filename
+    )
     config.max_batch_size = max_batch_size
     return render_config(config, {("max_batch_size",): "auto_complete_config may raise this, and adds the tensors."})
 
@@ -54,7 +51,7 @@ def build_config(
     add_tensors(config, comments, "input", signature.required_inputs)
     add_tensors(config, comments, "output", signature.outputs)
     _place_instances(config, comments, signature)
-    if kind.backend == "fil":
+    if kind in fil.SPEC.kinds:
         _describe_forest(config, comments, signature)
     return config, comments
 
@@ -72,7 +69,7 @@ def add_tensors(config: ModelConfig, comments: Comments, side: str, tensors: Seq
             )
         elif not dims:
             comments[side, index, "dims"] = "A scalar: `dims` can't be empty."
-        elif any(tensor.axis_names[batched:]) and config.backend == "onnxruntime":
+        elif any(tensor.axis_names[batched:]) and backend_spec(config.backend) is onnxruntime.SPEC:
             labels = (tensor.axis_name(axis) or str(size) for axis, size in enumerate(tensor.shape))
             comments[side, index, "dims"] = f"In the model: [{', '.join(labels)}]"
 
@@ -83,7 +80,7 @@ def require_servable(signature: Signature) -> None:
     for side, tensor in ((side, tensor) for side, tensors in sides for tensor in tensors):
         subject = f"{signature.path} has the {side} {tensor.name!r}"
         is_torchscript = signature.format is ModelFormat.TORCHSCRIPT
-        if tensor.unsupported or (is_torchscript and tensor.datatype in _NOT_IN_TORCHSCRIPT):
+        if tensor.unsupported or (is_torchscript and tensor.datatype in pytorch.NOT_IN_TORCHSCRIPT):
             kind = tensor.unsupported or tensor.datatype
             raise RepotoolError(f"{subject} of type {kind}, which Triton can't carry.", _help_for(signature, tensor))
         if not tensor.name:
@@ -120,10 +117,11 @@ def _help_for(signature: Signature, tensor: ModelTensor) -> str:
 
 def _place_instances(config: ModelConfig, comments: Comments, signature: Signature) -> None:
     kinds = model_config_pb2.ModelInstanceGroup
-    if signature.format is ModelFormat.OPENVINO:
+    spec = backend_spec(config.backend)
+    if spec.instance_kinds == ("KIND_CPU",):
         config.instance_group.add(kind=kinds.KIND_CPU)
-        comments["instance_group",] = "Triton's OpenVINO backend takes only CPU instances."
-    elif config.platform == "torch_aoti":
+        comments["instance_group",] = f"Triton's {spec.title} backend takes only CPU instances."
+    elif config.platform == pytorch.PACKAGE.platform:
         on_cpu = signature.details.get("device", "cpu") == "cpu"
         config.instance_group.add(kind=kinds.KIND_CPU if on_cpu else kinds.KIND_GPU)
         comments["instance_group",] = "The package runs only on the kind of device that it was compiled for."

@@ -10,7 +10,7 @@ from pathlib import Path
 from repotool.authoring.drafting import Draft
 from repotool.errors import RepotoolError
 from repotool.files import replacing
-from repotool.validate.model import CONFIG_FILE
+from repotool.repository.model import CONFIG_FILE
 
 Contents = Mapping[Path, Path | str]  # For each file to make: the file to copy, or the text to write.
 

@@ -8,8 +8,9 @@ from repotool.authoring.scaffolds import base_config, python_config, render_temp
 from repotool.authoring.wiring import Pipeline, Step, wire
 from repotool.config import render_config, tensor_spec
 from repotool.errors import RepotoolError
-from repotool.repository import Model, load_repository
+from repotool.repository import Model
 from repotool.spelling import did_you_mean
+from repotool.validate import load_repository
 
 
 def load_steps(repository: Path, names: Sequence[str], own_name: str) -> list[Model]:

@@ -10,8 +10,9 @@ from repotool.authoring.layout import holds, link_contents
 from repotool.config import ModelConfig, copy_config, parse_config, read_config_text
 from repotool.errors import RepotoolError
 from repotool.formats.signature import Signature
-from repotool.repository import LoadOptions, load_model
-from repotool.validate.model import CONFIG_FILE
+from repotool.repository import LoadOptions
+from repotool.repository.model import CONFIG_FILE
+from repotool.validate import load_model
 
 
 def version_numbers(folder: Path) -> list[int]:

@@ -14,10 +14,10 @@ from repotool.errors import RepotoolError
 from repotool.formats.errors import ModelFileError
 from repotool.formats.reading import read_signature
 from repotool.repository.discovery import locate
+from repotool.repository.folders import list_folder
+from repotool.repository.model import CONFIG_FILE
 from repotool.settings import SETTINGS_FILE
 from repotool.spelling import did_you_mean
-from repotool.validate.folders import list_folder
-from repotool.validate.model import CONFIG_FILE
 
 
 @contextmanager

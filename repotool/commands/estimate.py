@@ -20,8 +20,8 @@ from repotool.llm.tenancy import tenants_by_gpu
 from repotool.output.console import show
 from repotool.output.formats import Format, TextOrJson
 from repotool.precision import Precision
-from repotool.repository import load_repository
 from repotool.units import format_size
+from repotool.validate import load_repository
 
 FORMAT_VERSION = 1
 _LISTED = (Precision.FP32, Precision.FP16, Precision.FP8, Precision.INT8, Precision.INT4)

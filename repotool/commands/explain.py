@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from repotool.repository.diagnostics import Severity
 from repotool.validate.catalog import RULES, find_rule, reference
-from repotool.validate.diagnostics import Severity
 
 _MEANINGS = {
     Severity.ERROR: "Triton would refuse to load the model",

@@ -20,7 +20,7 @@ from repotool.cloud import refuse_url
 from repotool.commands import init_llm
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.output.console import stderr, stdout
-from repotool.validate.model import CONFIG_FILE
+from repotool.repository.model import CONFIG_FILE
 
 DEFAULT_REPOSITORY = Path("model_repository")
 _TENSOR_HELP = "An {} that the file doesn't describe, without its batch axis. Repeat for each."

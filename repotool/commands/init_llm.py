@@ -15,10 +15,10 @@ from repotool.authoring.llm.placeholders import Filling, fill_templates, read_te
 from repotool.authoring.llm.vllm import draft_vllm
 from repotool.authoring.llm.wishes import Wishes
 from repotool.errors import RepotoolError
+from repotool.llm.built_engine import is_engine_folder, read_engine
 from repotool.llm.checkpoint import open_checkpoint
-from repotool.llm.tensorrtllm import is_engine_folder, read_engine
 from repotool.precision import Precision
-from repotool.validate.model import CONFIG_FILE
+from repotool.repository.model import CONFIG_FILE
 
 Files = dict[Path, Path | str]
 _FLAG_OF = {

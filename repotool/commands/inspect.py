@@ -12,7 +12,8 @@ from repotool.formats.reading import read_signature
 from repotool.inspection.files import describe_file, file_lines, printable
 from repotool.inspection.models import describe_model, model_lines
 from repotool.output.formats import Format, TextOrJson
-from repotool.repository import LoadOptions, load_repository
+from repotool.repository import LoadOptions
+from repotool.validate import load_repository
 
 FORMAT_VERSION = 1
 

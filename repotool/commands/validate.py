@@ -13,10 +13,10 @@ from repotool.config import encode_config_text
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.output.formats import FORMAT_OPTION, Format
 from repotool.repository import LoadOptions
-from repotool.repository.review import Repairs, Review, Scope, plan_repairs, review, with_settings
 from repotool.units import counted
 from repotool.validate import reports
 from repotool.validate.catalog import find_rule
+from repotool.validate.review import Repairs, Review, Scope, plan_repairs, review, with_settings
 
 
 def validate(

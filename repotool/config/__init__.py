@@ -1,6 +1,6 @@
 """`config.pbtxt`: parse it with positions, write it, edit it keeping comments, and apply Triton's defaults."""
 
-from repotool.config.defaults import normalized, with_instance_groups
+from repotool.config.defaults import normalized
 from repotool.config.document import parse_config
 from repotool.config.edit import rewrite_config
 from repotool.config.json_form import config_from_json, config_to_json
@@ -23,5 +23,4 @@ __all__ = [
     "render_field",
     "rewrite_config",
     "tensor_spec",
-    "with_instance_groups",
 ]

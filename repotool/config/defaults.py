@@ -1,11 +1,8 @@
 """What Triton fills in before it serves a config."""
 
-from collections.abc import Sequence
-
-from repotool.config.schema import ModelConfig, copy_config, model_config_pb2
+from repotool.config.schema import ModelConfig, copy_config
 
 DEFAULT_SEQUENCE_IDLE_MICROSECONDS = 1_000_000
-_TWO_CPU_INSTANCES = ("onnxruntime", "tensorflow")
 
 
 def normalized(config: ModelConfig) -> ModelConfig:
@@ -26,23 +23,4 @@ def normalized(config: ModelConfig) -> ModelConfig:
         for name in ("input_pinned_memory", "output_pinned_memory"):
             if not config.optimization.HasField(name):
                 getattr(config.optimization, name).enable = True
-    return config
-
-
-def with_instance_groups(config: ModelConfig, gpus: Sequence[int]) -> ModelConfig:
-    """A copy in which each group has the name, kind, count and GPUs that Triton gives it on a machine with `gpus`."""
-    config = copy_config(config)
-    if config.HasField("ensemble_scheduling"):
-        return config
-    kinds = model_config_pb2.ModelInstanceGroup
-    if not config.instance_group:
-        config.instance_group.add(name=config.name)
-    for index, group in enumerate(config.instance_group):
-        group.name = group.name or f"{config.name}_{index}"
-        if group.kind == kinds.KIND_AUTO:
-            group.kind = kinds.KIND_GPU if gpus and set(group.gpus) <= set(gpus) else kinds.KIND_CPU
-        if group.count < 1:
-            group.count = 2 if group.kind == kinds.KIND_CPU and config.backend in _TWO_CPU_INSTANCES else 1
-        if group.kind == kinds.KIND_GPU and not group.gpus:
-            group.gpus.extend(gpus)
     return config

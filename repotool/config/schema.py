@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 else:
     model_config_pb2 = _import_schema()
 ModelConfig: TypeAlias = model_config_pb2.ModelConfig
+ConfigTensor: TypeAlias = model_config_pb2.ModelInput | model_config_pb2.ModelOutput
+InstanceGroup: TypeAlias = model_config_pb2.ModelInstanceGroup
 
 
 def copy_config(config: ModelConfig) -> ModelConfig:
@@ -77,6 +79,14 @@ def datatype_of(tensor: Message) -> DataType | None:
         return DataType.from_config_name(enum_name(tensor, "data_type"))
     except ValueError:
         return None
+
+
+def config_datatype(datatype: DataType) -> "model_config_pb2.DataType.ValueType":
+    return model_config_pb2.DataType.Value(datatype.config_name)
+
+
+def all_tensors(config: ModelConfig) -> list[ConfigTensor]:
+    return [*config.input, *config.output]
 
 
 def batch_axis(config: ModelConfig) -> Shape:

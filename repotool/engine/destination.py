@@ -13,8 +13,8 @@ from repotool.config import ModelConfig, parse_config, read_config_text, render_
 from repotool.errors import RepotoolError
 from repotool.formats.sidecar import Sidecar, SidecarError, read_sidecar, sidecar_path
 from repotool.formats.signature import Signature
-from repotool.repository import load_model
-from repotool.validate.model import CONFIG_FILE
+from repotool.repository.model import CONFIG_FILE
+from repotool.validate import load_model
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What a model file says about itself. Whatever the file doesn't hold is None, never a guess."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -97,3 +97,7 @@ class Signature:
     @property
     def required_inputs(self) -> tuple[ModelTensor, ...]:
         return tuple(tensor for tensor in self.inputs if not tensor.optional)
+
+
+def find_tensor(name: str, tensors: Iterable[ModelTensor]) -> ModelTensor | None:
+    return next((tensor for tensor in tensors if name == tensor.name or name in tensor.aliases), None)

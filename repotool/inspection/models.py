@@ -59,13 +59,13 @@ def _facts(model: Model) -> Iterator[tuple[str, str]]:
     for version in model.versions:
         size = _weight_bytes(version)
         file = f"{version.file.name}, {format_size(size)}" if version.file and size is not None else "no file"
-        yield f"version {version.number}", "served" if model.backend == "ensemble" else file
+        yield f"version {version.number}", "served" if model.is_ensemble else file
     yield "not served", ", ".join(f"version {number}" for number in _unserved(model))
     yield "config", "" if model.config_path else "none written; completed from the model file"
     yield "incomplete", "loading the model may add tensors and settings" * model.open_ended
     yield "batching", _batching(model.config)
     yield "responses", "decoupled: any number for each request" * model.config.model_transaction_policy.decoupled
-    if model.backend != "ensemble":
+    if not model.is_ensemble:
         groups = ", ".join(map(_instances, model.config.instance_group))
         yield "instances", groups or "Triton's default: on each GPU, or on the CPU where there is none"
 

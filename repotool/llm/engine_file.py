@@ -9,7 +9,7 @@ from typing import Any
 
 from repotool.config.text import line_start
 from repotool.errors import RepotoolError
-from repotool.validate.diagnostics import Place
+from repotool.repository.diagnostics import Place
 
 _MAX_BYTES = 1 << 20
 

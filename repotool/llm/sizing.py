@@ -5,18 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from repotool.backends import tensorrtllm, vllm
 from repotool.config.schema import parameter
 from repotool.errors import RepotoolError
 from repotool.formats.reading import read_signature
 from repotool.formats.signature import Signature
-from repotool.llm import tensorrtllm, vllm, vllm_arguments
+from repotool.llm import vllm_arguments
 from repotool.llm.architecture import Architecture
+from repotool.llm.built_engine import is_engine_folder, read_engine
 from repotool.llm.checkpoint import CONFIG, Checkpoint, open_checkpoint, read_header
 from repotool.llm.engine_file import EngineFile, read_engine_file
 from repotool.llm.estimate import Estimate, Serving
 from repotool.llm.weights import Weights, count_tensors, count_weights, stored_quantization
 from repotool.precision import Precision, precision_named
-from repotool.validate.model import Model
+from repotool.repository.model import Model
 
 _COUNT = re.compile(r"(\d{1,4}(?:\.\d{1,6})?)([mbt])", re.IGNORECASE)
 _SCALES = {"m": 10**6, "b": 10**9, "t": 10**12}
@@ -29,7 +31,7 @@ def estimate_source(source: str, serving: Serving) -> Estimate:
         parameters = round(float(count[1]) * _SCALES[count[2].lower()])
         weights = Weights(parameters, 2 * parameters, Precision.FP16, method="from the count that was given")
         return Estimate(source, weights, serving=serving)
-    if path.is_dir() and tensorrtllm.is_engine_folder(path):
+    if path.is_dir() and is_engine_folder(path):
         return _of_engine(source, path, serving)
     if path.is_file() and path.name != CONFIG:
         return Estimate(source, _file_weights(path), serving=serving)
@@ -42,7 +44,7 @@ def estimate_model(model: Model, serving: Serving) -> Estimate | None:
     if not model.versions:
         return None
     version = model.versions[-1]
-    if model.backend == vllm.BACKEND:
+    if model.spec.engine is vllm.ENGINE:
         file = read_engine_file(version.folder / vllm.ENGINE_FILE)
         return _of_checkpoint(model.name, file, serving.over(vllm_serving(file)), file.values.get("quantization"))
     if tensorrtllm.uses_llm_api(model.config, version.folder):
@@ -50,7 +52,7 @@ def estimate_model(model: Model, serving: Serving) -> Estimate | None:
         return _of_checkpoint(model.name, file, serving.over(_llm_api_serving(file)), None)
     if tensorrtllm.runs_engine(model.config):
         return _of_engine(model.name, Path(parameter(model.config, "gpt_model_path") or ""), serving)
-    if version.signature and model.backend != "python":
+    if version.signature and not model.spec.runs_script:
         return Estimate(model.name, _signature_weights(version.signature), serving=Serving(serving.precision))
     return None
 
@@ -95,7 +97,7 @@ def _of_checkpoint(name: str, file: EngineFile, serving: Serving, quantization: 
 
 
 def _of_engine(name: str, folder: Path, serving: Serving) -> Estimate:
-    engine = tensorrtllm.read_engine(folder)
+    engine = read_engine(folder)
     precision, cache = (precision_named(each or engine.model.get("dtype")) for each in engine.quantization)
     weights = Weights(
         None, sum(file.stat().st_size for file in engine.files), precision, method="the engine files' size"

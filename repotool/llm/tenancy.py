@@ -6,13 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from repotool.config.schema import enum_name, parameter
-from repotool.llm import vllm
 from repotool.llm.cards import Card
 from repotool.llm.estimate import Estimate
-from repotool.validate.model import Model
-
-_ENGINE_BACKENDS = ("vllm", "tensorrtllm", "python")
-_GPU_BACKENDS = ("onnxruntime", "tensorrt", "pytorch", "fil")
+from repotool.repository.model import Model
 
 
 @dataclass(frozen=True)
@@ -28,18 +24,17 @@ def device_lists(text: str | None) -> list[list[int]] | None:
     return [[int(gpu) for gpu in part.split(",")] for part in (text or "").split(";")]
 
 
-def gpus_taken(model: Model, span: int, is_engine: bool) -> list[int]:
+def gpus_taken(model: Model, span: int) -> list[int]:
     """A GPU once for each instance on it. Where a config leaves it open, GPU 0 stands for every GPU."""
-    named = device_lists(
-        parameter(model.config, "GPU_DEVICE_IDS" if model.backend == vllm.BACKEND else "gpu_device_ids")
-    )
+    engine = model.engine
+    named = device_lists(parameter(model.config, engine.gpus_parameter)) if engine else None
     taken: list[list[int]] = []
     for group in model.config.instance_group or [None]:
         kind, count = (enum_name(group, "kind"), min(max(group.count, 1), 1024)) if group else ("KIND_AUTO", 1)
-        if is_engine and (kind != "KIND_GPU" or model.backend != vllm.BACKEND):
+        if engine and not (kind == "KIND_GPU" and engine.follows_instance_group):
             lists = named or [list(range(min(span, 1024)))]
             taken += [lists[index % len(lists)][:span] for index in range(len(taken), len(taken) + count)]
-        elif is_engine or (kind != "KIND_CPU" and model.backend in _GPU_BACKENDS):
+        elif engine or (kind != "KIND_CPU" and model.spec.computes_on_gpu):
             taken += [list(group.gpus if group else ()) or [0]] * count
     return [gpu for each in taken for gpu in each]
 
@@ -47,9 +42,8 @@ def gpus_taken(model: Model, span: int, is_engine: bool) -> list[int]:
 def tenants_by_gpu(estimates: Iterable[tuple[Model, Estimate]], card: Card) -> dict[int, list[Tenant]]:
     tenants = defaultdict(list)
     for model, estimate in estimates:
-        # vLLM takes its whole share, however little it needs. TensorRT-LLM takes a share of what is then free.
-        share = estimate.serving.memory_share if model.backend == vllm.BACKEND else None
+        share = estimate.serving.memory_share if model.engine and model.engine.reserves_memory else None
         size = max(estimate.least_bytes, int(card.memory_bytes * (share or 0)))
-        for gpu in gpus_taken(model, estimate.serving.gpus, is_engine=model.backend in _ENGINE_BACKENDS):
+        for gpu in gpus_taken(model, estimate.serving.gpus):
             tenants[gpu].append(Tenant(model, size))
     return dict(sorted(tenants.items()))

@@ -1,20 +1,11 @@
-"""The one loader: a repository or a model as Triton would see it, with every fault found on the way."""
+"""What a model repository is: its models and versions, and their configs as Triton completes them.
 
+`repotool.validate.loader` fills these in from a folder, since loading and checking go step by step together.
+"""
+
+from repotool.repository.completion import with_instance_groups
+from repotool.repository.diagnostics import Diagnostic, Severity
 from repotool.repository.discovery import model_folders
-from repotool.repository.loader import check_ensemble, load_model
-from repotool.repository.repository import Repository, load_repository
-from repotool.validate.diagnostics import Diagnostic, Severity
-from repotool.validate.model import LoadOptions, Model, Version
+from repotool.repository.model import LoadOptions, Model, Version
 
-__all__ = [
-    "Diagnostic",
-    "LoadOptions",
-    "Model",
-    "Repository",
-    "Severity",
-    "Version",
-    "check_ensemble",
-    "load_model",
-    "load_repository",
-    "model_folders",
-]
+__all__ = ["Diagnostic", "LoadOptions", "Model", "Severity", "Version", "model_folders", "with_instance_groups"]

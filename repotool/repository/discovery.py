@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from repotool.errors import RepotoolError
-from repotool.validate.folders import Listing, list_folder
-from repotool.validate.model import CONFIG_FILE
+from repotool.repository.folders import Listing, list_folder
+from repotool.repository.model import CONFIG_FILE
 
 EXPECTED_TREE = "Triton expects:\n  REPOSITORY/\n    MODEL/\n      config.pbtxt\n      1/\n        model.onnx"
 

@@ -10,9 +10,9 @@ from typing import Any
 from urllib.parse import quote
 
 from repotool import __version__
+from repotool.repository.diagnostics import Diagnostic, Place, Severity
 from repotool.units import counted
 from repotool.validate.catalog import RULES
-from repotool.validate.diagnostics import Diagnostic, Place, Severity
 
 JSON_FORMAT_VERSION = 1
 _WIDEST_SOURCE = 120

@@ -7,8 +7,8 @@ from pathlib import Path
 from repotool.config import FieldPath, ModelConfig
 from repotool.config.schema import Message
 from repotool.config.text import Span
-from repotool.validate.diagnostics import ChangeConfig, Diagnostic, Fix, Place, Related, Severity
-from repotool.validate.model import Model
+from repotool.repository.diagnostics import ChangeConfig, Diagnostic, Fix, Place, Related, Severity
+from repotool.repository.model import Model
 
 Findings = Iterator[Diagnostic]
 ERROR, WARNING, HINT, NOTE = Severity

@@ -18,8 +18,8 @@ from analyzer.subject import open_subject
 from benchmarks.workloads import write_workload
 from embedded_server.scheduling.settings import BatchSettings
 from perf.arrivals import poisson
-from repotool.config import with_instance_groups
-from repotool.repository import load_model
+from repotool.repository import with_instance_groups
+from repotool.validate import load_model
 from tests.support.sleepy_models import write_chain, write_sleepy
 
 

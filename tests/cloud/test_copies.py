@@ -11,7 +11,7 @@ from repotool.cloud.urls import parse_url
 from repotool.errors import RepotoolError
 from repotool.formats.opening import data_file_faults
 from repotool.formats.reading import read_signature
-from repotool.repository import load_repository
+from repotool.validate import load_repository
 from tests.support.cli import free_port
 from tests.support.model_files import write_dense, write_dense_with_external_data
 

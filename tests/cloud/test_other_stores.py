@@ -12,7 +12,7 @@ import pytest
 from repotool.cloud import local_repository, refresh_copies
 from repotool.errors import RepotoolError
 from repotool.formats.reading import read_signature
-from repotool.repository import load_repository
+from repotool.validate import load_repository
 from tests.support.cli import free_port, program_or_skip
 from tests.support.object_store import isolate
 from tests.support.server import wait_until

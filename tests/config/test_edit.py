@@ -1,8 +1,9 @@
 import pytest
 from hypothesis import given, settings
 
-from repotool.config import copy_config, normalized, parse_config, rewrite_config, with_instance_groups
+from repotool.config import copy_config, normalized, parse_config, rewrite_config
 from repotool.errors import RepotoolError
+from repotool.repository import with_instance_groups
 from tests.config.strategies import any_config, joined, randoms, scramble, tokens_of
 
 TEXT = """# Ours.

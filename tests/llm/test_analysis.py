@@ -24,7 +24,7 @@ from perf.summary import summarize
 from repotool.errors import RepotoolError
 from repotool.llm.engine_file import read_engine_file
 from repotool.llm.requests import Ask
-from repotool.repository import load_model
+from repotool.validate import load_model
 from tests.support.cli import run_repotool
 from tests.support.generating import Direct, streamed_text
 from tests.support.language_models import TINY, build_model, write_vllm_model

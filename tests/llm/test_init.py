@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from repotool.config import parse_config
-from repotool.repository import load_model
+from repotool.validate import load_model
 from tests.support.cli import run_repotool
 from tests.support.language_models import write_checkout_stand_in, write_config_only, write_engine_folder
 from tests.support.repositories import faults, write_tree

@@ -8,8 +8,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from repotool.config import parse_config
-from repotool.repository import load_repository
 from repotool.runtimes.openvino import import_openvino
+from repotool.validate import load_repository
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 node = helper.make_node

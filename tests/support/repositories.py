@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from repotool.repository import LoadOptions, Severity
-from repotool.repository.review import Scope, review
+from repotool.validate.review import Scope, review
 
 SCRIPT = "class TritonPythonModel:\n    def execute(self, requests):\n        return []\n"
 X = 'input { name: "x" data_type: TYPE_FP32 dims: [ 4 ] }\n'

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.mutants import make_mutant
-from repotool.repository.review import Scope, plan_repairs, review
 from repotool.validate import reports
+from repotool.validate.review import Scope, plan_repairs, review
 from tests.config.strategies import any_config, joined, randoms, tokens_of
 from tests.support.model_files import snapshot, write_dense
 from tests.support.repositories import PYTHON, X, Y, ensemble, faults, python_model, step, write_tree

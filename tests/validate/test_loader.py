@@ -4,8 +4,9 @@ import pytest
 
 from repotool.config import parse_config
 from repotool.errors import RepotoolError
-from repotool.repository import LoadOptions, check_ensemble, load_model, load_repository
-from repotool.repository.review import Scope, review, with_settings
+from repotool.repository import LoadOptions
+from repotool.validate import check_ensemble, load_model, load_repository
+from repotool.validate.review import Scope, review, with_settings
 from tests.support.model_files import write_dense
 from tests.support.repositories import PYTHON, SCRIPT, X, Y, ensemble, faults, findings, python_model, step, write_tree
 from tests.validate.config_cases import DECOUPLED

@@ -1,6 +1,6 @@
 import pytest
 
-from repotool.validate.releases import find_release
+from repotool.backends.releases import find_release
 from tests.support.repositories import X, Y, findings, write_tree
 
 

@@ -14,10 +14,10 @@ from embedded_server.backends.vllm.engine import Engine
 from embedded_server.backends.vllm.tensors import Conversation
 from embedded_server.errors import ServerError, Status, invalid
 from embedded_server.messages import Request, Response
+from repotool.backends import vllm
 from repotool.errors import RepotoolError
 from repotool.extras import require
 from repotool.gpus import visible_gpus
-from repotool.llm import vllm
 from repotool.llm.engine_file import read_engine_file
 
 _log = logging.getLogger(__name__)

@@ -14,9 +14,9 @@ from typing import Any
 from embedded_server.backends.interface import ModelSource, Placement
 from embedded_server.backends.settings import Settings
 from embedded_server.backends.vllm.engine import Candidates, Completion, Progress, Prompt
+from repotool.backends.vllm import ADAPTERS_FILE, wants_adapters
 from repotool.gpus import visible_gpus
 from repotool.llm.engine_file import read_engine_file
-from repotool.llm.vllm import ADAPTERS_FILE, wants_adapters
 
 
 class VllmEngine:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from repotool.authoring.drafting import Draft
 from repotool.authoring.llm.wishes import Wishes, locate_tokenizer
 from repotool.authoring.scaffolds import render_template
+from repotool.backends import ENSEMBLE, python, tensorrtllm
 from repotool.config import ModelConfig, model_config_pb2, render_config
 from repotool.config.render import Comments
 from repotool.errors import RepotoolError
-from repotool.llm.tensorrtllm import BACKEND, REQUIRED_PARAMETERS, BuiltEngine
+from repotool.llm.built_engine import BuiltEngine
 from repotool.llm.tensorrtllm_arguments import PARAMETERS
 from repotool.precision import precision_named
 from repotool.spelling import did_you_mean
@@ -113,7 +114,7 @@ def _on_cpu(config: ModelConfig, backend: str, parameters: Mapping[str, str]) ->
 def _python_step(
     name: str, rows: int, inputs: Mapping[str, _Tensor], outputs: Mapping[str, _Tensor], tokenizer: str
 ) -> ModelConfig:
-    return _on_cpu(_config(name, rows, inputs, outputs), "python", {"tokenizer_dir": tokenizer})
+    return _on_cpu(_config(name, rows, inputs, outputs), python.SPEC.name, {"tokenizer_dir": tokenizer})
 
 
 def _engine_step(name: str, rows: int, engine: BuiltEngine, tokenizer: str, settings: Mapping[str, str]) -> ModelConfig:
@@ -126,7 +127,7 @@ def _engine_step(name: str, rows: int, engine: BuiltEngine, tokenizer: str, sett
             tensor.reshape.SetInParent()
     config.model_transaction_policy.decoupled = True
     paged = str(engine.chunks_context).lower()
-    parameters = dict.fromkeys(REQUIRED_PARAMETERS, "") | {
+    parameters = dict.fromkeys(tensorrtllm.REQUIRED_PARAMETERS, "") | {
         "gpt_model_type": "inflight_fused_batching" if engine.batches_in_flight else "v1",
         "gpt_model_path": str(engine.folder),
         "tokenizer_dir": tokenizer,
@@ -135,12 +136,12 @@ def _engine_step(name: str, rows: int, engine: BuiltEngine, tokenizer: str, sett
         "enable_chunked_context": paged,
         "enable_kv_cache_reuse": paged,
     }
-    return _on_cpu(config, BACKEND, parameters | dict(settings))
+    return _on_cpu(config, tensorrtllm.SPEC.name, parameters | dict(settings))
 
 
 def _ensemble(name: str, rows: int, members: list[ModelConfig]) -> ModelConfig:
     config = _config(name, rows, {"text_input": _TEXT} | _CONTROLS, _TEXT_OUTPUT)
-    config.platform = "ensemble"
+    config.platform = ENSEMBLE.name
     outer = {inner: key for key, inner in _ENGINE_NAMES.items()}
     for member in members:
         config.ensemble_scheduling.step.add(

@@ -6,12 +6,12 @@ import yaml
 
 from repotool.authoring.drafting import Draft
 from repotool.authoring.llm.wishes import Wishes, locate_tokenizer, location_notes, needs_quantizing, require_possible
+from repotool.backends.tensorrtllm import ENGINE_FILE
 from repotool.config import parse_config, read_config_text, rewrite_config
 from repotool.errors import RepotoolError
 from repotool.llm.checkpoint import Checkpoint
-from repotool.llm.tensorrtllm import ENGINE_FILE
 from repotool.precision import Precision
-from repotool.validate.model import CONFIG_FILE
+from repotool.repository.model import CONFIG_FILE
 
 _TEMPLATE = Path("all_models/llmapi/tensorrt_llm")
 # In a clone of TensorRT-LLM, in one of tensorrtllm_backend, and under /app in NVIDIA's image.

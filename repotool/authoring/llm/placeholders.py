@@ -9,10 +9,10 @@ from pathlib import Path
 from repotool.authoring.llm.wishes import Wishes, locate_tokenizer
 from repotool.config import read_config_text
 from repotool.errors import RepotoolError
-from repotool.llm.tensorrtllm import BuiltEngine
+from repotool.llm.built_engine import BuiltEngine
 from repotool.llm.tensorrtllm_arguments import OPTIONAL_PLACEHOLDERS
+from repotool.repository.model import CONFIG_FILE
 from repotool.spelling import did_you_mean
-from repotool.validate.model import CONFIG_FILE
 
 # Comments and strings are matched whole, so that a placeholder is known to be inside one or not.
 _PIECES = re.compile(r"""#[^\n]*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\$\{\w+\}""")

@@ -4,10 +4,10 @@ import json
 
 from repotool.authoring.drafting import Draft
 from repotool.authoring.llm.wishes import Wishes, locate_tokenizer, location_notes, needs_quantizing, require_possible
+from repotool.backends import vllm
 from repotool.config import ModelConfig, model_config_pb2, render_config
 from repotool.config.render import Comments
 from repotool.errors import RepotoolError
-from repotool.llm import vllm
 from repotool.llm.checkpoint import Checkpoint
 from repotool.llm.vllm_arguments import ARGUMENTS, CHECKED_RELEASE, REMOVED
 from repotool.precision import Precision
@@ -65,7 +65,7 @@ def _precision_arguments(checkpoint: Checkpoint, wishes: Wishes) -> dict[str, ob
 
 
 def _config_text(name: str) -> str:
-    config = ModelConfig(name=name, backend=vllm.BACKEND)
+    config = ModelConfig(name=name, backend=vllm.SPEC.name)
     config.model_transaction_policy.decoupled = True
     config.instance_group.add(count=1, kind=model_config_pb2.ModelInstanceGroup.KIND_MODEL)
     comments: Comments = {

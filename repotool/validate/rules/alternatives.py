@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from repotool.repository.diagnostics import Diagnostic
+from repotool.repository.folders import list_folder
+from repotool.repository.model import Model
 from repotool.spelling import near_miss
-from repotool.validate.diagnostics import Diagnostic
-from repotool.validate.folders import list_folder
-from repotool.validate.model import Model
 from repotool.validate.rule import NOTE, WARNING, Findings, Rule
 
 BROKEN_ALTERNATIVE = Rule(

@@ -3,12 +3,12 @@
 import posixpath
 import re
 
+from repotool.backends import ENSEMBLE, INFERRED_KINDS, PLATFORM_BACKENDS, SPECS, tensorflow
+from repotool.backends.releases import FIELDS_SINCE
 from repotool.config.schema import parameter
+from repotool.repository.folders import Listing, exists, list_folder, version_number
+from repotool.repository.model import Model
 from repotool.spelling import did_you_mean, near_miss
-from repotool.validate.backends import CHECKED_BACKENDS, KINDS, OTHER_BACKENDS, PLATFORM_BACKENDS
-from repotool.validate.folders import Listing, exists, list_folder, version_number
-from repotool.validate.model import ENSEMBLE, Model
-from repotool.validate.releases import FIELDS_SINCE, TENSORFLOW_DROPPED, TORCH_AOTI_SINCE
 from repotool.validate.rule import ERROR, NOTE, WARNING, Findings, Rule, setting
 
 NO_BACKEND = Rule(
@@ -46,7 +46,7 @@ UNCHECKED_BACKEND = Rule(
 TENSORFLOW_BACKEND = Rule(
     "tensorflow-backend",
     WARNING,
-    f"Triton dropped the TensorFlow backend in release {TENSORFLOW_DROPPED}. The model's file is not checked.",
+    f"Triton dropped the TensorFlow backend in release {tensorflow.SPEC.dropped_in}. The model's file is not checked.",
     "Convert it with `python -m tf2onnx.convert --saved-model DIR --output model.onnx`, then run "
     "`repotool init` on that.",
 )
@@ -69,33 +69,7 @@ IGNORED_PARAMETER = Rule(
     "A parameter's key is close to one that the backend reads. Backends ignore unknown keys, so it has no effect.",
     "Correct the key.",
 )
-_SYNONYMS = {
-    "onnx": "onnxruntime",
-    "ort": "onnxruntime",
-    "torch": "pytorch",
-    "torchscript": "pytorch",
-    "libtorch": "pytorch",
-}
-_SYNONYMS |= {"trt": "tensorrt", "xgboost": "fil", "lightgbm": "fil", "py": "python", **PLATFORM_BACKENDS}
-_WHOLE = (r"\s*[+-]?\d+.*", "a whole number")
-_SWITCH = (r"(?i:true|false|on|off|1|0)", "true or false")
-# For each key that a backend reads: the values it accepts, and their description.
-_PARAMETERS = {
-    "onnxruntime": {
-        "intra_op_thread_count": _WHOLE,
-        "inter_op_thread_count": _WHOLE,
-        "execution_mode": (r"\s*[01](\D.*)?", "0 (sequential) or 1 (parallel)"),
-        "enable_mem_arena": _SWITCH,
-        "enable_mem_pattern": _SWITCH,
-    },
-    "pytorch": {
-        **dict.fromkeys(["DISABLE_OPTIMIZED_EXECUTION", "INFERENCE_MODE", "DISABLE_CUDNN"], _SWITCH),
-        **dict.fromkeys(["ENABLE_WEIGHT_SHARING", "ENABLE_CACHE_CLEANING"], _SWITCH),
-        **dict.fromkeys(["INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT"], _WHOLE),
-    },
-    "python": {"FORCE_CPU_ONLY_INPUT_TENSORS": ("yes|no", "yes or no"), "EXECUTION_ENV_PATH": (".*", "a path")},
-}
-_ONNX_ACCELERATORS = {"gpu_execution_accelerator": ("tensorrt", "cuda"), "cpu_execution_accelerator": ("openvino",)}
+_ALIASES = {alias: spec.name for spec in SPECS.values() for alias in spec.aliases} | PLATFORM_BACKENDS
 
 
 def check_backend(model: Model, listing: Listing) -> Findings:
@@ -103,11 +77,11 @@ def check_backend(model: Model, listing: Listing) -> Findings:
     config = model.config
     if not config.backend:
         yield from _no_backend(model, listing)
-    elif config.backend in CHECKED_BACKENDS:
+    elif model.spec.is_checked:
         yield from _check_platform(model)
         yield from _check_runtime(model)
-    elif config.backend in (*OTHER_BACKENDS, *model.options.custom_backends) or _has_library(model):
-        if config.backend not in ("vllm", "tensorrtllm"):  # These have rules of their own.
+    elif config.backend in (*SPECS, *model.options.custom_backends) or _has_library(model):
+        if not model.spec.engine:  # Engines have rules of their own.
             message = f"The {config.backend} backend's files and parameters were not checked."
             yield UNCHECKED_BACKEND.at(model, ("backend",), message)
         if config.runtime != "model.py":  # Any of these may be written in Python.
@@ -115,11 +89,9 @@ def check_backend(model: Model, listing: Listing) -> Findings:
     elif not model.written.backend:
         yield from _no_backend(model, listing)
     else:
-        meant = _SYNONYMS.get(config.backend.lower()) or near_miss(
-            config.backend, CHECKED_BACKENDS | OTHER_BACKENDS, 0.75
-        )
+        meant = _ALIASES.get(config.backend.lower()) or near_miss(config.backend, SPECS, 0.75)
         help = f'Write backend: "{meant}".' if meant else None
-        help = 'Write platform: "ensemble" instead.' if config.backend == ENSEMBLE else help
+        help = 'Write platform: "ensemble" instead.' if config.backend == ENSEMBLE.name else help
         yield UNKNOWN_BACKEND.at(model, ("backend",), f"Triton has no backend '{config.backend}'.", help)
 
 
@@ -131,17 +103,17 @@ def _has_library(model: Model, name: str = "") -> bool:
 def _no_backend(model: Model, listing: Listing) -> Findings:
     platform = model.config.platform
     if platform:
-        backend = platform.lower() if platform.lower() in CHECKED_BACKENDS | OTHER_BACKENDS else _SYNONYMS.get(platform)
+        backend = platform.lower() if platform.lower() in SPECS else _ALIASES.get(platform)
         help = (
             f'Write backend: "{backend}" instead.'
             if backend
-            else did_you_mean(platform, [*PLATFORM_BACKENDS, ENSEMBLE])
+            else did_you_mean(platform, [*PLATFORM_BACKENDS, ENSEMBLE.name])
         )
         yield PLATFORM_MISMATCH.at(model, ("platform",), f"Triton has no platform '{platform}'.", help)
     elif model.versions:  # Otherwise the missing version is the cause.
         content = list_folder(model.versions[-1].folder)
         names = [model.written.default_model_filename, *content.files, *content.folders]
-        found = [(name, kind) for kind in KINDS for name in names if name.lower().endswith(kind.filename[5:])]
+        found = [(name, kind) for kind in INFERRED_KINDS for name in names if name.lower().endswith(kind.filename[5:])]
         message, help = f"Triton can't tell which backend runs '{model.name}'.", NO_BACKEND.help
         if found:
             name, kind = found[0]
@@ -161,37 +133,40 @@ def _no_backend(model: Model, listing: Listing) -> Findings:
 
 
 def _check_platform(model: Model) -> Findings:
-    config, release = model.config, model.options.triton_release
-    platforms = [kind.platform for kind in KINDS if kind.backend == config.backend and kind.platform]
+    config, spec, release = model.config, model.spec, model.options.triton_release
+    platforms = [kind.platform for kind in spec.kinds if kind.platform]
     if platforms and PLATFORM_BACKENDS.get(config.platform) != config.backend:
         message = f"The platform '{config.platform}' doesn't go with the backend '{config.backend}'."
-        message = message if config.platform else "The tensorflow backend needs a platform."
+        message = message if config.platform else f"The {spec.name} backend needs a platform."
         # A platform of another backend leaves it open which of the two is wrong.
         is_clear = len(platforms) == 1 and config.platform not in PLATFORM_BACKENDS
         fix = setting(("platform",), platforms[0]) if is_clear else None
         help = "Write " + " or ".join(f'platform: "{platform}"' for platform in platforms) + "."
         yield PLATFORM_MISMATCH.at(model, ("platform",), message, help, fix=fix)
-    if config.platform == "torch_aoti" and release and release < TORCH_AOTI_SINCE:
-        message = f"Triton {release} loads no AOTInductor packages: they came in {TORCH_AOTI_SINCE}."
+    kind = next((kind for kind in INFERRED_KINDS if kind.platform == config.platform), None)
+    if kind and kind.format and release and release < kind.since:
+        message = f"Triton {release} loads no {kind.format.label}s: they came in {kind.since}."
         yield NOT_IN_RELEASE.at(model, ("platform",), message, "Use a newer Triton, or export TorchScript or ONNX.")
-    if config.backend == "tensorflow" and "tensorflow" not in model.options.custom_backends:
+    if spec.dropped_in and spec.name not in model.options.custom_backends:
         where = ("platform",) if model.written.platform else ("backend",)
+        dropped = f"Triton has no {spec.title} backend from {spec.dropped_in} on."
         if release is None:
-            yield TENSORFLOW_BACKEND.at(model, where, f"Triton has no TensorFlow backend from {TENSORFLOW_DROPPED} on.")
-        elif release >= TENSORFLOW_DROPPED:
-            message = f"Triton {release} has no TensorFlow backend: it was dropped in {TENSORFLOW_DROPPED}."
+            yield TENSORFLOW_BACKEND.at(model, where, dropped)
+        elif release >= spec.dropped_in:
+            message = f"Triton {release} has no {spec.title} backend: it was dropped in {spec.dropped_in}."
             yield NOT_IN_RELEASE.at(model, where, message, TENSORFLOW_BACKEND.help)
         else:
-            message = (
-                f"The model's file was not checked. Triton has no TensorFlow backend from {TENSORFLOW_DROPPED} on."
+            yield UNCHECKED_BACKEND.at(
+                model, where, f"The model's file was not checked. {dropped}", TENSORFLOW_BACKEND.help
             )
-            yield UNCHECKED_BACKEND.at(model, where, message, TENSORFLOW_BACKEND.help)
 
 
 def _check_runtime(model: Model) -> Findings:
     backend, runtime = model.config.backend, model.config.runtime
-    if runtime == "model.py" and backend == "pytorch":
-        yield UNCHECKED_BACKEND.at(model, ("runtime",), "The files for PyTorch's Python runtime were not checked.")
+    if runtime == "model.py" and model.spec.has_python_runtime:
+        yield UNCHECKED_BACKEND.at(
+            model, ("runtime",), f"The files for {model.spec.title}'s Python runtime were not checked."
+        )
     elif posixpath.normpath(runtime).startswith("../"):
         message = f"The runtime '{runtime}' is outside the folders in which Triton looks."
         yield UNKNOWN_BACKEND.at(model, ("runtime",), message, "Put the library in the model's folder, and name it.")
@@ -222,12 +197,12 @@ def check_agents(model: Model) -> Findings:
 
 def check_parameters(model: Model) -> Findings:
     config = model.config
-    known = _PARAMETERS.get(config.backend, {})
+    known = model.spec.parameters
     for key in sorted(config.parameters):
         value = parameter(config, key) or ""
-        if key in known and not re.fullmatch(known[key][0], value, re.DOTALL):
+        if key in known and not re.fullmatch(known[key].pattern, value, re.DOTALL):
             yield INVALID_PARAMETER.at(
-                model, ("parameters", key, "value"), f"{key} is '{value}'.", f"Write {known[key][1]}."
+                model, ("parameters", key, "value"), f"{key} is '{value}'.", f"Write {known[key].description}."
             )
         elif key not in known and (meant := near_miss(key, known, least=0.9)):
             message = f"The {config.backend} backend ignores the parameter '{key}'."
@@ -235,16 +210,3 @@ def check_parameters(model: Model) -> Findings:
     if "TRITON_BATCH_STRATEGY_PATH" in config.parameters and config.HasField("sequence_batching"):
         message = "A custom batching strategy can't be used with the sequence batcher."
         yield INVALID_PARAMETER.at(model, ("parameters", "TRITON_BATCH_STRATEGY_PATH", "key"), message, "Remove it.")
-    if config.backend == "onnxruntime":
-        yield from _check_accelerators(model)
-
-
-def _check_accelerators(model: Model) -> Findings:
-    groups = model.config.instance_group
-    on_cpu = bool(groups) and all(group.kind == group.KIND_CPU for group in groups)
-    for side, names in _ONNX_ACCELERATORS.items():
-        for index, accelerator in enumerate(getattr(model.config.optimization.execution_accelerators, side)):
-            if accelerator.name not in names and not (on_cpu and side.startswith("gpu")):
-                where = ("optimization", "execution_accelerators", side, index, "name")
-                message = f"ONNX Runtime has no {side} '{accelerator.name}'."
-                yield INVALID_PARAMETER.at(model, where, message, did_you_mean(accelerator.name, names))

@@ -2,10 +2,9 @@
 
 from repotool.config import FieldPath
 from repotool.config.schema import Message
+from repotool.repository.model import Model
 from repotool.tensors.spec import VARIABLE
 from repotool.units import format_duration
-from repotool.validate.backends import CHECKED_BACKENDS
-from repotool.validate.model import Model
 from repotool.validate.rule import ERROR, HINT, WARNING, Findings, Rule, quoted
 
 INVALID_BATCH_SIZE = Rule(
@@ -75,7 +74,7 @@ LONG_QUEUE_DELAY = Rule(
 
 def check_batching(model: Model) -> Findings:
     config = model.config
-    may_get_batcher = model.open_ended or model.backend == "tensorrt" or model.backend not in CHECKED_BACKENDS
+    may_get_batcher = model.open_ended or model.spec.always_adds_batcher or not model.spec.is_checked
     if model.written.max_batch_size < 0:
         help = "Write 0 for a model that takes no batches, or else the largest batch."
         yield INVALID_BATCH_SIZE.at(

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from repotool.backends import ENSEMBLE
 from repotool.config import FieldPath
+from repotool.repository.diagnostics import Related
+from repotool.repository.model import Model
 from repotool.spelling import did_you_mean, nearest
-from repotool.validate.diagnostics import Related
-from repotool.validate.model import ENSEMBLE, Model
 from repotool.validate.rule import ERROR, WARNING, Findings, Rule, quoted, setting
 
 INVALID_ENSEMBLE = Rule(
@@ -84,9 +85,13 @@ def check_ensemble_fields(model: Model) -> Findings:
             model, ("platform",), "The ensemble has no ensemble_scheduling.", "Add it, with its steps."
         )
         return
-    if config.platform != ENSEMBLE:
+    if config.platform != ENSEMBLE.name:
         where = ("platform" if config.platform else "ensemble_scheduling",)
-        fix = None if config.platform or config.backend not in ("", ENSEMBLE) else setting(("platform",), ENSEMBLE)
+        fix = (
+            None
+            if config.platform or config.backend not in ("", ENSEMBLE.name)
+            else setting(("platform",), ENSEMBLE.name)
+        )
         yield INVALID_ENSEMBLE.at(
             model,
             where,

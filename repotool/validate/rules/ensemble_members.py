@@ -7,10 +7,10 @@ from itertools import product
 
 from repotool.config import FieldPath, ModelConfig
 from repotool.config.schema import Message, batch_axis, enum_name, model_dims
+from repotool.repository.diagnostics import ChangeConfig, Diagnostic, Related
+from repotool.repository.model import Model
 from repotool.spelling import did_you_mean
 from repotool.tensors.spec import VARIABLE, Shape, format_shape
-from repotool.validate.diagnostics import ChangeConfig, Diagnostic, Related
-from repotool.validate.model import Model
 from repotool.validate.rule import ERROR, WARNING, Findings, Rule, follow, quoted, setting
 from repotool.validate.rules.batching import CACHE_CONFLICT
 from repotool.validate.rules.ensemble_graph import Link, Step, check_flow, in_running_order, read_steps

@@ -4,10 +4,10 @@ import sys
 
 from repotool.formats import errors
 from repotool.formats.python import CLASS_NAME, PythonModel, PythonSyntaxError
+from repotool.repository.diagnostics import Diagnostic, Place
+from repotool.repository.folders import exists
+from repotool.repository.model import Model, Version
 from repotool.spelling import near_miss
-from repotool.validate.diagnostics import Diagnostic, Place
-from repotool.validate.folders import exists
-from repotool.validate.model import Model, Version
 from repotool.validate.rule import ERROR, NOTE, WARNING, Findings, Rule
 from repotool.validate.rules.layout import MISSING_MODEL_FILE
 from repotool.validate.rules.syntax import LIMIT_EXCEEDED
@@ -110,7 +110,7 @@ def check_script(model: Model, version: Version, script: PythonModel) -> Finding
 
 
 def check_environment(model: Model) -> Findings:
-    if model.backend != "python" or "EXECUTION_ENV_PATH" not in model.config.parameters:
+    if not model.spec.runs_script or "EXECUTION_ENV_PATH" not in model.config.parameters:
         return
     path = model.config.parameters["EXECUTION_ENV_PATH"].string_value
     # Any other path is on the server's disk, which can't be seen from here.

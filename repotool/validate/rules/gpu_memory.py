@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+from repotool.backends import vllm
 from repotool.errors import RepotoolError
-from repotool.llm import vllm
+from repotool.repository.model import Model
 from repotool.units import counted
-from repotool.validate.model import Model
 from repotool.validate.rule import ERROR, NOTE, WARNING, Findings, Rule, quoted
 
 GPU_OVERSUBSCRIBED = Rule(
@@ -34,7 +34,7 @@ def check_gpu_memory(models: Sequence[Model], gpu: str | None) -> Findings:
     """`gpu` names a card. Only then are checkpoints read, which may mean asking the Hugging Face Hub."""
     if gpu:
         yield from _check_fit(models, gpu)
-    elif engines := [model for model in models if model.backend == vllm.BACKEND and model.versions]:
+    elif engines := [model for model in models if model.spec.engine is vllm.ENGINE and model.versions]:
         yield from _check_shares(engines)
 
 
@@ -48,7 +48,7 @@ def _check_shares(models: Iterable[Model]) -> Findings:
         with suppress(RepotoolError):  # The loader has reported it.
             file = read_engine_file(model.versions[-1].folder / vllm.ENGINE_FILE)
             serving = vllm_serving(file)
-            for gpu in gpus_taken(model, serving.gpus, is_engine=True):
+            for gpu in gpus_taken(model, serving.gpus):
                 claims[gpu].append((model, file, serving.memory_share or 0))
     for gpu, claimed in sorted(claims.items()):
         if (total := sum(share for _, _, share in claimed)) > 1.0001:

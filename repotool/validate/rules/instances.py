@@ -1,10 +1,9 @@
 """Instance groups. No verdict depends on the GPUs of the machine that validates."""
 
-import re
-
+from repotool.backends.tensorrt import is_plan, profile_index
 from repotool.config import FieldPath
-from repotool.config.schema import Message, enum_name
-from repotool.validate.model import Model
+from repotool.config.schema import InstanceGroup, enum_name
+from repotool.repository.model import Model
 from repotool.validate.rule import ERROR, WARNING, Findings, Rule
 from repotool.validate.rules.tensors import TENSORRT_ONLY
 
@@ -29,7 +28,6 @@ NO_ACTIVE_INSTANCE = Rule(
     "Remove `passive` from one group.",
 )
 _MOST_GPUS = 32  # Twice what NVIDIA's largest servers have.
-_REFUSED_KINDS = {"tensorrt": ("KIND_CPU", "KIND_MODEL"), "openvino": ("KIND_GPU", "KIND_MODEL")}
 
 
 def check_instances(model: Model) -> Findings:
@@ -48,10 +46,10 @@ def check_instances(model: Model) -> Findings:
         yield NO_ACTIVE_INSTANCE.at(model, ("instance_group", 0, "passive"), "Every instance is passive.")
 
 
-def _check_devices(model: Model, path: FieldPath, group: Message) -> Findings:
+def _check_devices(model: Model, path: FieldPath, group: InstanceGroup) -> Findings:
     kind = enum_name(group, "kind")
-    if not kind.startswith("KIND") or kind in _REFUSED_KINDS.get(model.backend, ()):
-        help = f"Write {'KIND_CPU' if model.backend == 'openvino' else 'KIND_GPU'}."
+    if kind not in ("KIND_AUTO", *model.spec.instance_kinds):
+        help = f"Write {model.spec.instance_kinds[0]}."
         yield INVALID_INSTANCE_GROUP.at(
             model, (*path, "kind"), f"The {model.backend} backend can't run as {kind}.", help
         )
@@ -66,14 +64,8 @@ def _check_devices(model: Model, path: FieldPath, group: Message) -> Findings:
                 yield INVALID_INSTANCE_GROUP.at(model, (*path, "gpus", index), f"There is no GPU {gpu}.", help)
 
 
-def profile_index(name: str) -> int | None:
-    """Triton reads the number at the start of the name."""
-    match = re.match(r"\s*\+?([0-9]{1,9})", name)
-    return int(match[1]) if match else None
-
-
-def _check_profiles(model: Model, path: FieldPath, group: Message) -> Findings:
-    if group.profile and model.config.platform != "tensorrt_plan":
+def _check_profiles(model: Model, path: FieldPath, group: InstanceGroup) -> Findings:
+    if group.profile and not is_plan(model.config):
         yield TENSORRT_ONLY.at(model, (*path, "profile"), "profile is only for TensorRT plans.")
         return
     for index, name in enumerate(group.profile):

@@ -8,9 +8,9 @@ from repotool.config.schema import enum_name, parameter
 from repotool.errors import RepotoolError
 from repotool.llm.checkpoint import CONFIG, is_hub_name, open_checkpoint
 from repotool.llm.engine_file import EngineFile, EngineFileError, read_engine_file
-from repotool.validate.diagnostics import Place
-from repotool.validate.folders import exists
-from repotool.validate.model import Model
+from repotool.repository.diagnostics import Place
+from repotool.repository.folders import exists
+from repotool.repository.model import Model
 from repotool.validate.rule import ERROR, HINT, WARNING, Findings, Rule
 
 INVALID_ENGINE_FILE = Rule(

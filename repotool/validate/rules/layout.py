@@ -4,11 +4,11 @@ import posixpath
 import re
 from pathlib import Path
 
+from repotool.backends import INFERRED_KINDS
+from repotool.repository.diagnostics import CreateFile
+from repotool.repository.folders import Listing, exists, list_folder, version_number, version_numbers
+from repotool.repository.model import CONFIG_FILE, Model, Version
 from repotool.spelling import near_miss
-from repotool.validate.backends import KINDS, model_file
-from repotool.validate.diagnostics import CreateFile
-from repotool.validate.folders import Listing, exists, list_folder, version_number, version_numbers
-from repotool.validate.model import CONFIG_FILE, Model, Version
 from repotool.validate.rule import ERROR, WARNING, Findings, Rule, quoted, setting
 
 STRAY_FOLDER = Rule(
@@ -88,7 +88,7 @@ LABEL_COUNT = Rule(
     "Give one label on each line, in the order of the classes.",
 )
 _LOOKS_LIKE_VERSION = re.compile(r"(?:v|ver|version)?[ _.-]?\d+(?:\D.*)?", re.IGNORECASE)
-_MODEL_SUFFIXES = (*(Path(kind.filename).suffix for kind in KINDS), ".engine", ".trt", ".pth", ".ubj", ".pb")
+_MODEL_SUFFIXES = (*(Path(kind.filename).suffix for kind in INFERRED_KINDS), ".engine", ".trt", ".pth", ".ubj", ".pb")
 _LARGEST_LABEL_FILE = 64 << 20
 
 
@@ -119,7 +119,7 @@ def check_config_file(model: Model, listing: Listing) -> Findings:
     misplaced = (f"{name}/{CONFIG_FILE}" for name in listing.folders if exists(model.folder / name / CONFIG_FILE))
     near = _near_config(listing) or next(misplaced, None)
     rename = f"Rename {near} to {model.name}/{CONFIG_FILE}." if near else None
-    completes = model.options.auto_complete and model.backend not in ("pytorch", "fil")
+    completes = model.options.auto_complete and not model.spec.needs_config
     if not completes or (near and not model.backend):
         message = f"'{model.name}' has no {CONFIG_FILE}, and Triton can't complete one for it."
         yield MISSING_CONFIG.at(model, model.folder / (near or ""), message, rename)
@@ -182,8 +182,8 @@ def _no_version_folder(model: Model, listing: Listing) -> Findings:
 
 
 def _expected_tree(model: Model, number: int, loose: str | None = None) -> str:
-    by_suffix = (kind.filename for kind in KINDS if loose and loose.endswith(Path(kind.filename).suffix))
-    name = ".gitkeep" if model.is_ensemble else model_file(model.config)[0] or next(by_suffix, "model.onnx")
+    by_suffix = (kind.filename for kind in INFERRED_KINDS if loose and loose.endswith(Path(kind.filename).suffix))
+    name = ".gitkeep" if model.is_ensemble else model.spec.model_file(model.config)[0] or next(by_suffix, "model.onnx")
     return f"Triton expects:\n  {model.name}/\n    {CONFIG_FILE}\n    {number}/\n      {name}"
 
 
@@ -211,7 +211,7 @@ def _find_misplaced(model: Model, version: Version, name: str, content: Listing,
         found = f"one level too deep, in {nested}/" if nested else "one level too high"
         return f"It lies {found}. {_expected_tree(model, version.number)}"
     names = content.files + content.folders
-    if other := next((kind for kind in KINDS if kind.filename in names and kind.filename != name), None):
+    if other := next((kind for kind in INFERRED_KINDS if kind.filename in names and kind.filename != name), None):
         field = f'platform: "{other.platform}"' if other.platform else f'backend: "{other.backend}"'
         return f"It has {other.filename}: for that file, write {field}."
     alike = (each for each in names if Path(each).suffix.lower() == Path(name).suffix)

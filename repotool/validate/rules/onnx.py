@@ -2,11 +2,12 @@
 
 import operator
 
-from repotool.config import ModelConfig
+from repotool.backends.completion import lacks_tensors
+from repotool.backends.onnxruntime import can_batch
+from repotool.backends.releases import find_release
 from repotool.config.schema import datatype_of, enum_name, model_dims
-from repotool.formats.signature import Signature
+from repotool.formats.signature import find_tensor
 from repotool.tensors.spec import VARIABLE, format_shape
-from repotool.validate.releases import find_release
 from repotool.validate.rule import HINT, Findings, Rule, quoted
 from repotool.validate.rules.backend import NOT_IN_RELEASE
 from repotool.validate.rules.files import UNREAD_SIGNATURE
@@ -21,7 +22,6 @@ from repotool.validate.rules.signatures import (
     Comparison,
     Pair,
     accepts,
-    find_tensor,
     fits,
 )
 
@@ -51,16 +51,6 @@ COLD_START = Rule(
     "ONNX Runtime's TensorRT accelerator builds its engine on the first request, which can take minutes.",
     "Add `model_warmup`, or build the engine beforehand with `repotool build-engine`.",
 )
-
-
-def is_completed(config: ModelConfig) -> bool:
-    """Whether the backend auto-completes a config that is written so."""
-    return not ((config.input or config.batch_input) and config.output)
-
-
-def can_batch(signature: Signature) -> bool:
-    tensors = (*signature.required_inputs, *signature.outputs)
-    return all(tensor.shape is None or tensor.shape[:1] == (VARIABLE,) for tensor in tensors)
 
 
 def check_onnx(comparison: Comparison) -> Findings:
@@ -174,7 +164,7 @@ def _check_batch_axis(comparison: Comparison, pairs: list[Pair]) -> Findings:
     """Faults of `max_batch_size` alone, which would otherwise show once for every tensor."""
     model, signature = comparison.model, comparison.signature
     if model.config.max_batch_size > 0:
-        completes = model.options.auto_complete and is_completed(model.written)
+        completes = model.options.auto_complete and lacks_tensors(model.written)
         tensors = [*signature.required_inputs, *signature.outputs] if completes else [pair.actual for pair in pairs]
         if fixed := [tensor for tensor in tensors if tensor.shape is not None and tensor.shape[:1] != (VARIABLE,)]:
             example = f"'{fixed[0].name}' has the shape {format_shape(fixed[0].shape or ())}"

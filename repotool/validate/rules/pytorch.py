@@ -2,12 +2,13 @@
 
 import re
 
+from repotool.backends.pytorch import NOT_IN_TORCHSCRIPT, PACKAGE
 from repotool.config.schema import datatype_of, enum_name, model_dims
 from repotool.formats.signature import ModelFormat, ModelTensor
+from repotool.repository.model import Model
 from repotool.spelling import did_you_mean, near_miss
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE
-from repotool.validate.model import Model
 from repotool.validate.rule import WARNING, Findings, Rule, quoted
 from repotool.validate.rules.files import WRONG_FORMAT
 from repotool.validate.rules.sequences import INVALID_CONTROL
@@ -31,22 +32,21 @@ BOUND_BY_ORDER = Rule(
     "Name every input after its argument.",
 )
 _INDEXED = re.compile(r"(?:(?!__).)*__([0-9]{1,9})", re.DOTALL)
-_NOT_IN_TORCHSCRIPT = (DataType.BF16, DataType.UINT16, DataType.UINT32, DataType.UINT64)
 
 
 def check_pytorch_config(model: Model) -> Findings:
     """What the backend asks of any config."""
     config = model.config
-    if config.backend != "pytorch" or config.runtime == "model.py" or model.config_path is None:
+    if config.runtime == "model.py" or model.config_path is None:
         return
     for side in ("input", "output"):
         if not getattr(config, side):
             message = f"The config lists no {side}, and the pytorch backend completes nothing."
             yield MISSING_TENSOR.at(model, (side,), message, "`repotool init` writes the tensors.")
-    if config.platform == "torch_aoti":
+    if config.platform == PACKAGE.platform:
         return
     for path, tensor in model.tensors():
-        if datatype_of(tensor) in _NOT_IN_TORCHSCRIPT:
+        if datatype_of(tensor) in NOT_IN_TORCHSCRIPT:
             message = f"The pytorch backend has no {enum_name(tensor, 'data_type')}."
             yield UNSUPPORTED_TENSOR.at(
                 model, (*path, "data_type"), message, "Use another type, and cast in the model."

@@ -2,9 +2,9 @@
 
 from repotool.config import FieldPath
 from repotool.config.schema import Message, datatype_of, enum_name
+from repotool.repository.model import Model
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE, format_shape, shape_fits
-from repotool.validate.model import Model
 from repotool.validate.rule import ERROR, WARNING, Findings, Rule
 from repotool.validate.rules.batching import check_preferred_sizes
 from repotool.validate.rules.warmup import data_file_fault

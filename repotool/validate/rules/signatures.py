@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from repotool.config import FieldPath, ModelConfig
 from repotool.config.schema import Message, datatype_of, enum_name, model_dims
-from repotool.formats.signature import ModelTensor, Signature
+from repotool.formats.signature import ModelTensor, Signature, find_tensor
+from repotool.repository.diagnostics import ChangeConfig, Diagnostic
+from repotool.repository.model import Model
 from repotool.spelling import did_you_mean
 from repotool.tensors.spec import VARIABLE, Shape, format_shape
-from repotool.validate.diagnostics import ChangeConfig, Diagnostic
-from repotool.validate.model import Model
 from repotool.validate.rule import ERROR, WARNING, Findings, Rule, follow, quoted
 from repotool.validate.rules.tensors import is_well_formed
 
@@ -82,10 +82,6 @@ def overlaps(in_file: int, in_config: int) -> bool:
 
 def fits(shape: Shape, dims: Shape, test: SizeTest) -> bool:
     return len(shape) == len(dims) and all(map(test, shape, dims))
-
-
-def find_tensor(name: str, tensors: Iterable[ModelTensor]) -> ModelTensor | None:
-    return next((tensor for tensor in tensors if name == tensor.name or name in tensor.aliases), None)
 
 
 @dataclass(frozen=True)
@@ -211,6 +207,17 @@ class Comparison:
         fields += [f"data_type: {tensor.datatype.config_name}"] if tensor.datatype else []
         fields += [_dims_text(tensor.shape[batched:], batched)] if tensor.shape is not None else []
         return f"{{ {' '.join(fields)} }}"
+
+
+def check_plainly(comparison: Comparison) -> Findings:
+    """For a backend without a comparison of its own: names, types and shapes must agree, where the file has them."""
+    if comparison.signature.inputs_known:
+        yield from comparison.check_names("input", comparison.fed_names(), need_all=True)
+    if comparison.signature.outputs_known:
+        yield from comparison.check_names("output", comparison.fetched_names(), need_all=False)
+    for pair in comparison.pairs():
+        yield from comparison.check_type(pair)
+        yield from comparison.check_shape(pair, overlaps)
 
 
 def _named(path: FieldPath, entries: Iterable[Message], field: str) -> Named:

@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 from repotool.config.text import Span
 from repotool.config.tokens import find_strings
+from repotool.repository.model import Model
 from repotool.spelling import did_you_mean
-from repotool.validate.model import Model
 from repotool.validate.rule import WARNING, Findings, Rule
 
 UNKNOWN_CODE = Rule(

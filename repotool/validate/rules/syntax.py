@@ -3,8 +3,8 @@
 from repotool.config.text import Span
 from repotool.config.tokens import PLACEHOLDER, find_strings
 from repotool.llm.tensorrtllm_arguments import OPTIONAL_PLACEHOLDERS, TEMPLATE_MARKS
-from repotool.validate.diagnostics import EditText, Related
-from repotool.validate.model import Model
+from repotool.repository.diagnostics import EditText, Related
+from repotool.repository.model import Model
 from repotool.validate.rule import ERROR, WARNING, Findings, Rule
 
 SYNTAX_ERROR = Rule(

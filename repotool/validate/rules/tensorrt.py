@@ -1,15 +1,13 @@
 """A config against a TensorRT plan's tensors and profiles, and the plan against its sidecar."""
 
-from repotool.config import ModelConfig
+from repotool.backends.releases import find_release
+from repotool.backends.tensorrt import largest_batch, profile_index, selected_profiles
 from repotool.config.schema import model_dims
 from repotool.formats.sidecar import PlanRuntime, SidecarError, read_sidecar
-from repotool.formats.signature import Profile, Signature
 from repotool.formats.tensorrt_plan import plan_runtime
+from repotool.repository.model import Model, Version
 from repotool.tensors.spec import VARIABLE, format_shape
-from repotool.validate.model import Model, Version
-from repotool.validate.releases import find_release
 from repotool.validate.rule import ERROR, NOTE, WARNING, Findings, Rule
-from repotool.validate.rules.instances import profile_index
 from repotool.validate.rules.signatures import SHAPE_MISMATCH, Comparison, Pair, overlaps
 
 OUTSIDE_PROFILE = Rule(
@@ -51,24 +49,6 @@ RTX_PLAN = Rule(
     "The plan is for TensorRT-RTX, a runtime of its own. `repotool serve` loads it; Triton is not known to.",
     "For Triton, build it with `--runtime tensorrt`.",
 )
-
-
-def selected_profiles(config: ModelConfig, signature: Signature) -> list[Profile]:
-    named = {profile_index(name) for group in config.instance_group for name in group.profile} or {0}
-    return [profile for index, profile in enumerate(signature.profiles) if index in named]
-
-
-def largest_batch(config: ModelConfig, signature: Signature) -> int:
-    """The most rows that a selected profile takes in every input."""
-    flat = {tensor.name for tensor in config.input if tensor.allow_ragged_batch or tensor.is_shape_tensor}
-    flat -= {tensor.name for tensor in signature.inputs if len(tensor.shape or ()) > 1}
-    limits = [
-        min(
-            (sizes.maximum[0] if sizes.maximum else 0 for name, sizes in profile.items() if name not in flat), default=0
-        )
-        for profile in selected_profiles(config, signature)
-    ]
-    return max(limits, default=0)
 
 
 def check_tensorrt(comparison: Comparison) -> Findings:

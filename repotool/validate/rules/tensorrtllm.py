@@ -3,17 +3,17 @@
 import re
 from pathlib import Path
 
+from repotool.backends import tensorrtllm
 from repotool.config.schema import parameter
 from repotool.errors import RepotoolError
-from repotool.llm import tensorrtllm
 from repotool.llm import tensorrtllm_arguments as known
+from repotool.llm.built_engine import BuiltEngine, read_engine
 from repotool.llm.engine_file import EngineFile
 from repotool.llm.tenancy import device_lists
-from repotool.llm.tensorrtllm import BuiltEngine
+from repotool.repository.folders import exists
+from repotool.repository.model import Model
 from repotool.spelling import is_slip, near_miss
 from repotool.units import counted
-from repotool.validate.folders import exists
-from repotool.validate.model import Model
 from repotool.validate.rule import Findings, quoted, setting
 from repotool.validate.rules.backend import IGNORED_PARAMETER, INVALID_PARAMETER
 from repotool.validate.rules.language_models import (
@@ -53,7 +53,7 @@ def check_engine_model(model: Model) -> Findings:
     yield from check_path(model, where, text, "engine", may_be_name=False)
     if folder := local_folder(text):
         try:
-            yield from _check_against_engine(model, tensorrtllm.read_engine(folder))
+            yield from _check_against_engine(model, read_engine(folder))
         except (RepotoolError, OSError) as error:
             yield WRONG_FOLDER.at(model, where, getattr(error, "cause", str(error)), getattr(error, "help", None))
 
@@ -61,7 +61,7 @@ def check_engine_model(model: Model) -> Findings:
 def _check_parameters(model: Model) -> Findings:
     config = model.config
     lacking = [key for key in tensorrtllm.REQUIRED_PARAMETERS[1:] if key not in config.parameters]
-    if lacking and config.backend == tensorrtllm.BACKEND:
+    if lacking and not model.spec.runs_script:
         message = f"Current releases of the backend fail to load without the parameters {quoted(lacking)}."
         yield DOUBTFUL_ENGINE_ARGUMENT.at(model, ("backend",), message, 'Add each, with string_value: "" if unused.')
     for key in sorted(config.parameters):

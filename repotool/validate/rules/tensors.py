@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from functools import reduce
 from itertools import pairwise
 
+from repotool.backends import tensorrt
 from repotool.config import FieldPath
-from repotool.config.schema import Message, datatype_of, enum_name
+from repotool.config.schema import ConfigTensor, datatype_of, enum_name
+from repotool.repository.diagnostics import Related
+from repotool.repository.model import Model
 from repotool.spelling import did_you_mean
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE, format_shape
-from repotool.validate.diagnostics import Related
-from repotool.validate.model import Model
 from repotool.validate.rule import ERROR, WARNING, Findings, Rule
 
 INCOMPLETE_TENSOR = Rule(
@@ -63,26 +64,26 @@ def check_tensors(model: Model) -> Findings:
     for path, tensor in model.tensors():
         yield from _check_tensor(model, path, tensor)
         first = first_of_name.setdefault((path[0], tensor.name), path)
-        is_refused = path[0] == "input" and model.backend == "onnxruntime"  # And reported as an error.
+        is_refused = path[0] == "input" and model.spec.refuses_repeated_inputs  # And reported as an error.
         if tensor.name and first != path and not is_refused:
             related = (Related(model.place((*first, "name")), "the first"),)
             message = f"Two {path[0]}s are named '{tensor.name}'."
             yield DUPLICATE_TENSOR.at(model, (*path, "name"), message, related=related)
-    if not first_of_name and model.backend == "python" and not model.open_ended and model.versions:
+    if not first_of_name and model.spec.runs_script and not model.open_ended and model.versions:
         yield NO_TENSORS.at(model, ("input",), f"'{model.name}' has no inputs and no outputs.")
     yield from _check_batch_io(model)
 
 
-def is_well_formed(tensor: Message) -> bool:
+def is_well_formed(tensor: ConfigTensor) -> bool:
     """False for a tensor that the rules here report, so that others need not report it again."""
     shapes = [*tensor.dims, *tensor.reshape.shape]
     sizes_are_valid = bool(tensor.dims) and all(size > 0 or size == VARIABLE for size in shapes)
     return bool(tensor.name and tensor.data_type and sizes_are_valid and _reshape_fault(tensor) is None)
 
 
-def _check_tensor(model: Model, path: FieldPath, tensor: Message) -> Findings:
+def _check_tensor(model: Model, path: FieldPath, tensor: ConfigTensor) -> Findings:
     label = f"The {path[0]} '{tensor.name}'" if tensor.name else f"An {path[0]}"
-    may_be_completed = model.open_ended and model.backend != "onnxruntime"
+    may_be_completed = model.open_ended and model.spec.completes_tensors
     for field in ("name",) if may_be_completed else ("name", "data_type", "dims"):
         if not getattr(tensor, field):
             yield INCOMPLETE_TENSOR.at(
@@ -99,19 +100,17 @@ def _check_tensor(model: Model, path: FieldPath, tensor: Message) -> Findings:
     if tensor.HasField("reshape") and tensor.dims and not bad_sizes:
         yield from _check_reshape(model, path, tensor, label)
     for flag in ("is_shape_tensor", "is_non_linear_format_io"):
-        if getattr(tensor, flag) and model.config.platform != "tensorrt_plan":
+        if getattr(tensor, flag) and not tensorrt.is_plan(model.config):
             yield TENSORRT_ONLY.at(model, (*path, flag), f"{flag} is only for TensorRT plans.")
     is_image = path[0] == "input" and enum_name(tensor, "format") in ("FORMAT_NHWC", "FORMAT_NCHW")
-    if (is_image or (tensor.is_non_linear_format_io and model.backend == "tensorrt")) and len(tensor.dims) not in (
-        0,
-        3,
-    ):
+    needs_three = is_image or (tensor.is_non_linear_format_io and model.spec is tensorrt.SPEC)
+    if needs_three and len(tensor.dims) not in (0, 3):
         field = "format" if is_image else "is_non_linear_format_io"
         help = f"Give three dims, without the batch axis, or remove {field}."
         yield INVALID_DIMS.at(model, (*path, field), f"{label} has {len(tensor.dims)} dims, and {field} needs 3.", help)
 
 
-def _check_reshape(model: Model, path: FieldPath, tensor: Message, label: str) -> Findings:
+def _check_reshape(model: Model, path: FieldPath, tensor: ConfigTensor, label: str) -> Findings:
     where = (*path, "reshape", "shape")
     if not tensor.reshape.shape and model.config.max_batch_size == 0 and not model.open_ended:
         message = f"{label} has an empty reshape, which needs a max_batch_size above 0."
@@ -121,7 +120,7 @@ def _check_reshape(model: Model, path: FieldPath, tensor: Message, label: str) -
         yield INVALID_RESHAPE.at(model, where, f"{label} can't be reshaped from {shapes}: {fault}.")
 
 
-def _reshape_fault(tensor: Message) -> str | None:
+def _reshape_fault(tensor: ConfigTensor) -> str | None:
     if not tensor.HasField("reshape"):
         return None
     before, after = _products(tensor.dims), _products(tensor.reshape.shape)

@@ -4,15 +4,15 @@ import json
 import re
 from pathlib import Path
 
+from repotool.backends import vllm
 from repotool.config.schema import parameter
-from repotool.llm import vllm
 from repotool.llm import vllm_arguments as known
 from repotool.llm.engine_file import EngineFile
 from repotool.llm.tenancy import device_lists
+from repotool.repository.folders import exists
+from repotool.repository.model import Model
 from repotool.spelling import did_you_mean, near_miss
 from repotool.units import counted
-from repotool.validate.folders import exists
-from repotool.validate.model import Model
 from repotool.validate.rule import Findings, setting
 from repotool.validate.rules.backend import IGNORED_PARAMETER
 from repotool.validate.rules.language_models import (

@@ -4,10 +4,10 @@ import math
 
 from repotool.config import FieldPath
 from repotool.config.schema import Message, datatype_of, enum_name
+from repotool.repository.folders import exists
+from repotool.repository.model import Model
 from repotool.spelling import did_you_mean
 from repotool.tensors.spec import format_shape, shape_fits
-from repotool.validate.folders import exists
-from repotool.validate.model import Model
 from repotool.validate.rule import ERROR, WARNING, Findings, Rule, quoted
 from repotool.validate.rules.tensors import element_count, is_well_formed
 
@@ -46,7 +46,7 @@ def check_warmup(model: Model) -> Findings:
             yield IDLE_WARMUP.at(model, (*path, "batch_size"), message, "Write batch_size: 1.")
             continue
         # Without a batch axis the Python backend counts no rows, so it takes any number of requests at once.
-        limit = config.max_batch_size or (math.inf if model.backend == "python" else 1)
+        limit = config.max_batch_size or (math.inf if model.spec.runs_script else 1)
         if 0 <= limit < sample.batch_size and not model.open_ended:
             message = f"The sample's batch_size, {sample.batch_size}, is above max_batch_size, {config.max_batch_size}."
             yield INVALID_WARMUP.at(model, (*path, "batch_size"), message, f"Write at most {limit}.")
@@ -60,7 +60,7 @@ def _check_names(model: Model, path: FieldPath, sample: Message) -> Findings:
     known = {tensor.name for tensor in (*config.input, *sequences.control_input)}
     known |= {state.input_name for state in sequences.state}
     missing = [tensor.name for tensor in config.input if not tensor.optional and tensor.name not in sample.inputs]
-    runs_graph = model.backend in ("onnxruntime", "pytorch", "tensorrt")
+    runs_graph = model.spec.needs_exact_inputs
     if runs_graph:  # No scheduler adds the controls to a warm-up request.
         missing += [control.name for control in sequences.control_input if control.name not in sample.inputs]
     unknown = [] if model.open_ended else sorted(set(sample.inputs) - known)

@@ -1,35 +1,23 @@
 """One served version: find its file, read it, and complete the config from it."""
 
-from dataclasses import replace
-
-from repotool.config import normalized
+from repotool.config import copy_config, normalized
 from repotool.formats.errors import DamagedFileError, ModelFileError
 from repotool.formats.opening import data_file_faults
 from repotool.formats.python import read_python_model
 from repotool.formats.reading import read_signature
 from repotool.formats.signature import ModelFormat, Signature
-from repotool.repository.completion import completed, depends_on_file
+from repotool.repository.diagnostics import Place
+from repotool.repository.folders import Listing, exists
+from repotool.repository.model import Model, Version
 from repotool.repository.script_completion import ConflictError, completed_by_script
-from repotool.validate.backends import CHECKED_BACKENDS, model_file
-from repotool.validate.diagnostics import Place
-from repotool.validate.folders import Listing, exists
-from repotool.validate.model import Model, Version
 from repotool.validate.rule import Findings
-from repotool.validate.rules import files, layout, onnx, other_formats, pytorch, tensorrt
-from repotool.validate.rules.signatures import Comparison
-
-_COMPARISONS = {
-    "onnxruntime": onnx.check_onnx,
-    "tensorrt": tensorrt.check_tensorrt,
-    "pytorch": pytorch.check_pytorch,
-    "openvino": other_formats.check_openvino,
-    "fil": other_formats.check_fil,
-}
+from repotool.validate.rules import files, layout, tensorrt
 
 
 def open_version(model: Model, version: Version, listing: Listing) -> Findings:
     """Fills in `version`, and marks `model` as open-ended if the config can't be completed here."""
-    name, file_format = model_file(model.config)
+    spec = model.spec
+    name, file_format = spec.model_file(model.config)
     if name:
         # The choice among `cc_model_filenames` depends on the GPU, so any one of them will do.
         candidates = [name, *sorted(model.config.cc_model_filenames.values())]
@@ -42,19 +30,17 @@ def open_version(model: Model, version: Version, listing: Listing) -> Findings:
             return
         if version.file and file_format:
             yield from _open_file(model, version, file_format)
-        elif version.file and model.backend in ("fil", "openvino"):
+        elif version.file and spec.is_checked and not spec.dropped_in:  # A dropped backend has its own note.
             yield files.UNREAD_SIGNATURE.at(
                 model, version.file, f"repotool doesn't read {version.file.name}'s format.", ""
             )
     except ModelFileError as error:
         yield files.file_fault(model, error)
-    if version.file and model.backend == "tensorrt":
+    if version.file and file_format is ModelFormat.TENSORRT:
         yield from tensorrt.check_plan(model, version)
     if version.signature is None and model.options.auto_complete:
-        is_opaque = (
-            model.backend not in CHECKED_BACKENDS or model.backend == "python" or model.config.runtime == "model.py"
-        )
-        model.open_ended |= is_opaque or depends_on_file(model.config)
+        is_opaque = not spec.is_checked or spec.runs_script or model.config.runtime == "model.py"
+        model.open_ended |= is_opaque or spec.completes_from_file(model.config)
 
 
 def _open_file(model: Model, version: Version, file_format: ModelFormat) -> Findings:
@@ -64,8 +50,11 @@ def _open_file(model: Model, version: Version, file_format: ModelFormat) -> Find
         yield files.file_fault(model, fault)
     if model.options.auto_complete:
         is_vague = any(tensor.shape is None for tensor in (*version.signature.inputs, *version.signature.outputs))
-        model.open_ended |= is_vague and depends_on_file(version.config)
-        version.config = normalized(completed(version.config, version.signature, model.options.default_max_batch_size))
+        model.open_ended |= is_vague and model.spec.completes_from_file(version.config)
+        config = copy_config(version.config)
+        if model.spec.complete:
+            model.spec.complete(config, version.signature, model.options.default_max_batch_size)
+        version.config = normalized(config)
 
 
 def _open_script(model: Model, version: Version) -> Findings:
@@ -94,11 +83,3 @@ def _open_script(model: Model, version: Version) -> Findings:
         was = "not run, and can't be followed" if config is None else "followed in its source, not run"
         message = f"auto_complete_config may supply what the config leaves out. It was {was}."
         yield files.AUTO_COMPLETE_UNCHECKED.at(model, version.file, message)
-
-
-def compare_with_file(model: Model, version: Version) -> Findings:
-    if version.file and version.signature and model.backend in _COMPARISONS:
-        view = replace(model, config=version.config)
-        yield from _COMPARISONS[model.backend](
-            Comparison(view, version.signature, f"{version.number}/{version.file.name}")
-        )

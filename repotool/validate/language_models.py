@@ -1,9 +1,9 @@
 """One version of a language model: complete its config as its backend does, and check its engine's settings."""
 
+from repotool.backends import tensorrtllm, vllm
 from repotool.config import copy_config, normalized
-from repotool.llm import tensorrtllm, vllm
-from repotool.validate.folders import exists
-from repotool.validate.model import Model, Version
+from repotool.repository.folders import exists
+from repotool.repository.model import Model, Version
 from repotool.validate.rule import Findings
 from repotool.validate.rules import language_models, layout
 from repotool.validate.rules.tensorrtllm import check_engine_model, check_llm_api, triton_settings
@@ -12,9 +12,9 @@ from repotool.validate.rules.vllm import check_vllm
 
 def open_language_model(model: Model, version: Version) -> Findings:
     """Nothing is found for any other model."""
-    if model.backend in (vllm.BACKEND, tensorrtllm.BACKEND):
+    if model.spec.engine:
         model.open_ended = False
-    if model.backend == vllm.BACKEND:
+    if model.spec.engine is vllm.ENGINE:
         yield from check_vllm(model, version.file)
         if model.options.auto_complete:
             version.config = normalized(vllm.completed(version.config))
@@ -22,7 +22,7 @@ def open_language_model(model: Model, version: Version) -> Findings:
         yield from check_engine_model(model)
     elif tensorrtllm.uses_llm_api(model.config, version.folder):
         yield from _open_llm_api(model, version)
-    elif model.backend == "python":
+    elif model.spec.runs_script:
         yield from language_models.check_tokenizer_parameter(model)
 
 

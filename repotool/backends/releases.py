@@ -2,12 +2,27 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from repotool.errors import RepotoolError
 
 OLDEST, NEWEST = "23.01", "26.09"
-TENSORFLOW_DROPPED = "25.03"
-TORCH_AOTI_SINCE = "26.03"
+
+
+class TritonImage(NamedTuple):
+    """One of NVIDIA's images, and the releases in which repotool knows it."""
+
+    suffix: str
+    packages: frozenset[str]  # That a Python model can count on, beside numpy.
+    first: str
+    last: str
+
+
+_LLM_PACKAGES = frozenset({"torch", "transformers", "tokenizers", "yaml"})
+GENERAL_IMAGE = TritonImage("py3", frozenset(), "23.04", NEWEST)  # The first with latency summaries, which alerts need.
+VLLM_IMAGE = TritonImage("vllm-python-py3", _LLM_PACKAGES | {"vllm"}, "24.04", NEWEST)
+TENSORRT_LLM_IMAGE = TritonImage("trtllm-python-py3", _LLM_PACKAGES | {"tensorrt_llm"}, "24.04", "26.07")
+IMAGES = (GENERAL_IMAGE, VLLM_IMAGE, TENSORRT_LLM_IMAGE)
 
 # The first release whose config has the field, by the schema in that release's tritonclient.
 FIELDS_SINCE = {

@@ -6,12 +6,12 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from repotool.errors import RepotoolError
+from repotool.repository.diagnostics import Diagnostic, Related
 from repotool.repository.discovery import EXPECTED_TREE, locate
-from repotool.repository.loader import check_ensemble, load_model
+from repotool.repository.folders import list_folder
+from repotool.repository.model import LoadOptions, Model
 from repotool.spelling import did_you_mean
-from repotool.validate.diagnostics import Diagnostic, Related
-from repotool.validate.folders import list_folder
-from repotool.validate.model import LoadOptions, Model
+from repotool.validate.loader import check_ensemble, load_model
 from repotool.validate.rules.ensemble_graph import ENSEMBLE_CYCLE, read_steps
 from repotool.validate.rules.ensemble_members import is_decoupled
 from repotool.validate.rules.layout import STRAY_FOLDER

@@ -1,10 +1,28 @@
-"""What Triton's vLLM backend adds to a config."""
+"""The vLLM backend."""
 
+from repotool.backends.releases import VLLM_IMAGE
+from repotool.backends.spec import BackendSpec, EngineArguments, EngineSpec
 from repotool.config import ModelConfig, copy_config
 
-BACKEND = "vllm"
 ENGINE_FILE = "model.json"
 ADAPTERS_FILE = "multi_lora.json"
+
+ENGINE = EngineSpec(
+    EngineArguments(ENGINE_FILE, "max_num_seqs", "max_num_batched_tokens", "max_model_len", chunks_prefill=True),
+    package="vllm",
+    gpus_parameter="GPU_DEVICE_IDS",
+    follows_instance_group=True,
+    reserves_memory=True,
+)
+SPEC = BackendSpec(
+    "vllm",
+    "vLLM",
+    choose_file=lambda config: (ENGINE_FILE, None),
+    engine=ENGINE,
+    needs_gpu=True,
+    images=(VLLM_IMAGE,),
+    uses_shared_memory=True,
+)
 
 # Each tensor's type and its one dimension. Every input but the first is optional.
 INPUTS = {

@@ -4,16 +4,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from repotool.backends import ENSEMBLE, backend_spec, tensorrtllm
+from repotool.backends.spec import BackendSpec, EngineArguments, EngineSpec
 from repotool.config import FieldPath, ModelConfig
 from repotool.config.document import Document
-from repotool.config.schema import Message
+from repotool.config.schema import ConfigTensor
 from repotool.config.text import Span
 from repotool.errors import RepotoolError
 from repotool.formats.signature import Signature
-from repotool.validate.diagnostics import Diagnostic, Place, Severity
+from repotool.repository.diagnostics import Diagnostic, Place, Severity
 
 CONFIG_FILE = "config.pbtxt"
-ENSEMBLE = "ensemble"
 
 
 @dataclass(frozen=True)
@@ -61,18 +62,33 @@ class Model:
         return self.document.config
 
     @property
+    def spec(self) -> BackendSpec:
+        return ENSEMBLE if self.is_ensemble else backend_spec(self.config.backend)
+
+    @property
+    def engine(self) -> EngineSpec | None:
+        """The language model engine that it runs. TensorRT-LLM's also runs under the Python backend."""
+        uses_llm_api = any(tensorrtllm.uses_llm_api(self.config, version.folder) for version in self.versions)
+        return tensorrtllm.ENGINE if uses_llm_api or tensorrtllm.runs_engine(self.config) else self.spec.engine
+
+    @property
+    def engine_arguments(self) -> EngineArguments | None:
+        """None also for a built engine, whose limits are built in."""
+        engine = self.engine
+        return engine.arguments if engine and not tensorrtllm.runs_engine(self.config) else None
+
+    @property
     def backend(self) -> str:
         """Empty where Triton could not tell."""
-        return ENSEMBLE if self.is_ensemble else str(self.config.backend)
+        return self.spec.name
 
     @property
     def is_ensemble(self) -> bool:
-        return bool(self.config.platform == ENSEMBLE or self.config.HasField("ensemble_scheduling"))
+        return self.config.platform == ENSEMBLE.name or self.config.HasField("ensemble_scheduling")
 
     def may_gain(self, field_name: str) -> bool:
         """Whether loading may still add to `input` or `output`, or raise `max_batch_size`."""
-        only_fills_blanks = self.backend in ("onnxruntime", "tensorrt", "openvino")
-        return self.open_ended and not (only_fills_blanks and getattr(self.written, field_name))
+        return self.open_ended and not (self.spec.fills_only_blanks and getattr(self.written, field_name))
 
     @property
     def member_names(self) -> list[str]:
@@ -89,7 +105,7 @@ class Model:
             help = f"`repotool validate {self.folder}` shows each fault at its line."
             raise RepotoolError(f"Triton would refuse to load '{self.name}':{listed}", help)
 
-    def tensors(self) -> Iterator[tuple[FieldPath, Message]]:
+    def tensors(self) -> Iterator[tuple[FieldPath, ConfigTensor]]:
         """Inputs, then outputs, each with its path in the config."""
         for side in ("input", "output"):
             for index, tensor in enumerate(getattr(self.config, side)):

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from repotool.backends.releases import parse_release
 from repotool.config import copy_config, encode_config_text, rewrite_config
 from repotool.config.document import parse_document
 from repotool.config.text import apply_edits
 from repotool.errors import RepotoolError
 from repotool.files import write_atomically
+from repotool.repository.diagnostics import ChangeConfig, CreateFile, Diagnostic, EditText, Severity
 from repotool.repository.discovery import EXPECTED_TREE, locate
-from repotool.repository.repository import Repository, load_repository
+from repotool.repository.folders import list_folder
+from repotool.repository.model import LoadOptions
 from repotool.settings import SETTINGS_FILE, read_table
 from repotool.validate.catalog import RULES, find_rule
-from repotool.validate.diagnostics import ChangeConfig, CreateFile, Diagnostic, EditText, Severity
-from repotool.validate.folders import list_folder
-from repotool.validate.model import LoadOptions
-from repotool.validate.releases import parse_release
+from repotool.validate.repository import Repository, load_repository
 from repotool.validate.rules import alternatives
 from repotool.validate.rules.gpu_memory import check_gpu_memory
 from repotool.validate.rules.suppression import without_suppressed

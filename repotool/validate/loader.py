@@ -10,11 +10,11 @@ from repotool.config.syntax import Block
 from repotool.config.text import ConfigTooLargeError, Span
 from repotool.config.tokens import MAX_PROBLEMS
 from repotool.repository.completion import with_backend
-from repotool.repository.language_models import open_language_model
-from repotool.repository.versions import compare_with_file, open_version
-from repotool.validate.diagnostics import Diagnostic, Severity
-from repotool.validate.folders import Listing, exists, list_folder, served_numbers, version_numbers
-from repotool.validate.model import CONFIG_FILE, LoadOptions, Model, Version
+from repotool.repository.diagnostics import Diagnostic, Severity
+from repotool.repository.folders import Listing, exists, list_folder, served_numbers, version_numbers
+from repotool.repository.model import CONFIG_FILE, LoadOptions, Model, Version
+from repotool.validate.by_backend import check_config, compare_with_file
+from repotool.validate.language_models import open_language_model
 from repotool.validate.rule import Findings
 from repotool.validate.rules import (
     backend,
@@ -24,13 +24,12 @@ from repotool.validate.rules import (
     files,
     instances,
     layout,
-    other_formats,
-    pytorch,
     sequences,
     syntax,
     tensors,
     warmup,
 )
+from repotool.validate.versions import open_version
 
 _ANY_MODEL = (tensors.check_tensors, batching.check_batching, sequences.check_sequences, layout.check_named_files)
 _BACKEND_MODEL = (
@@ -38,8 +37,7 @@ _BACKEND_MODEL = (
     warmup.check_warmup,
     backend.check_parameters,
     files.check_environment,
-    pytorch.check_pytorch_config,
-    other_formats.check_fil_config,
+    check_config,
 )
 # Nearly every rule depends on these. "" stands for a placeholder in the place of whole fields.
 _FOUNDATIONS = {("max_batch_size",), ("backend",), ("platform",), ("default_model_filename",), ("",)}
@@ -98,8 +96,8 @@ def _examine(model: Model, override: ModelConfig | None) -> Findings:
 
 def _read_config(model: Model) -> Findings:
     name = model.options.config_name
-    paths = [model.folder / "configs" / f"{name}.pbtxt"] * bool(name) + [model.folder / CONFIG_FILE]
-    model.config_path = next(filter(exists, paths), None)
+    paths = [model.folder / "configs" / f"{name}.pbtxt"] if name else []
+    model.config_path = next(filter(exists, [*paths, model.folder / CONFIG_FILE]), None)
     if (path := model.config_path) is None:
         model.document = parse_document("")
     elif not path.is_file():

@@ -1,19 +1,12 @@
-"""TensorRT-LLM's two layouts: a Python model on the LLM API, and a built engine under the `tensorrtllm` backend."""
+"""The folder of a TensorRT-LLM engine."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from repotool.config import ModelConfig
 from repotool.errors import RepotoolError
 from repotool.llm.checkpoint import CONFIG, read_json
 from repotool.units import counted
-
-BACKEND = "tensorrtllm"
-ENGINE_FILE = "model.yaml"
-# The C++ backend reads these without a default, so each must be in the config, if only as an empty string.
-REQUIRED_PARAMETERS = ("gpt_model_type", "tokenizer_dir", "xgrammar_tokenizer_info_path", "guided_decoding_backend")
-_MOST_SCRIPT_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -82,24 +75,6 @@ def read_engine(folder: Path) -> BuiltEngine:
             f"{folder} lacks {absent[0]}: the engine was built for {counted(engine.gpus, 'GPU')}.", help
         )
     return engine
-
-
-def uses_llm_api(config: ModelConfig, version_folder: Path) -> bool:
-    """Whether this is NVIDIA's Python model for the LLM API, which reads model.yaml."""
-    names = {tensor.name for tensor in config.input}
-    if config.backend != "python" or "text_input" not in names:
-        return False
-    try:
-        with (version_folder / "model.py").open("rb") as file:
-            script = file.read(_MOST_SCRIPT_BYTES)
-    except OSError:
-        return any(name.startswith("sampling_param_") for name in names)
-    return b"tensorrt_llm" in script and ENGINE_FILE.encode() in script
-
-
-def runs_engine(config: ModelConfig) -> bool:
-    """NVIDIA's template for an engine also runs under the Python backend."""
-    return bool(config.backend == BACKEND or (config.backend == "python" and "gpt_model_type" in config.parameters))
 
 
 def _table(content: dict[str, Any], key: str) -> dict[str, Any]:
