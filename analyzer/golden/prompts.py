@@ -7,7 +7,7 @@ from pathlib import Path
 from analyzer.golden.cases import Case, Step
 from perf.workload import ModelInterface
 from repotool.data.prompts import read_prompts
-from repotool.llm.requests import Ask, generates_text, repeats_text, request_tensors, request_values
+from repotool.llm.requests import GenerationRequest, generates_text, repeats_text, request_tensors, request_values
 
 # Longer answers part ways between GPUs, where two tokens are nearly tied.
 _TOKENS = 24
@@ -32,7 +32,7 @@ def greedy_cases(model: ModelInterface, path: Path | None, count: int | None) ->
     # Responses that each repeat the text so far would join into a text that depends on timing.
     streamed = model.decoupled and not repeats_text(names)
     for number, (prompt, limit) in enumerate(read_prompts(path) if path else _own_prompts(count), 1):
-        values = request_values(names, Ask(prompt, limit or _TOKENS, streamed))
+        values = request_values(names, GenerationRequest(prompt, limit or _TOKENS, streamed))
         inputs = request_tensors(model.inputs, values)
         parameters = {name: value for name, value in values.items() if name not in inputs}
         yield Case(f"{path.stem if path else 'prompt'} {number}", [Step(inputs, parameters=parameters)])

@@ -17,7 +17,7 @@ from perf.streams.prompts import Prompts
 from perf.streams.sender import generate_once
 from perf.workload import ModelInterface
 from repotool.errors import RepotoolError
-from repotool.llm.requests import Ask, can_fix_length, repeats_text, request_tensors, request_values
+from repotool.llm.requests import GenerationRequest, can_fix_length, repeats_text, request_tensors, request_values
 
 _TRIAL_TOKENS = 4
 _TRIAL_TIMEOUT_S = 300.0  # Some servers load a model at its first request.
@@ -33,7 +33,7 @@ class OpenAiModel:
 @dataclass(frozen=True)
 class Dialect:
     route: Route
-    encode: Callable[[Ask], bytes]
+    encode: Callable[[GenerationRequest], bytes]
     fixes_length: bool
 
 
@@ -78,7 +78,7 @@ def _openai_dialects(endpoint: Endpoint, model: OpenAiModel) -> Iterator[Dialect
     path = (base if "/v1" in base else f"{base}/v1") + (_CHAT if model.chat else _COMPLETIONS)
     for fixes_length, asks_usage in ((True, True), (False, True), (False, False)):
 
-        def encode(ask: Ask, fixes_length: bool = fixes_length, asks_usage: bool = asks_usage) -> bytes:
+        def encode(ask: GenerationRequest, fixes_length: bool = fixes_length, asks_usage: bool = asks_usage) -> bytes:
             body: dict[str, Any] = {"model": model.name, "max_tokens": ask.max_tokens, "temperature": 0, "stream": True}
             body |= {"messages": [{"role": "user", "content": ask.prompt}]} if model.chat else {"prompt": ask.prompt}
             body |= {"stream_options": {"include_usage": True}} if asks_usage else {}
@@ -91,7 +91,7 @@ def _openai_dialects(endpoint: Endpoint, model: OpenAiModel) -> Iterator[Dialect
 def _triton_dialect(endpoint: Endpoint, model: ModelInterface) -> Dialect:
     names = {spec.name for spec in model.inputs}
 
-    def encode(ask: Ask) -> bytes:
+    def encode(ask: GenerationRequest) -> bytes:
         values = request_values(names, replace(ask, streamed=model.decoupled))
         if lacking := [spec.name for spec in model.inputs if not spec.optional and spec.name not in values]:
             raise RepotoolError(

@@ -14,7 +14,7 @@ from perf.streams.words import made_up_words
 from perf.workload import MAX_SAMPLES
 from repotool.data.prompts import read_prompts
 from repotool.errors import RepotoolError
-from repotool.llm.requests import Ask
+from repotool.llm.requests import GenerationRequest
 
 _MOST_TOKENS = 1_000_000
 _MADE_UP_PROMPTS = 256
@@ -66,7 +66,7 @@ class PromptChoice:
 
 @dataclass(frozen=True)
 class Prompts:
-    asks: list[Ask]
+    asks: list[GenerationRequest]
     made_up: bool
     description: str
 
@@ -80,8 +80,8 @@ def build_prompts(choice: PromptChoice, tokenizer: Tokenizer | None) -> Prompts:
     """Answers have just the length that is asked for, but for the user's own prompts without one."""
     chance = random.Random(choice.seed)
 
-    def ask(prompt: str, tokens: int, exact: bool) -> Ask:
-        return Ask(prompt, tokens, streamed=True, exact=exact, counted=True, extra=choice.extra)
+    def ask(prompt: str, tokens: int, exact: bool) -> GenerationRequest:
+        return GenerationRequest(prompt, tokens, streamed=True, exact=exact, counted=True, extra=choice.extra)
 
     if choice.path is None:
         prompt, output = choice.prompt_tokens or _DEFAULT_PROMPT, choice.output_tokens or _DEFAULT_OUTPUT

@@ -20,7 +20,7 @@ _COUNTERS = ("return_num_input_tokens", "return_num_output_tokens", "return_fini
 
 
 @dataclass(frozen=True)
-class Ask:
+class GenerationRequest:
     """A greedy generation, unless `extra` says otherwise."""
 
     prompt: str
@@ -46,22 +46,26 @@ def can_fix_length(inputs: Collection[str]) -> bool:
     return any(name in inputs for name in (_SAMPLING, "min_tokens", "min_length"))
 
 
-def request_values(inputs: Collection[str], ask: Ask) -> dict[str, Any]:
+def request_values(inputs: Collection[str], request: GenerationRequest) -> dict[str, Any]:
     """By the name of an input; what names no input is for the request's parameters."""
     offered: dict[str, Any] = {
-        **dict.fromkeys(_STREAM_FLAGS, ask.streamed),
+        **dict.fromkeys(_STREAM_FLAGS, request.streamed),
         **dict.fromkeys(["exclude_input_in_output", f"{_LLM_API}exclude_input_from_output"], True),
-        **dict.fromkeys(_COUNTERS if ask.counted else (), True),
+        **dict.fromkeys(_COUNTERS if request.counted else (), True),
     }
     if _SAMPLING in inputs:
-        sampling = {"max_tokens": ask.max_tokens, "temperature": 0, **({"ignore_eos": True} if ask.exact else {})}
-        own = {_SAMPLING: json.dumps(sampling | dict(ask.extra))}
+        sampling = {
+            "max_tokens": request.max_tokens,
+            "temperature": 0,
+            **({"ignore_eos": True} if request.exact else {}),
+        }
+        own = {_SAMPLING: json.dumps(sampling | dict(request.extra))}
     else:
         offered |= dict.fromkeys(["top_k", f"{_LLM_API}top_k"], 1)
-        offered |= dict.fromkeys(["min_tokens", "min_length"] if ask.exact else (), ask.max_tokens)
-        wanted = {"max_tokens": ask.max_tokens, **ask.extra}
+        offered |= dict.fromkeys(["min_tokens", "min_length"] if request.exact else (), request.max_tokens)
+        wanted = {"max_tokens": request.max_tokens, **request.extra}
         own = {f"{_LLM_API}{key}" if f"{_LLM_API}{key}" in inputs else key: value for key, value in wanted.items()}
-    return {PROMPT: ask.prompt, **{name: value for name, value in offered.items() if name in inputs}, **own}
+    return {PROMPT: request.prompt, **{name: value for name, value in offered.items() if name in inputs}, **own}
 
 
 def request_tensors(specs: Sequence[TensorSpec], values: Mapping[str, Any]) -> dict[str, Array]:

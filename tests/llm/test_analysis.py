@@ -23,7 +23,7 @@ from perf.streams.prompts import Prompts
 from perf.summary import summarize
 from repotool.errors import RepotoolError
 from repotool.llm.engine_file import read_engine_file
-from repotool.llm.requests import Ask
+from repotool.llm.requests import GenerationRequest
 from repotool.validate import load_model
 from tests.support.cli import run_repotool
 from tests.support.generating import Direct, streamed_text
@@ -74,7 +74,7 @@ class QueueStandIn:
     """Stands in for a meter, with the figures of a queue that carries `capacities[max_sequences]` requests/s."""
 
     objectives = parse_objectives({"ttft-p95": ["500ms"]}, ["chat"])
-    prompts = Prompts([Ask("one two three", 8)], True, "")
+    prompts = Prompts([GenerationRequest("one two three", 8)], True, "")
 
     def __init__(self, capacities, limits):
         self.capacities, self.limits = capacities, limits

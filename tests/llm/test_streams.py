@@ -17,7 +17,7 @@ from perf.streams.meter import StreamMeter
 from perf.streams.prompts import PromptChoice, parse_lengths
 from repotool.data.prompts import read_prompts
 from repotool.errors import RepotoolError
-from repotool.llm.requests import Ask, request_values
+from repotool.llm.requests import GenerationRequest, request_values
 from tests.support.cli import free_port, program_or_skip, run_repotool
 from tests.support.language_models import write_tokenizer
 from tests.support.server import running_server, wait_until
@@ -182,7 +182,7 @@ def test_bad_files_of_prompts(tmp_path, name, text, words):
 
 
 def test_each_tensorrtllm_layout_is_asked_in_its_own_names():
-    ask = Ask("hi", 8, streamed=True, exact=True)
+    ask = GenerationRequest("hi", 8, streamed=True, exact=True)
     ensemble = request_values({"text_input", "max_tokens", "min_tokens", "stream", "top_k"}, ask)
     assert ensemble == {"text_input": "hi", "max_tokens": 8, "min_tokens": 8, "stream": True, "top_k": 1}
     llm_api = request_values({"text_input", "streaming", "sampling_param_max_tokens"}, ask)
