@@ -9,7 +9,7 @@ import grpc
 import uvloop
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from benchmarks.workloads import LAYER_WIDTHS
+from sample_repos.dense import LAYER_WIDTHS
 
 _WIDTH = LAYER_WIDTHS["tiny"][-1]
 

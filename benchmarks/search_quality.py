@@ -14,7 +14,8 @@ import onnx
 from analyzer.search.setting import describe
 from benchmarks.batching_gain import compare_with_unbatched
 from benchmarks.holding import analyze, best_configs, check_rate, median_simulator_error, rig, show_rates
-from benchmarks.workloads import dense_network, write_workload
+from benchmarks.workloads import write_workload
+from sample_repos.dense import dense_network
 
 # The search has the whole space. The grid is cut down to what can be measured in a few minutes.
 GRIDS = {

@@ -19,7 +19,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from benchmarks.workloads import LAYER_WIDTHS, write_workload
+from benchmarks.workloads import write_workload
+from sample_repos.dense import LAYER_WIDTHS
 from tests.support.cli import free_port
 from tests.support.server import RunningServer, running_server
 

@@ -1,11 +1,11 @@
-"""The errors that reach a client. Each frontend maps `Status` to its own codes, in one place."""
+"""The errors that reach a client. Each frontend maps `ErrorStatus` to its own codes, in one place."""
 
 from enum import Enum, auto
 
 from repotool.errors import RepotoolError
 
 
-class Status(Enum):
+class ErrorStatus(Enum):
     """Triton's error classes, under the names that `TritonError` gives them in a Python model."""
 
     UNKNOWN = auto()
@@ -19,11 +19,11 @@ class Status(Enum):
 
 
 class ServerError(RepotoolError):
-    def __init__(self, status: Status, message: str) -> None:
+    def __init__(self, status: ErrorStatus, message: str) -> None:
         super().__init__(message)
         self.status = status
 
-    def __reduce__(self) -> tuple[type["ServerError"], tuple[Status, str]]:
+    def __reduce__(self) -> tuple[type["ServerError"], tuple[ErrorStatus, str]]:
         return ServerError, (self.status, self.cause)
 
     @classmethod
@@ -31,8 +31,8 @@ class ServerError(RepotoolError):
         """Whatever a model or a runtime raised is the server's fault, as far as a client can tell."""
         if isinstance(error, ServerError):
             return error
-        return cls(Status.INTERNAL, str(error) or type(error).__name__)
+        return cls(ErrorStatus.INTERNAL, str(error) or type(error).__name__)
 
 
 def invalid(message: str) -> ServerError:
-    return ServerError(Status.INVALID_ARG, message)
+    return ServerError(ErrorStatus.INVALID_ARG, message)

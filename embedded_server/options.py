@@ -19,7 +19,7 @@ class GrpcTransport(StrEnum):
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class ListenAddress:
     host: str
     port: int
 
@@ -37,7 +37,7 @@ class Limits:
 @dataclass(frozen=True)
 class ServerOptions:
     repositories: tuple[Path, ...]
-    endpoints: dict[str, Endpoint]  # Those that are on, of "http", "grpc" and "metrics".
+    endpoints: dict[str, ListenAddress]  # Those that are on, of "http", "grpc" and "metrics".
     limits: Limits
     control_mode: ControlMode
     startup_models: tuple[str, ...]

@@ -19,7 +19,7 @@ from embedded_server.errors import ServerError
 from embedded_server.frontends.http.connection import Connection
 from embedded_server.frontends.http.routes import API_ROUTES, METRICS_ROUTES, Router
 from embedded_server.frontends.service import Service
-from embedded_server.options import ControlMode, Endpoint, GrpcTransport, ServerOptions
+from embedded_server.options import ControlMode, GrpcTransport, ListenAddress, ServerOptions
 from repotool.errors import RepotoolError
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Server:
             except OSError as error:
                 raise _port_error(protocol, endpoint, error) from error
 
-    async def _listen(self, protocol: str, endpoint: Endpoint) -> None:
+    async def _listen(self, protocol: str, endpoint: ListenAddress) -> None:
         if protocol == "grpc":
             self._grpc = await _start_grpc(self._service, endpoint, self._options.grpc_transport)
             return
@@ -132,7 +132,7 @@ class Server:
             threading.Thread(target=_call_when_stdin_closes, args=[stop], daemon=True).start()
 
 
-async def _start_grpc(service: Service, endpoint: Endpoint, transport: GrpcTransport) -> "Transport":
+async def _start_grpc(service: Service, endpoint: ListenAddress, transport: GrpcTransport) -> "Transport":
     """The imports are here since they are slow, and gRPC may be off."""
     if transport is GrpcTransport.CORE:
         try:
@@ -153,7 +153,7 @@ def _call_when_stdin_closes(stop: Callable[[], object]) -> None:
         stop()
 
 
-def _check_port(protocol: str, endpoint: Endpoint, endpoints: dict[str, Endpoint]) -> None:
+def _check_port(protocol: str, endpoint: ListenAddress, endpoints: dict[str, ListenAddress]) -> None:
     """Find out now, rather than after minutes of loading."""
     if twin := next((other for other, each in endpoints.items() if each == endpoint and other != protocol), None):
         raise RepotoolError(f"--{protocol}-port and --{twin}-port are both {endpoint.port}.", "Give each its own.")
@@ -164,7 +164,7 @@ def _check_port(protocol: str, endpoint: Endpoint, endpoints: dict[str, Endpoint
         raise _port_error(protocol, endpoint, error) from error
 
 
-def _port_error(protocol: str, endpoint: Endpoint, error: OSError) -> RepotoolError:
+def _port_error(protocol: str, endpoint: ListenAddress, error: OSError) -> RepotoolError:
     if error.errno == errno.EADDRINUSE:
         return RepotoolError(
             f"Port {endpoint.port} on {endpoint.host} is already in use.",

@@ -12,7 +12,7 @@ from perf.arrivals import Schedule, poisson
 from perf.clients import open_client
 from perf.clients.base import Client
 from perf.endpoint import Endpoint
-from perf.generator.messages import Plan, Records, Script
+from perf.generator.messages import Records, RunPlan, Script
 from perf.generator.pool import WorkerPool
 from perf.gpu_telemetry import GpuProbe, gpu_use, sampling
 from perf.measurement import Measurement
@@ -89,7 +89,7 @@ class Runner:
 
     def _run_once(self, load: Load) -> tuple[Measurement, Records]:
         span = load.warmup + load.duration
-        plan = Plan(
+        plan = RunPlan(
             duration=span,
             shares=[share / sum(self._shares.values()) for share in self._shares.values()],
             seed=load.seed,

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.shared_memory import SharedMemory
 
-from perf.clients.base import Client, RefusedError, Request, UnreachableError
+from perf.clients.base import Client, InferRequest, RefusedError, UnreachableError
 from perf.generator.messages import Script
 from perf.workload import Workload
 from repotool.errors import RepotoolError
@@ -18,11 +18,11 @@ from repotool.tensors.wire import encode_tensor
 _ALIGNMENT = 64
 
 
-def request_lists(workload: Workload, lanes: int, binary: bool) -> list[list[Request]]:
+def request_lists(workload: Workload, lanes: int, binary: bool) -> list[list[InferRequest]]:
     """One list for a stateless model; otherwise one for each of the `lanes` sequences that are open at once."""
     model = workload.model
     sequences = [
-        [Request(model.name, step, model.version, binary=binary) for step in steps] for steps in workload.sequences
+        [InferRequest(model.name, step, model.version, binary=binary) for step in steps] for steps in workload.sequences
     ]
     if not model.stateful:
         return sequences
@@ -32,13 +32,13 @@ def request_lists(workload: Workload, lanes: int, binary: bool) -> list[list[Req
     return [[step for steps in share for step in _as_sequence(steps, next(identifiers))] for share in shares]
 
 
-def _as_sequence(steps: Sequence[Request], identifier: int) -> Iterator[Request]:
+def _as_sequence(steps: Sequence[InferRequest], identifier: int) -> Iterator[InferRequest]:
     for position, step in enumerate(steps):
         flags = {"sequence_start": position == 0, "sequence_end": position == len(steps) - 1}
         yield replace(step, parameters={"sequence_id": identifier, **flags})
 
 
-def send_trial_request(client: Client, request: Request, workload: Workload) -> None:
+def send_trial_request(client: Client, request: InferRequest, workload: Workload) -> None:
     """One request goes first, so that wrong inputs give one message and not a run of errors."""
     if workload.model.stateful:
         request = replace(request, parameters={**request.parameters, "sequence_end": True})
@@ -51,13 +51,15 @@ def send_trial_request(client: Client, request: Request, workload: Workload) -> 
         ) from error
 
 
-def encode_script(client: Client, requests: Sequence[Request]) -> Script:
+def encode_script(client: Client, requests: Sequence[InferRequest]) -> Script:
     ends = tuple(position for position, request in enumerate(requests) if request.parameters.get("sequence_end"))
     return Script([client.encode(request) for request in requests], ends)
 
 
 @contextmanager
-def in_shared_memory(client: Client, workload: Workload, lists: list[list[Request]]) -> Iterator[list[list[Request]]]:
+def in_shared_memory(
+    client: Client, workload: Workload, lists: list[list[InferRequest]]
+) -> Iterator[list[list[InferRequest]]]:
     """The same requests, with their inputs and their outputs of fixed size in a registered region."""
     region = f"repotool_{secrets.token_hex(6)}"
     content = bytearray()
@@ -77,7 +79,7 @@ def in_shared_memory(client: Client, workload: Workload, lists: list[list[Reques
         if spec.datatype.element_size and VARIABLE not in spec.shape[model.batched :]
     }
 
-    def move(request: Request) -> Request:
+    def move(request: InferRequest) -> InferRequest:
         inputs = {name: place(encode_tensor(array)) for name, array in request.inputs.items()}
         return replace(request, outputs=tuple(spec.name for spec in model.outputs), shared=inputs | outputs)
 

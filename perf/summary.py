@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from perf.generator.messages import Plan, Records, Times
+from perf.generator.messages import Records, RunPlan, Times
 from perf.measurement import GeneratorLoad, Latencies, Measurement
 from perf.percentiles import QUANTILES, interval, is_growing, percentile, samples_needed
 
@@ -20,7 +20,7 @@ def usable_warmup(records: Records, warmup: float) -> float:
     return 0.0 if float(records.due[-1]) < (2 * warmup if records.abandoned else warmup) else warmup
 
 
-def summarize(records: Records, plan: Plan, warmup: float, models: Sequence[str], processes: int) -> Measurement:
+def summarize(records: Records, plan: RunPlan, warmup: float, models: Sequence[str], processes: int) -> Measurement:
     closed = plan.arrivals is None
     end = float(records.due[-1]) if records.abandoned else plan.duration
     timed = (records.due >= warmup) & ~records.failed

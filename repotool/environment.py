@@ -47,27 +47,33 @@ class State(StrEnum):
 
 
 @dataclass(frozen=True)
-class Check:
+class EnvironmentCheck:
     name: str
     state: State
     detail: str
 
 
-def check_environment() -> Iterator[Check]:
+def check_environment() -> Iterator[EnvironmentCheck]:
     gpus = visible_gpus()
-    yield Check("Python", State.OK, f"{sys.version.split()[0]}, with {usable_cores()} usable cores")
+    yield EnvironmentCheck("Python", State.OK, f"{sys.version.split()[0]}, with {usable_cores()} usable cores")
     for gpu in gpus:
-        yield Check("GPU", State.OK, _describe(gpu))
+        yield EnvironmentCheck("GPU", State.OK, _describe(gpu))
     if not gpus:
-        yield Check("GPU", State.MISSING, "NVML sees none, so models run on the CPU, and GPU memory is not measured")
+        yield EnvironmentCheck(
+            "GPU", State.MISSING, "NVML sees none, so models run on the CPU, and GPU memory is not measured"
+        )
     yield _onnx_runtime(bool(gpus))
     yield _pytorch(bool(gpus))
     for distributions, extra, purpose in _OPTIONAL:
         version = next(filter(None, map(_version, distributions)), None)
-        yield Check(distributions[0], State.OK, version) if version else _missing(distributions[0], extra, purpose)
+        yield (
+            EnvironmentCheck(distributions[0], State.OK, version)
+            if version
+            else _missing(distributions[0], extra, purpose)
+        )
     program = shutil.which("tritonserver")
     detail = program or "on PATH, it would allow measuring Triton itself with --target triton"
-    yield Check("tritonserver", State.OK if program else State.MISSING, detail)
+    yield EnvironmentCheck("tritonserver", State.OK if program else State.MISSING, detail)
 
 
 def _describe(gpu: Gpu) -> str:
@@ -81,40 +87,42 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _missing(name: str, extra: str, purpose: str) -> Check:
-    return Check(name, State.MISSING, f"{install_command(extra)} would allow {purpose}")
+def _missing(name: str, extra: str, purpose: str) -> EnvironmentCheck:
+    return EnvironmentCheck(name, State.MISSING, f"{install_command(extra)} would allow {purpose}")
 
 
-def _onnx_runtime(has_gpu: bool) -> Check:
+def _onnx_runtime(has_gpu: bool) -> EnvironmentCheck:
     versions = {name: version for name in ("onnxruntime-gpu", "onnxruntime") if (version := _version(name))}
     reinstall = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install ."
     if len(versions) != 1:
         fault = "onnxruntime and onnxruntime-gpu overwrite each other's files" if versions else "it is not installed"
-        return Check("onnxruntime", State.BROKEN, f"{fault}; run: {reinstall}")
+        return EnvironmentCheck("onnxruntime", State.BROKEN, f"{fault}; run: {reinstall}")
     ((name, version),) = versions.items()
     help = 'pip install "onnxruntime-gpu[cuda,cudnn]"' if name.endswith("gpu") else reinstall
     return _device_check(name, version, "ONNX", _ONNX_PROBE % {"gpu": has_gpu}, has_gpu, help)
 
 
-def _pytorch(has_gpu: bool) -> Check:
+def _pytorch(has_gpu: bool) -> EnvironmentCheck:
     version = _version("torch")
     if version is None:
         return _missing("torch", "torch", "serving and converting TorchScript and .pt2 models")
     return _device_check("torch", version, "PyTorch", _TORCH_PROBE, has_gpu, "install a CUDA build of torch")
 
 
-def _device_check(name: str, version: str, models: str, probe: str, has_gpu: bool, help: str) -> Check:
+def _device_check(name: str, version: str, models: str, probe: str, has_gpu: bool, help: str) -> EnvironmentCheck:
     """The probe runs in its own process, since a broken CUDA install can crash the one that loads it."""
     try:
         run = subprocess.run(
             [sys.executable, "-P", "-c", probe], capture_output=True, text=True, timeout=_PROBE_TIMEOUT_S
         )
     except subprocess.TimeoutExpired:
-        return Check(name, State.BROKEN, f"{version} hangs as it loads")
+        return EnvironmentCheck(name, State.BROKEN, f"{version} hangs as it loads")
     if run.returncode:
         last_words = run.stderr.strip().rpartition("\n")[2] or f"exit status {run.returncode}"
-        return Check(name, State.BROKEN, f"{version} fails to load: {last_words}")
+        return EnvironmentCheck(name, State.BROKEN, f"{version} fails to load: {last_words}")
     on_gpu = run.stdout.split()[-1:] == ["True"]
     if has_gpu and not on_gpu:
-        return Check(name, State.WARNING, f"{version} can't use the GPU, so {models} models need --device cpu; {help}")
-    return Check(name, State.OK, f"{version}; {models} models run on the {'GPU' if on_gpu else 'CPU'}")
+        return EnvironmentCheck(
+            name, State.WARNING, f"{version} can't use the GPU, so {models} models need --device cpu; {help}"
+        )
+    return EnvironmentCheck(name, State.OK, f"{version}; {models} models run on the {'GPU' if on_gpu else 'CPU'}")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 
-from benchmarks.workloads import LAYER_WIDTHS, dense_network
+from sample_repos.dense import LAYER_WIDTHS, dense_network
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 OUT = Path("repotool-results/demo")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from analyzer.checks.stage import Served
 from analyzer.golden.cases import Case, Step
-from perf.clients.base import Answer, Request
+from perf.clients.base import Answer, InferRequest
 from repotool.config import model_config_pb2
 from repotool.tensors.datatypes import DataType
 
@@ -50,7 +50,7 @@ def fetch_labels(served: Served, case: Case) -> dict[str, list[str]]:
     return labels
 
 
-def _requests(served: Served, case: Case) -> list[Request]:
+def _requests(served: Served, case: Case) -> list[InferRequest]:
     requests = [_request(served, step) for step in case.steps]
     if not served.interface.stateful:
         return requests
@@ -72,14 +72,14 @@ def _requests(served: Served, case: Case) -> list[Request]:
     ]
 
 
-def _request(served: Served, step: Step) -> Request:
+def _request(served: Served, step: Step) -> InferRequest:
     """A variant may take narrower types than those recorded."""
     types = {spec.name: spec.datatype for spec in served.interface.inputs if spec.datatype is not DataType.BYTES}
     inputs = {
         name: array.astype(types[name].dtype, copy=False) if name in types and array.dtype != object else array
         for name, array in step.inputs.items()
     }
-    return Request(served.name, inputs, parameters=step.parameters, binary=served.binary)
+    return InferRequest(served.name, inputs, parameters=step.parameters, binary=served.binary)
 
 
 def _wants_text_ids(served: Served) -> bool:

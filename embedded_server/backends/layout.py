@@ -7,7 +7,7 @@ import numpy as np
 
 from embedded_server.backends.batch_inputs import BatchInput
 from embedded_server.backends.reshape import input_reshapes, output_reshapes
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.messages import Request, Response
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import Shape, format_shape
@@ -77,7 +77,7 @@ class BatchLayout:
         expected = self._output_types.get(name)
         if expected is not None and array.dtype != expected.dtype:
             raise ServerError(
-                Status.INTERNAL,
+                ErrorStatus.INTERNAL,
                 f"configuration expects datatype {expected.config_name} for output '{name}', "
                 f"model provides {DataType.from_dtype(array.dtype).config_name}",
             )
@@ -95,7 +95,7 @@ def _cut(name: str, array: Array, lengths: list[int]) -> list[Array]:
     if not array.ndim or len(array) != sum(lengths):
         # Cutting it all the same would give one client another's answer.
         raise ServerError(
-            Status.INTERNAL,
+            ErrorStatus.INTERNAL,
             f"output '{name}' has shape {format_shape(array.shape)}, but the batch needs a first axis of "
             f"{sum(lengths)}; if the model doesn't batch along that axis, set max_batch_size to 0",
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 from repotool.tensors.spec import VARIABLE, format_shape
 from repotool.tensors.wire import Array
 
@@ -23,7 +23,7 @@ class Reshape:
             return array.reshape([next(variable, VARIABLE) if dim == VARIABLE else dim for dim in self._target])
         except ValueError:
             raise ServerError(
-                Status.INTERNAL,
+                ErrorStatus.INTERNAL,
                 f"tensor '{self._name}' has shape {format_shape(array.shape)}, which can't be reshaped to "
                 f"{format_shape(self._target)}; the config expects {format_shape(self._source)}",
             ) from None

@@ -13,7 +13,7 @@ import psutil
 import typer
 
 from embedded_server.frontends.service import Service
-from embedded_server.options import ControlMode, Endpoint, GrpcTransport, Limits, ServerOptions
+from embedded_server.options import ControlMode, GrpcTransport, Limits, ListenAddress, ServerOptions
 from embedded_server.server import Server
 from repotool.cloud import local_repository
 from repotool.errors import ExitStatus, RepotoolError
@@ -89,9 +89,9 @@ def serve(
     A repository is code: its Python models run with your permissions. There is no TLS or authentication.
     """
     listeners = {
-        "http": (allow_http, Endpoint(http_address or host, http_port)),
-        "grpc": (allow_grpc, Endpoint(grpc_address or host, grpc_port)),
-        "metrics": (allow_metrics, Endpoint(metrics_address or host, metrics_port)),
+        "http": (allow_http, ListenAddress(http_address or host, http_port)),
+        "grpc": (allow_grpc, ListenAddress(grpc_address or host, grpc_port)),
+        "metrics": (allow_metrics, ListenAddress(metrics_address or host, metrics_port)),
     }
     options = ServerOptions(
         repositories=(),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.scheduling.model import ServedModel
 
 _UNLOADED = "unloaded"
@@ -23,12 +23,12 @@ class Catalog:
             return model
         if version in self._unavailable.get(name, {}):
             message = f"Request for unknown model: '{name}' version {version} is not at ready state"
-            raise ServerError(Status.UNAVAILABLE, message)
+            raise ServerError(ErrorStatus.UNAVAILABLE, message)
         if version:
             fault = f"version {version} is not found"
         else:
             fault = "has no available versions" if name in self._unavailable else "is not found"
-        raise ServerError(Status.NOT_FOUND, f"Request for unknown model: '{name}' {fault}")
+        raise ServerError(ErrorStatus.NOT_FOUND, f"Request for unknown model: '{name}' {fault}")
 
     def is_ready(self, name: str, version: str = "") -> bool:
         return version in self._served.get(name, {}) if version else name in self._latest

@@ -14,15 +14,15 @@ from repotool.validate import check_ensemble
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelOrigin:
     folder: Path
     override: ModelConfig | None = None  # Stands in for the config file.
     upload: Upload | None = None
 
 
 @dataclass
-class Entry:
-    origin: Origin
+class ModelEntry:
+    origin: ModelOrigin
     stamp: Stamp
     model: Model
     versions: dict[int, tuple[Deployment, ServedModel]] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class Entry:
     def deployment(self, version: int) -> Deployment | None:
         return self.versions[version][0] if version in self.versions else None
 
-    def wiring_errors(self, entries: Mapping[str, "Entry"], catalog: Catalog) -> Sequence[object]:
+    def wiring_errors(self, entries: Mapping[str, "ModelEntry"], catalog: Catalog) -> Sequence[object]:
         """Why an ensemble can't run on its members as they are served now, which may differ from their files."""
         names = self.members
         if unavailable := sorted(name for name in names if not catalog.is_ready(name)):

@@ -39,10 +39,10 @@ class ServerHost:
         self._loop.call_soon_threadsafe(request.cancel)
 
     def is_ready(self, name: str, version: str = "") -> bool:
-        async def ask() -> bool:
+        async def is_ready_now() -> bool:
             return self._control.catalog.is_ready(name, version)
 
-        return self._wait_for(ask)
+        return self._wait_for(is_ready_now)
 
     def load(self, name: str, config_json: str | None = None, files: dict[str, bytes] | None = None) -> None:
         self._wait_for(lambda: self._control.load(name, config_json, files or {}))

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from embedded_server.control.catalog import Catalog
 from embedded_server.control.deployment import Surroundings
-from embedded_server.control.entry import Entry, Origin
+from embedded_server.control.entry import ModelEntry, ModelOrigin
 from embedded_server.control.folders import Upload, check_file_names, find_folders, stamp_folder
 from embedded_server.control.host import ServerHost
 from embedded_server.control.swapper import Swapper
-from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.options import ControlMode, ServerOptions
 from embedded_server.scheduling.cache import ResponseCache
 from repotool.cloud import refresh_copies
@@ -40,7 +40,7 @@ class ModelManager:
         self._swapper = Swapper(
             self.catalog, Surroundings(options, len(self.gpus), self.host, self.catalog.find, cache)
         )
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, ModelEntry] = {}
         self._failures: dict[str, str] = {}
         self._asked_for: set[str] = set()  # By name, rather than as an ensemble's member.
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -74,7 +74,7 @@ class ModelManager:
         if not upload:
             await asyncio.to_thread(_download_changes)
         try:
-            await self._load(name, Origin(upload.folder if upload else self._folder_of(name), override, upload))
+            await self._load(name, ModelOrigin(upload.folder if upload else self._folder_of(name), override, upload))
         finally:
             self._asked_for |= {name} & self._entries.keys()
         await self._swapper.retired(_RETIREMENT_WAIT_SECONDS)
@@ -109,7 +109,7 @@ class ModelManager:
     def _require_explicit_mode(self) -> None:
         if self._options.control_mode is not ControlMode.EXPLICIT:
             raise ServerError(
-                Status.UNAVAILABLE,
+                ErrorStatus.UNAVAILABLE,
                 "explicit model load / unload is not allowed if polling is enabled, or in the control mode none. "
                 "Start the server with --model-control-mode explicit.",
             )
@@ -118,7 +118,7 @@ class ModelManager:
         try:
             return find_folders(self._options.repositories)
         except (RepotoolError, OSError) as error:
-            raise ServerError(Status.INTERNAL, f"failed to poll model repository: {error}") from None
+            raise ServerError(ErrorStatus.INTERNAL, f"failed to poll model repository: {error}") from None
 
     def _folder_of(self, name: str) -> Path:
         folders = self._folders()
@@ -132,17 +132,17 @@ class ModelManager:
         async def load(name: str) -> None:
             async with turns:
                 try:
-                    await self._load(name, Origin(self._folder_of(name)))
+                    await self._load(name, ModelOrigin(self._folder_of(name)))
                 except ServerError as error:
                     self._note_failure(name, error)
 
         await asyncio.gather(*map(load, sorted(names)))
 
-    async def _load(self, name: str, origin: Origin, callers: tuple[str, ...] = ()) -> None:
+    async def _load(self, name: str, origin: ModelOrigin, callers: tuple[str, ...] = ()) -> None:
         """Members first, and outside the lock, so that ensembles which name each other cannot deadlock."""
         try:
             stamp = await asyncio.to_thread(stamp_folder, origin.folder)
-            wanted = Entry(origin, stamp, await asyncio.to_thread(self._read, name, origin))
+            wanted = ModelEntry(origin, stamp, await asyncio.to_thread(self._read, name, origin))
             others = sorted(wanted.members - {name, *callers})
             await asyncio.gather(*[self._load_member(member, (*callers, name)) for member in others])
             async with self._locks[name]:
@@ -157,15 +157,15 @@ class ModelManager:
     async def _load_member(self, name: str, callers: tuple[str, ...]) -> None:
         with suppress(ServerError):  # The ensemble's own check says which member is missing.
             entry = self._entries.get(name)
-            await self._load(name, entry.origin if entry else Origin(self._folder_of(name)), callers)
+            await self._load(name, entry.origin if entry else ModelOrigin(self._folder_of(name)), callers)
 
-    def _read(self, name: str, origin: Origin) -> Model:
+    def _read(self, name: str, origin: ModelOrigin) -> Model:
         try:
             return load_model(origin.folder, self._load_options, origin.override)
         except (RepotoolError, OSError) as error:
             raise _unreadable(name, str(error)) from None
 
-    async def _deploy(self, name: str, wanted: Entry) -> bool:
+    async def _deploy(self, name: str, wanted: ModelEntry) -> bool:
         """Whether anything changed."""
         entry = self._entries.setdefault(name, wanted)
         model = wanted.model
@@ -213,7 +213,7 @@ class ModelManager:
             if changed:
                 await self._recheck_ensembles_of(name, (*callers, member))
 
-    async def _recheck(self, name: str, entry: Entry) -> bool:
+    async def _recheck(self, name: str, entry: ModelEntry) -> bool:
         if not entry.versions:
             with suppress(ServerError):
                 await self._deploy(name, entry)
@@ -236,11 +236,11 @@ def _download_changes() -> None:
     try:
         refresh_copies()
     except RepotoolError as error:
-        raise ServerError(Status.INTERNAL, f"failed to poll model repository: {error}") from None
+        raise ServerError(ErrorStatus.INTERNAL, f"failed to poll model repository: {error}") from None
 
 
 def _unreadable(name: str, reason: str) -> ServerError:
-    return ServerError(Status.INTERNAL, f"failed to load '{name}', failed to poll from model repository: {reason}")
+    return ServerError(ErrorStatus.INTERNAL, f"failed to load '{name}', failed to poll from model repository: {reason}")
 
 
 def _reasons(errors: Iterable[object]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from embedded_server.backends.interface import ModelSource
 from embedded_server.control.catalog import Catalog
 from embedded_server.control.deployment import Deployment, Surroundings
-from embedded_server.control.entry import Entry
+from embedded_server.control.entry import ModelEntry
 from embedded_server.control.folders import stamp_version
 from embedded_server.scheduling.model import ServedModel
 from repotool.config import ModelConfig, copy_config
@@ -21,7 +21,7 @@ class Swapper:
         self._surroundings = surroundings
         self._retiring: set[asyncio.Task[None]] = set()
 
-    async def prepare(self, current: Entry, wanted: Entry) -> dict[int, Deployment]:
+    async def prepare(self, current: ModelEntry, wanted: ModelEntry) -> dict[int, Deployment]:
         """Every version that `wanted` serves, or none: after a failure, nothing new stays loaded."""
         folder = wanted.model.folder
         prepared: dict[int, Deployment] = {}
@@ -36,7 +36,7 @@ class Swapper:
             raise
         return prepared
 
-    def swap(self, entry: Entry, prepared: dict[int, Deployment]) -> None:
+    def swap(self, entry: ModelEntry, prepared: dict[int, Deployment]) -> None:
         """Never waits, so each request finds either the old versions or the new. The old finish what they hold."""
         name = entry.model.name
         old, entry.versions = entry.versions, {}

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.frontends.shared_memory import SharedMemory
 from embedded_server.messages import Parameters
 from embedded_server.scheduling.model import ServedModel
@@ -38,7 +38,7 @@ class Delivery:
         data = encode_tensor(array)
         if len(data) > len(self.region):
             raise ServerError(
-                Status.INTERNAL,
+                ErrorStatus.INTERNAL,
                 f"shared memory size specified with the request for output '{name}' ({len(self.region)} bytes) "
                 f"should be at least {len(data)} bytes to hold the results",
             )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from embedded_server.control.manager import ModelManager
-from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.frontends.shared_memory import SharedMemory
 from embedded_server.options import ServerOptions
 from embedded_server.scheduling.model import ServedModel
@@ -77,7 +77,7 @@ class Service:
 
 
 def _stopping() -> ServerError:
-    return ServerError(Status.UNAVAILABLE, "Server is stopping, and takes no new requests")
+    return ServerError(ErrorStatus.UNAVAILABLE, "Server is stopping, and takes no new requests")
 
 
 def _describe(spec: TensorSpec) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.messages import Parameters
 
 _POSIX_OBJECTS = Path("/dev/shm")
@@ -28,7 +28,7 @@ class SharedMemory:
     def register(self, name: str, key: str, offset: int, byte_size: int) -> None:
         self._require_allowed()
         if name in self._regions:
-            raise ServerError(Status.ALREADY_EXISTS, f"shared memory region '{name}' already in manager")
+            raise ServerError(ErrorStatus.ALREADY_EXISTS, f"shared memory region '{name}' already in manager")
         memory = _map(key)
         if offset < 0 or byte_size < 0 or offset + byte_size > len(memory):
             raise invalid(f"failed to register shared memory region '{name}': '{key}' has only {len(memory)} bytes")
@@ -43,7 +43,7 @@ class SharedMemory:
 
     def status(self, name: str) -> list[dict[str, Any]]:
         if name and name not in self._regions:
-            raise ServerError(Status.NOT_FOUND, f"Unable to find system shared memory region: '{name}'")
+            raise ServerError(ErrorStatus.NOT_FOUND, f"Unable to find system shared memory region: '{name}'")
         return [
             {"name": each, "key": region.key, "offset": region.offset, "byte_size": region.byte_size}
             for each, region in sorted(self._regions.items())
@@ -59,7 +59,7 @@ class SharedMemory:
             raise invalid(f"shared memory region '{name}' needs an integer 'shared_memory_byte_size' and offset")
         region = self._regions.get(name)
         if region is None:
-            raise ServerError(Status.NOT_FOUND, f"Unable to find shared memory region: '{name}'")
+            raise ServerError(ErrorStatus.NOT_FOUND, f"Unable to find shared memory region: '{name}'")
         start = region.offset + offset
         # Touching a page of an object that its owner has since truncated would kill the process.
         if offset < 0 or size < 0 or offset + size > region.byte_size or start + size > region.memory.size():
@@ -82,4 +82,4 @@ def _map(key: str) -> mmap.mmap:
         finally:
             os.close(descriptor)
     except (OSError, ValueError) as error:
-        raise ServerError(Status.INTERNAL, f"Unable to open shared memory region: '{key}'") from error
+        raise ServerError(ErrorStatus.INTERNAL, f"Unable to open shared memory region: '{key}'") from error

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Protocol
 
 from embedded_server.backends.interface import BatchResult, Instance
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.messages import Request, Response
 from embedded_server.scheduling.queue import Ticket
 from embedded_server.scheduling.statistics import FailureReason, Statistics
@@ -52,7 +52,9 @@ def execute(instance: Instance, requests: list[Request]) -> Execution:
     try:
         result = instance.execute(requests)
         if len(result.responses) != len(requests):
-            raise ServerError(Status.INTERNAL, f"got {len(result.responses)} responses to {len(requests)} requests")
+            raise ServerError(
+                ErrorStatus.INTERNAL, f"got {len(result.responses)} responses to {len(requests)} requests"
+            )
     except Exception as error:
         # A new error, since the traceback would keep the instance and its tensors alive.
         failure = ServerError.wrap(error)
@@ -73,7 +75,9 @@ def answer(execution: Execution, statistics: Statistics) -> None:
         if response is None or response.error is None:
             succeeded.append(request)
         else:
-            statistics.record_failure(request, "CANCELED" if response.error.status is Status.CANCELLED else "BACKEND")
+            statistics.record_failure(
+                request, "CANCELED" if response.error.status is ErrorStatus.CANCELLED else "BACKEND"
+            )
     statistics.record_execution(rows, execution.compute_ns)
     if succeeded:
         statistics.record_successes(succeeded, execution.started_ns, execution.compute_ns)
@@ -86,9 +90,9 @@ def reject(request: Request, reason: FailureReason, statistics: Statistics) -> N
     """Answer a request that was cancelled, or timed out, before it ran."""
     statistics.record_failure(request, reason)
     if reason == "CANCELED":
-        request.fail(ServerError(Status.CANCELLED, "Cancelled"))
+        request.fail(ServerError(ErrorStatus.CANCELLED, "Cancelled"))
     else:
-        request.fail(ServerError(Status.UNAVAILABLE, "Request timeout expired"))
+        request.fail(ServerError(ErrorStatus.UNAVAILABLE, "Request timeout expired"))
 
 
 class Dispatcher:

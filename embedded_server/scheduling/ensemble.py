@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from embedded_server.backends.reshape import input_reshapes, output_reshapes
-from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.messages import Parameters, Request, Response, discard
 from embedded_server.scheduling.model import ServedModel
 from embedded_server.scheduling.statistics import Statistics
@@ -18,7 +18,7 @@ FindModel = Callable[[str, str], ServedModel]
 
 
 @dataclass(frozen=True, eq=False)
-class _Step:
+class _EnsembleStep:
     model: str
     version: str
     inputs: dict[str, str]  # The member's name for a tensor, then the ensemble's.
@@ -30,7 +30,7 @@ class _Frame:
     """The tensors known so far. Each response of a decoupled member goes on in a copy of its own."""
 
     tensors: dict[str, Array | None]  # None is an optional input that the client left out.
-    waiting: list[_Step]
+    waiting: list[_EnsembleStep]
     answered: bool = False
 
 
@@ -50,7 +50,7 @@ class EnsembleScheduler:
         self.statistics = statistics
         self.decoupled = decoupled
         self._steps = [
-            _Step(
+            _EnsembleStep(
                 step.model_name,
                 "" if step.model_version < 0 else str(step.model_version),
                 dict(step.input_map),
@@ -77,7 +77,7 @@ class EnsembleScheduler:
             return self._output_reshapes[name](array)
         return _adapt(array, self._output_specs[name], self._batched)
 
-    def _prune(self, outputs: frozenset[str]) -> list[_Step]:
+    def _prune(self, outputs: frozenset[str]) -> list[_EnsembleStep]:
         """The steps that these outputs depend on, each asking its member only for what is used."""
         needed, known = set(outputs), 0
         while known < len(needed):
@@ -85,7 +85,7 @@ class EnsembleScheduler:
             used = [step for step in self._steps if not needed.isdisjoint(step.outputs.values())]
             needed.update(name for step in used for name in step.inputs.values())
         return [
-            _Step(step.model, step.version, step.inputs, {k: v for k, v in step.outputs.items() if v in needed})
+            _EnsembleStep(step.model, step.version, step.inputs, {k: v for k, v in step.outputs.items() if v in needed})
             for step in self._steps
             if not needed.isdisjoint(step.outputs.values())
         ]
@@ -118,7 +118,7 @@ class _Run:
         }
 
     def start(self, frame: _Frame) -> None:
-        self._request.on_cancel = partial(self._abandon, ServerError(Status.CANCELLED, "Cancelled"))
+        self._request.on_cancel = partial(self._abandon, ServerError(ErrorStatus.CANCELLED, "Cancelled"))
         self._advance(frame)
 
     def _advance(self, frame: _Frame) -> None:
@@ -137,7 +137,7 @@ class _Run:
         self._advancing -= 1
         self._finish_if_done()
 
-    def _send(self, step: _Step, frame: _Frame) -> None:
+    def _send(self, step: _EnsembleStep, frame: _Frame) -> None:
         member, parent = self._ensemble.find_model(step.model, step.version), self._request
         inputs = {
             name: _adapt(array, member.admission.inputs.get(name), member.batched)
@@ -165,7 +165,7 @@ class _Run:
             self._children.remove(child)
             raise
 
-    def _receive(self, child: Request, step: _Step, frame: _Frame, decoupled: bool, response: Response) -> None:
+    def _receive(self, child: Request, step: _EnsembleStep, frame: _Frame, decoupled: bool, response: Response) -> None:
         if response.final:
             self._children.remove(child)
             mine, its = self._compute_ns, child.compute_ns
@@ -211,7 +211,9 @@ class _Run:
                 "unexpected deadlock, at least one output is not set while no more ensemble steps can be made"
             )
         if error is not None:
-            ensemble.statistics.record_failure(request, "CANCELED" if error.status is Status.CANCELLED else "OTHER")
+            ensemble.statistics.record_failure(
+                request, "CANCELED" if error.status is ErrorStatus.CANCELLED else "OTHER"
+            )
             request.fail(ServerError(error.status, f"in ensemble '{ensemble.name}', {error}"))
             return
         request.compute_ns = self._compute_ns

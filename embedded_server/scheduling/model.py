@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.messages import Request, Response, discard
 from embedded_server.scheduling.admission import Admission
 from embedded_server.scheduling.cache import ResponseCache, request_digest
@@ -55,7 +55,7 @@ class ServedModel:
             self._drained.clear()
         elif self._held_bytes + request.size_bytes > self.max_queued_bytes:
             raise ServerError(
-                Status.UNAVAILABLE,
+                ErrorStatus.UNAVAILABLE,
                 f"model '{self.name}' is overloaded: its unanswered requests exceed --max-queued-size "
                 f"({self.max_queued_bytes} bytes)",
             )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.messages import Request
 from embedded_server.scheduling.dispatch import Dispatcher, answer, reject
 from embedded_server.scheduling.policy import BatchingPolicy
@@ -49,7 +49,7 @@ class DynamicScheduler:
     def enqueue(self, request: Request) -> None:
         ticket = Ticket(request, request.rows, request.shape_key, request.priority, request.timeout_us / 1e6)
         if not self._dispatcher.add(ticket):
-            raise ServerError(Status.UNAVAILABLE, "Exceeds maximum queue size")
+            raise ServerError(ErrorStatus.UNAVAILABLE, "Exceeds maximum queue size")
 
     def stop_waiting(self) -> None:
         self._dispatcher.stop_waiting()

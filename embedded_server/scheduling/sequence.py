@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class _Sequence:
+class _OpenSequence:
     id: int | str
     waiting: deque[Request] = field(default_factory=deque)
     slot: tuple[int, int] | None = None  # The row, then the instance: so the lowest free slots spread over instances.
@@ -49,10 +49,10 @@ class SequenceScheduler:
         self._statistics = statistics
         self._idle_limit = batching.max_sequence_idle_microseconds / 1e6
         self._loop = asyncio.get_running_loop()
-        self._open: dict[int | str, _Sequence] = {}  # Those that may get more requests.
-        self._seated: set[_Sequence] = set()
-        self._backlog: dict[_Sequence, None] = {}  # An ordered set.
-        self._running: dict[Request, _Sequence] = {}
+        self._open: dict[int | str, _OpenSequence] = {}  # Those that may get more requests.
+        self._seated: set[_OpenSequence] = set()
+        self._backlog: dict[_OpenSequence, None] = {}  # An ordered set.
+        self._running: dict[Request, _OpenSequence] = {}
         self._hurried = self._closing = False
         # Each request to an iterative model is a sequence by itself, under an id that no client is likely to use.
         self._own_ids = itertools.count(2**62) if batching.iterative_sequence else None
@@ -77,7 +77,7 @@ class SequenceScheduler:
         self._check(request)
         sequence = self._open.get(request.sequence_id)
         if sequence is None:
-            sequence = self._open[request.sequence_id] = _Sequence(request.sequence_id)
+            sequence = self._open[request.sequence_id] = _OpenSequence(request.sequence_id)
             self._backlog[sequence] = None
             if request.timeout_us and not self._free:
                 sequence.timer = self._loop.call_later(request.timeout_us / 1e6, self._abort, sequence, "REJECTED")
@@ -147,7 +147,7 @@ class SequenceScheduler:
         for sequence in list(self._seated):
             self._advance(sequence)
 
-    def _advance(self, sequence: _Sequence) -> None:
+    def _advance(self, sequence: _OpenSequence) -> None:
         """Offer the sequence's next request to its instance; or, if it has none, wait for one or end."""
         if sequence.running or sequence.slot is None:
             return
@@ -171,7 +171,7 @@ class SequenceScheduler:
             self._seated.remove(sequence)
             self._seat_backlog()
 
-    def _abort(self, sequence: _Sequence, reason: FailureReason) -> None:
+    def _abort(self, sequence: _OpenSequence, reason: FailureReason) -> None:
         """End a sequence early. A request that is already with its instance is left to finish."""
         sequence.stop_timer()
         if self._open.get(sequence.id) is sequence:
@@ -200,12 +200,14 @@ class SequenceScheduler:
             policy.paused = False
             self._dispatchers[instance].wake()
 
-    def _on_late_response(self, sequence: _Sequence, request: Request, respond: Respond, response: Response) -> None:
+    def _on_late_response(
+        self, sequence: _OpenSequence, request: Request, respond: Respond, response: Response
+    ) -> None:
         respond(response)
         if response.final:
             self._on_finished(sequence, request)
 
-    def _on_finished(self, sequence: _Sequence, request: Request) -> None:
+    def _on_finished(self, sequence: _OpenSequence, request: Request) -> None:
         sequence.running = None
         if request.cancelled:  # The client cannot know whether this step took effect.
             self._abort(sequence, "CANCELED")

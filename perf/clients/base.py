@@ -29,7 +29,7 @@ class UnreachableError(RepotoolError):
 
 
 @dataclass(frozen=True)
-class Request:
+class InferRequest:
     """`shared` holds the shared-memory parameters of each input or output that travels that way."""
 
     model: str
@@ -66,16 +66,16 @@ class Client(typing.Protocol):
     def unload(self, model: str) -> None: ...
     def register_region(self, name: str, key: str, size: int) -> None: ...
     def unregister_region(self, name: str) -> None: ...
-    def infer(self, request: Request) -> None: ...
+    def infer(self, request: InferRequest) -> None: ...
     def close(self) -> None: ...
 
-    def exchange(self, requests: Sequence[Request]) -> list[Answer]:
+    def exchange(self, requests: Sequence[InferRequest]) -> list[Answer]:
         """Send them all before reading any answer, so that they can share batches."""
 
-    def exchange_streams(self, requests: Sequence[Request], outputs: Sequence[TensorSpec]) -> list[Answer]:
+    def exchange_streams(self, requests: Sequence[InferRequest], outputs: Sequence[TensorSpec]) -> list[Answer]:
         """The same for a decoupled model. `outputs` gives the types that HTTP's events leave out."""
 
-    def encode(self, request: Request) -> bytes:
+    def encode(self, request: InferRequest) -> bytes:
         """All that this protocol's `Sender` needs to send the request."""
 
 

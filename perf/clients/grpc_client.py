@@ -13,10 +13,10 @@ from perf.clients.base import (
     CONTROL_TIMEOUT_S,
     LOAD_TIMEOUT_S,
     Answer,
+    InferRequest,
     Json,
     Parameters,
     RefusedError,
-    Request,
     UnreachableError,
 )
 from perf.clients.grpc_answers import read_response, read_stream
@@ -72,22 +72,22 @@ class GrpcClient:
     def unregister_region(self, name: str) -> None:
         self._ask("SystemSharedMemoryUnregister", name=name)
 
-    def infer(self, request: Request) -> None:
+    def infer(self, request: InferRequest) -> None:
         self._call("ModelInfer", _inference(request))
 
-    def exchange(self, requests: Sequence[Request]) -> list[Answer]:
+    def exchange(self, requests: Sequence[InferRequest]) -> list[Answer]:
         messages = [_inference(request) for request in requests]
         calls = [self._stub.ModelInfer.future(message, **self._call_options(ANSWER_TIMEOUT_S)) for message in messages]
         return [self._answer(call, lambda call: read_response(call.result())) for call in calls]
 
-    def exchange_streams(self, requests: Sequence[Request], outputs: Sequence[TensorSpec]) -> list[Answer]:
+    def exchange_streams(self, requests: Sequence[InferRequest], outputs: Sequence[TensorSpec]) -> list[Answer]:
         messages = [_inference(request) for request in requests]
         # A stream for each, which the server closes after the request's last response.
         options = self._call_options(ANSWER_TIMEOUT_S)
         calls = [self._stub.ModelStreamInfer(iter([message]), **options) for message in messages]
         return [self._answer(call, read_stream) for call in calls]
 
-    def encode(self, request: Request) -> bytes:
+    def encode(self, request: InferRequest) -> bytes:
         return bytes(_inference(request).SerializeToString())
 
     def close(self) -> None:
@@ -109,7 +109,7 @@ class GrpcClient:
         return {"timeout": timeout, "metadata": call_metadata(self._endpoint)}
 
     def _ask(self, method: str, **fields: Any) -> Any:
-        return self._call(method, getattr(service_pb2, f"{method}Request")(**fields))
+        return self._call(method, getattr(service_pb2, f"{method}InferRequest")(**fields))
 
     def _call(self, method: str, message: Any, timeout: float = CONTROL_TIMEOUT_S) -> Any:
         try:
@@ -136,7 +136,7 @@ def _parameters(values: Parameters) -> Json:
     return {name: {fields[type(value)]: value} for name, value in values.items()}
 
 
-def _inference(request: Request) -> Any:
+def _inference(request: InferRequest) -> Any:
     usual = {"classification": request.classes} if request.classes else {}
     return service_pb2.ModelInferRequest(
         model_name=request.model,

@@ -5,7 +5,7 @@ from collections import deque
 from urllib.parse import unquote
 
 from perf.clients.base import OnAnswer
-from perf.clients.http2 import Connection, Exchange, encode_headers
+from perf.clients.http2 import Http2Connection, Http2Stream, encode_headers
 from perf.endpoint import Endpoint
 
 INFER_METHOD = "/inference.GRPCInferenceService/ModelInfer"
@@ -30,15 +30,15 @@ class GrpcSender:
                 *((name.lower(), value) for name, value in endpoint.headers),
             ]
         )
-        self._connections: list[Connection] = []
-        self._waiting: deque[Exchange] = deque()
+        self._connections: list[Http2Connection] = []
+        self._waiting: deque[Http2Stream] = deque()
         self._opening: asyncio.Task[None] | None = None
 
     async def connect(self, expected_in_flight: int) -> None:
         await self._open()  # A failure here comes again at the first request, which is where it is counted.
 
     def send(self, number: int, payload: bytes) -> None:
-        self._waiting.append(Exchange(number, len(payload).to_bytes(5) + payload))  # The first byte: not compressed.
+        self._waiting.append(Http2Stream(number, len(payload).to_bytes(5) + payload))  # The first byte: not compressed.
         self._send_waiting()
 
     async def close(self) -> None:
@@ -63,7 +63,7 @@ class GrpcSender:
 
     async def _open(self) -> str | None:
         """Returns the reason, if it fails."""
-        connection, endpoint = Connection(self._headers, self._on_end), self._endpoint
+        connection, endpoint = Http2Connection(self._headers, self._on_end), self._endpoint
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 loop = asyncio.get_running_loop()
@@ -74,15 +74,15 @@ class GrpcSender:
         self._connections = [each for each in (*self._connections, connection) if not each.is_spent]
         return failure or (None if connection.has_room else "the server takes no requests")
 
-    def _on_end(self, exchange: Exchange) -> None:
+    def _on_end(self, exchange: Http2Stream) -> None:
         if exchange.is_untouched:  # Proxies renew connections every so many requests. The clock keeps running.
-            self._waiting.append(Exchange(exchange.number, exchange.body))
+            self._waiting.append(Http2Stream(exchange.number, exchange.body))
             self._send_waiting()
         else:
             self._on_answer(exchange.number, exchange.failure or _error_in(exchange))
 
 
-def _error_in(exchange: Exchange) -> str | None:
+def _error_in(exchange: Http2Stream) -> str | None:
     headers = exchange.headers or {}
     status = headers.get("grpc-status")
     if status == "0":

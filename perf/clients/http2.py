@@ -26,7 +26,7 @@ _OUR_SETTINGS = {_TABLE_SIZE: 0, _ENABLE_PUSH: 0, _STREAM_WINDOW: _MOST, _LARGES
 
 
 @dataclass(slots=True)
-class Exchange:
+class Http2Stream:
     """A request, and what became of it."""
 
     number: int
@@ -53,10 +53,10 @@ def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
     return _FRAME.pack(len(payload) << 8 | kind, flags, stream) + payload
 
 
-class Connection(asyncio.Protocol):
+class Http2Connection(asyncio.Protocol):
     """`ready` gets None once the server's settings have come, or else why they didn't."""
 
-    def __init__(self, headers: bytes, on_end: Callable[[Exchange], None]) -> None:
+    def __init__(self, headers: bytes, on_end: Callable[[Http2Stream], None]) -> None:
         self.ready: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._is_closing = False
         self._headers = headers
@@ -65,8 +65,8 @@ class Connection(asyncio.Protocol):
         self._window = _DEFAULTS[_STREAM_WINDOW]
         self._received = 0
         self._next_stream = 1
-        self._open: dict[int, Exchange] = {}
-        self._uploading: dict[int, Exchange] = {}
+        self._open: dict[int, Http2Stream] = {}
+        self._uploading: dict[int, Http2Stream] = {}
         self._buffer = bytearray()
         self._block = b""
         self._block_ends_stream = False
@@ -79,7 +79,7 @@ class Connection(asyncio.Protocol):
     def is_spent(self) -> bool:
         return self._is_closing and not self._open
 
-    def send(self, exchange: Exchange) -> None:
+    def send(self, exchange: Http2Stream) -> None:
         stream = self._next_stream
         self._next_stream += 2
         self._open[stream] = self._uploading[stream] = exchange

@@ -12,9 +12,9 @@ from perf.clients.base import (
     CONTROL_TIMEOUT_S,
     LOAD_TIMEOUT_S,
     Answer,
+    InferRequest,
     Json,
     RefusedError,
-    Request,
     UnreachableError,
 )
 from perf.clients.http_answers import read_events, read_response
@@ -73,17 +73,17 @@ class HttpClient:
     def unregister_region(self, name: str) -> None:
         self._call("POST", f"/systemsharedmemory/region/{name}/unregister", b"")
 
-    def infer(self, request: Request) -> None:
+    def infer(self, request: InferRequest) -> None:
         self._call("POST", *_inference(request))
 
-    def exchange(self, requests: Sequence[Request]) -> list[Answer]:
+    def exchange(self, requests: Sequence[InferRequest]) -> list[Answer]:
         return self._exchange([self.encode(request) for request in requests], read_response)
 
-    def exchange_streams(self, requests: Sequence[Request], outputs: Sequence[TensorSpec]) -> list[Answer]:
+    def exchange_streams(self, requests: Sequence[InferRequest], outputs: Sequence[TensorSpec]) -> list[Answer]:
         payloads = [self._post(*_generation(request)) for request in requests]
         return self._exchange(payloads, lambda response: read_events(response, outputs))
 
-    def encode(self, request: Request) -> bytes:
+    def encode(self, request: InferRequest) -> bytes:
         return self._post(*_inference(request))
 
     def close(self) -> None:
@@ -164,7 +164,7 @@ def _model_path(model: str, version: str = "") -> str:
     return f"/models/{quote(model, safe='')}" + (f"/versions/{quote(version, safe='')}" if version else "")
 
 
-def _inference(request: Request) -> tuple[str, bytes, dict[str, str]]:
+def _inference(request: InferRequest) -> tuple[str, bytes, dict[str, str]]:
     """The path, body and headers of a request."""
     inputs, blobs = [], []
     for name, array in request.inputs.items():
@@ -191,7 +191,7 @@ def _inference(request: Request) -> tuple[str, bytes, dict[str, str]]:
     return f"{_model_path(request.model, request.version)}/infer", b"".join([head, *blobs]), headers
 
 
-def _generation(request: Request) -> tuple[str, bytes, dict[str, str]]:
+def _generation(request: InferRequest) -> tuple[str, bytes, dict[str, str]]:
     """The same for `generate_stream`, which takes each input as a flat list and works out its shape."""
     fields: Json = {"parameters": dict(request.parameters)} if request.parameters else {}
     for name, array in request.inputs.items():

@@ -16,8 +16,8 @@ class HttpSender:
         self._tls = endpoint.tls.context() if endpoint.tls else None
         self._opening: set[asyncio.Task[None]] = set()
         self.on_answer = on_answer
-        self.idle: list[_Connection] = []
-        self.open: set[_Connection] = set()
+        self.idle: list[_Http1Connection] = []
+        self.open: set[_Http1Connection] = set()
 
     async def connect(self, expected_in_flight: int) -> None:
         opened = await asyncio.gather(*(self._open() for _ in range(expected_in_flight)), return_exceptions=True)
@@ -38,9 +38,9 @@ class HttpSender:
         for connection in list(self.open):
             connection.drop()
 
-    async def _open(self) -> "_Connection":
+    async def _open(self) -> "_Http1Connection":
         _, connection = await asyncio.get_running_loop().create_connection(
-            lambda: _Connection(self), self._endpoint.host, self._endpoint.port, ssl=self._tls
+            lambda: _Http1Connection(self), self._endpoint.host, self._endpoint.port, ssl=self._tls
         )
         return connection
 
@@ -53,7 +53,7 @@ class HttpSender:
             connection.send(number, payload)
 
 
-class _Connection(asyncio.Protocol):
+class _Http1Connection(asyncio.Protocol):
     def __init__(self, sender: HttpSender) -> None:
         self._sender = sender
         self._parser = httptools.HttpResponseParser(self)

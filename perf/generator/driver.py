@@ -12,8 +12,8 @@ import numpy as np
 from perf.clients import open_sender
 from perf.endpoint import Endpoint
 from perf.generator.alarm import Alarm
-from perf.generator.messages import Plan, Records, Script
-from perf.streams.sender import StreamSender
+from perf.generator.messages import Records, RunPlan, Script
+from perf.generator.stream_sender import StreamSender
 
 # Further requests wait in the generator, with their clocks running. This stays below the usual limit on open files.
 MAX_IN_FLIGHT = 900
@@ -51,7 +51,7 @@ def _permits(scripts: Sequence[Script], in_flight: int, start: int) -> deque[_Cu
 
 
 class Driver:
-    def __init__(self, endpoint: Endpoint, scripts: Sequence[Sequence[Script]], plan: Plan) -> None:
+    def __init__(self, endpoint: Endpoint, scripts: Sequence[Sequence[Script]], plan: RunPlan) -> None:
         self._plan = plan
         route = scripts[0][0].route
         self._streams = StreamSender(endpoint, route, self._on_answer) if route else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from perf.streams.generation import Generation, Route
+from perf.generator.generation import Generation, Route
 
 Times = NDArray[np.float64]
 
@@ -25,7 +25,7 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     """An open loop has `arrivals`. A closed loop keeps `concurrency` requests in flight for `duration`."""
 
     duration: float

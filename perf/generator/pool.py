@@ -9,7 +9,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 
 from perf.endpoint import Endpoint
-from perf.generator.messages import Plan, Records, Script
+from perf.generator.messages import Records, RunPlan, Script
 from repotool.errors import RepotoolError
 from repotool.processes import child_environment
 
@@ -33,7 +33,7 @@ class WorkerPool:
     def __len__(self) -> int:
         return len(self._workers)
 
-    def run(self, plan: Plan, on_tick: Callable[[float], None]) -> Records:
+    def run(self, plan: RunPlan, on_tick: Callable[[float], None]) -> Records:
         """`on_tick` is given the time since the start, several times a second."""
         channels = [channel for _, channel in self._workers]
         try:
@@ -71,7 +71,7 @@ class WorkerPool:
         return ours
 
 
-def _part(plan: Plan, index: int, count: int) -> Plan:
+def _part(plan: RunPlan, index: int, count: int) -> RunPlan:
     return replace(
         plan,
         seed=plan.seed * count + index,

@@ -9,12 +9,12 @@ from urllib.parse import quote
 import orjson
 
 from perf.clients import open_client
-from perf.clients.base import RefusedError, Request, UnreachableError
+from perf.clients.base import InferRequest, RefusedError, UnreachableError
 from perf.endpoint import Endpoint, Protocol
+from perf.generator.generation import UNREACHABLE, Generation, Route
 from perf.generator.messages import Script
-from perf.streams.generation import UNREACHABLE, Generation, Route
+from perf.generator.stream_sender import generate_once
 from perf.streams.prompts import Prompts
-from perf.streams.sender import generate_once
 from perf.workload import ModelInterface
 from repotool.errors import RepotoolError
 from repotool.llm.requests import GenerationRequest, can_fix_length, repeats_text, request_tensors, request_values
@@ -38,7 +38,7 @@ class Dialect:
 
 
 @dataclass(frozen=True)
-class Agreement:
+class AcceptedRequests:
     """The requests of a workload in a form that the server has taken."""
 
     script: Script
@@ -46,7 +46,7 @@ class Agreement:
     fixes_length: bool
 
 
-def agree(endpoint: Endpoint, model: ModelInterface | OpenAiModel, prompts: Prompts) -> Agreement:
+def negotiate(endpoint: Endpoint, model: ModelInterface | OpenAiModel, prompts: Prompts) -> AcceptedRequests:
     """One short request goes first, so that a wrong name or option gives one message and not a run of errors."""
     longest = max(prompts.asks, key=lambda ask: len(ask.prompt))
     ask = replace(longest, max_tokens=min(longest.max_tokens, _TRIAL_TOKENS))
@@ -60,7 +60,7 @@ def agree(endpoint: Endpoint, model: ModelInterface | OpenAiModel, prompts: Prom
         # A stream that began was understood. If it then broke, the run shows how often that happens.
         if trial.error is None or trial.first_at is not None:
             payloads = [dialect.encode(each) for each in prompts.asks]
-            return Agreement(Script(payloads, route=route), trial, dialect.fixes_length)
+            return AcceptedRequests(Script(payloads, route=route), trial, dialect.fixes_length)
         error = trial.error
         if not error.startswith(("HTTP 400", "HTTP 422")):
             break
@@ -113,6 +113,8 @@ def _grpc_request(endpoint: Endpoint, model: ModelInterface, values: Mapping[str
     parameters = {
         name: value if isinstance(value, int) else str(value) for name, value in values.items() if name not in tensors
     }
-    request = Request(model.name, tensors, model.version, {**parameters, "triton_enable_empty_final_response": True})
+    request = InferRequest(
+        model.name, tensors, model.version, {**parameters, "triton_enable_empty_final_response": True}
+    )
     with closing(open_client(endpoint)) as client:
         return client.encode(request)

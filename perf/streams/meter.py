@@ -9,7 +9,7 @@ from perf.generator.messages import Records
 from perf.measurement import Measurement, StreamFigures
 from perf.meter import Load, MeterOptions, Runner
 from perf.slo import Metric, Objective
-from perf.streams.apis import OpenAiModel, agree
+from perf.streams.apis import OpenAiModel, negotiate
 from perf.streams.prompts import PromptChoice, build_prompts
 from perf.streams.summary import stream_figures
 from perf.streams.tokenizer import Tokenizer
@@ -32,12 +32,12 @@ class StreamMeter:
         self.objectives = objectives
         self._tokenizer = Tokenizer(choice.tokenizer) if choice.tokenizer else None
         self.prompts = build_prompts(choice, self._tokenizer)
-        self._agreement = agree(endpoint, model, self.prompts)
+        self._accepted = negotiate(endpoint, model, self.prompts)
         self._streams = isinstance(model, OpenAiModel) or model.decoupled
         self._sent = 0
         if any(objective.metric is Metric.ITL for objective in objectives):
             self._require_token_times(model.name)
-        self._runner = Runner(endpoint, {model.name: 1.0}, [[self._agreement.script]], options)
+        self._runner = Runner(endpoint, {model.name: 1.0}, [[self._accepted.script]], options)
 
     def __enter__(self) -> Self:
         return self
@@ -57,7 +57,7 @@ class StreamMeter:
                 f"{name!r} is not decoupled, so its tokens come all at once and there is no time between them.",
                 "Turn on decoupled mode, or drop the limit on inter-token latency.",
             )
-        trial = self._agreement.trial
+        trial = self._accepted.trial
         if trial.output_tokens is None and not trial.error and self._tokenizer is None:
             raise RepotoolError(
                 f"{name!r} reports no token counts, and a chunk may hold any number of tokens.",
@@ -72,7 +72,7 @@ class StreamMeter:
         if figures.tokens_counted_by is None and figures.ttft.samples:
             yield "The server reports no token counts. Give --tokenizer for inter-token latency and tokens per second."
         wanted = sum(ask.max_tokens for ask in asks) / len(asks)
-        least = min(ask.max_tokens for ask in asks) if self._agreement.fixes_length else wanted
+        least = min(ask.max_tokens for ask in asks) if self._accepted.fixes_length else wanted
         if asks[0].exact and (figures.mean_output_tokens or least) < _SHORT_ANSWERS * least:
             yield f"Answers were shorter than the {wanted:.0f} tokens asked for: this server lets the model end them."
         if not self.prompts.made_up and self._sent > len(asks):

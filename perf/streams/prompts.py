@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from perf.generator.words import made_up_words
 from perf.streams.tokenizer import Tokenizer
-from perf.streams.words import made_up_words
 from perf.workload import MAX_SAMPLES
 from repotool.data.prompts import read_prompts
 from repotool.errors import RepotoolError

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from perf.generator.generation import Generation
 from perf.generator.messages import Records, Times
 from perf.measurement import Measurement, StreamFigures
 from perf.slo import Metric, Objective
-from perf.streams.generation import Generation
 from perf.streams.tokenizer import Tokenizer
 from perf.summary import latencies_of
 

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from repotool.cloud.ranges import SparseFile, lazy_path
-from repotool.cloud.store import Entry, Objects, Store, StoreError
+from repotool.cloud.store import ObjectInfo, Objects, Store, StoreError
 from repotool.units import format_size
 
 _PART = 16 << 20
@@ -25,7 +25,7 @@ class Mirror:
         self._store = store
         self._scratch = scratch
         self._outlined: dict[Path, SparseFile] = {}
-        self._downloaded: dict[str, Entry] = {}
+        self._downloaded: dict[str, ObjectInfo] = {}
         self._folders: set[str] = set()
         self._lock = threading.Lock()
 
@@ -64,9 +64,9 @@ class Mirror:
 
     def _fetch_steady(
         self, list_objects: Callable[[], Objects], staging: Path
-    ) -> tuple[set[str], dict[str, Entry], dict[str, Path]]:
+    ) -> tuple[set[str], dict[str, ObjectInfo], dict[str, Path]]:
         """An object is fetched in parts, which belong together only if it is listed the same before and after."""
-        fetched: dict[tuple[str, Entry], Path] = {}
+        fetched: dict[tuple[str, ObjectInfo], Path] = {}
         for attempt in range(_ATTEMPTS + 1):
             folders, files = _split(list_objects())
             new = [each for each in files.items() if self._downloaded.get(each[0]) != each[1]]
@@ -78,7 +78,7 @@ class Mirror:
                 fetched |= targets
         raise self._store.changing(pending[0][0])
 
-    def _fetch(self, targets: dict[tuple[str, Entry], Path]) -> None:
+    def _fetch(self, targets: dict[tuple[str, ObjectInfo], Path]) -> None:
         needed, free = sum(entry.size for _, entry in targets), shutil.disk_usage(self._scratch).free
         if needed > free:
             raise StoreError(
@@ -115,7 +115,7 @@ class Mirror:
         return StoreError(f"The key of {self._store.url.base + key!r} {fault}.", "Rename or delete that object.")
 
 
-def _split(objects: Objects) -> tuple[set[str], dict[str, Entry]]:
+def _split(objects: Objects) -> tuple[set[str], dict[str, ObjectInfo]]:
     """Folders and files. Some tools mark a folder with an empty object of its name, so the folder wins a clash."""
     folders = set()
     for key in objects:

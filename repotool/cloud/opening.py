@@ -26,15 +26,15 @@ def open_copy(argument: str, lazy: bool, models: Collection[str]) -> Iterator[Pa
     with tempfile.TemporaryDirectory(prefix="repotool-cloud-") as name:
         scratch = Path(name).resolve()
         mirror = Mirror(store, scratch)
-        scope = _Scope(store, mirror)
-        with standing_for(scratch, store.url.base, (lambda: None) if lazy else scope.download):
-            scope.survey(() if lazy else models)
+        copied = _CopiedKeys(store, mirror)
+        with standing_for(scratch, store.url.base, (lambda: None) if lazy else copied.download):
+            copied.choose(() if lazy else models)
             if not lazy:
-                scope.download()
+                copied.download()
             yield mirror.lazy_path(store.url.key) if lazy else mirror.path(store.url.key)
 
 
-class _Scope:
+class _CopiedKeys:
     """The keys that the copy covers, each an object or a folder of them."""
 
     def __init__(self, store: Store, mirror: Mirror) -> None:
@@ -42,7 +42,7 @@ class _Scope:
         self._mirror = mirror
         self._keys: list[str] = []
 
-    def survey(self, models: Collection[str]) -> None:
+    def choose(self, models: Collection[str]) -> None:
         key = self._store.url.key
         if not self._cover([key]):
             raise self._nothing_there()

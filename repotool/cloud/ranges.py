@@ -39,7 +39,7 @@ class SparseFile:
         self._run = range(run_start, stop)
 
 
-class _Reader(io.RawIOBase):
+class _RangeReader(io.RawIOBase):
     """It has no `fileno`, since whoever read through that would find the holes."""
 
     def __init__(self, source: SparseFile) -> None:
@@ -72,7 +72,7 @@ def lazy_path(path: Path, find: Callable[[Path], SparseFile | None]) -> Path:
             source = find(Path(self)) if mode in ("r", "rb") else None
             if source is None:
                 return super().open(mode, buffering, *text_options, **named)
-            file = io.BufferedReader(_Reader(source), buffer_size=512)
+            file = io.BufferedReader(_RangeReader(source), buffer_size=512)
             return file if mode == "rb" else io.TextIOWrapper(file, *text_options, **named)
 
     return LazyPath(path)

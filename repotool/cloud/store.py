@@ -19,13 +19,13 @@ class StoreError(RepotoolError):
     """The store could not be read, which says nothing about the models in it."""
 
 
-class Entry(NamedTuple):
+class ObjectInfo(NamedTuple):
     size: int
     revision: str  # Differs once the object has been written again.
 
 
 # By key, bucket included. A key that ends in a slash marks a folder, such as an ensemble's empty version.
-Objects = Mapping[str, Entry]
+Objects = Mapping[str, ObjectInfo]
 
 
 class Store:
@@ -77,14 +77,14 @@ class Store:
             raise StoreError(f"{where} can't be read: {reason}", "Check the address and the network.") from error
 
 
-def _entry(details: Mapping[str, Any]) -> tuple[str, Entry]:
+def _entry(details: Mapping[str, Any]) -> tuple[str, ObjectInfo]:
     name = details["name"]
     # adlfs drops the slash from a folder's marker. Only an empty version folder needs one.
     is_marker = "etag" in details and not details["size"] and name.rpartition("/")[2].isdecimal()
     if details["type"] == "directory" or name.endswith("/") or is_marker:
-        return name.removesuffix("/") + "/", Entry(0, "")
+        return name.removesuffix("/") + "/", ObjectInfo(0, "")
     revision = next((details[field] for field in ("ETag", "generation", "etag") if details.get(field)), "")
-    return name, Entry(int(details["size"]), str(revision))
+    return name, ObjectInfo(int(details["size"]), str(revision))
 
 
 def _is_refusal(error: Exception) -> bool:

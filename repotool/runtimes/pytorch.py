@@ -17,7 +17,7 @@ from repotool.extras import require
 from repotool.runtimes.base import ModelLoadError, ModelRunError, Runtime, as_bytes, as_text, require_gpu
 from repotool.runtimes.torch_arrays import to_array, to_tensor
 from repotool.runtimes.torch_cuda import CudaRunner
-from repotool.runtimes.torch_programs import Program, archive_program, load_torchscript, torchscript_program
+from repotool.runtimes.torch_programs import TorchProgram, archive_program, load_torchscript, torchscript_program
 from repotool.tensors.spec import Shape
 from repotool.tensors.wire import Array
 
@@ -51,7 +51,7 @@ class TorchRuntime(Runtime):
         _configure(torch, options)
         try:
             with _loading:
-                self._program: Program | None = _load(torch, path, device, options)
+                self._program: TorchProgram | None = _load(torch, path, device, options)
             if options.gpu is not None:
                 self._cuda = CudaRunner(torch, device, self._program, options.cuda_graphs)
         except RepotoolError:
@@ -135,7 +135,7 @@ def _configure(torch: Any, options: TorchOptions) -> None:
         torch.backends.cudnn.enabled = False
 
 
-def _load(torch: Any, path: Path, device: Any, options: TorchOptions) -> Program:
+def _load(torch: Any, path: Path, device: Any, options: TorchOptions) -> TorchProgram:
     if options.is_archive:
         return archive_program(torch, path, device, options.inputs, options.outputs, options.cuda_graphs)
     key = (path.resolve(), path.stat().st_mtime_ns, str(device))

@@ -12,7 +12,7 @@ from repotool.formats.signature import Profile, ShapeRange
 from repotool.formats.tensorrt_plan import describe_tensor
 from repotool.runtimes.base import ModelLoadError, ModelRunError, Runtime, require_gpu
 from repotool.runtimes.cuda import CudaStream
-from repotool.runtimes.tensorrt_engine import Engine, library_for, shared_engine, take_errors
+from repotool.runtimes.tensorrt_engine import TensorRtEngine, library_for, shared_engine, take_errors
 from repotool.tensors.spec import Shape, format_shape
 from repotool.tensors.wire import Array
 
@@ -31,7 +31,7 @@ class TensorRtRuntime(Runtime):
         require_gpu(gpu, f"Running {path} with TensorRT")
         trt = library_for(path)
         self._stream = CudaStream(gpu)
-        self._engine: Engine | None = None
+        self._engine: TensorRtEngine | None = None
         self._contexts: list[Any] = []
         try:
             self._engine = shared_engine(trt, path, gpu, allow_host_code)

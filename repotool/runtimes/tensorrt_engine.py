@@ -17,7 +17,7 @@ from repotool.runtimes.base import ModelLoadError
 
 _log = logging.getLogger(__name__)
 _loading = threading.Lock()
-_engines: WeakValueDictionary[Any, "Engine"] = WeakValueDictionary()
+_engines: WeakValueDictionary[Any, "TensorRtEngine"] = WeakValueDictionary()
 _errors = threading.local()
 
 
@@ -44,7 +44,7 @@ def take_errors() -> str:
 def _logger(trt: Any) -> Any:
     """One for the process, because TensorRT keeps the first that it is given."""
 
-    class Logger(trt.ILogger):  # type: ignore[misc]
+    class RuntimeLogger(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
 
@@ -54,13 +54,13 @@ def _logger(trt: Any) -> Any:
             elif int(severity) == int(trt.ILogger.Severity.WARNING):
                 _log.warning("TensorRT: %s", message)
 
-    logger = Logger()
+    logger = RuntimeLogger()
     if hasattr(trt, "init_libnvinfer_plugins"):
         trt.init_libnvinfer_plugins(logger, "")
     return logger
 
 
-class Engine:
+class TensorRtEngine:
     """The caller has checked for a driver, without which deserializing crashes, and has made the GPU current."""
 
     def __init__(self, trt: Any, path: Path, allow_host_code: bool) -> None:
@@ -79,11 +79,11 @@ class Engine:
         self.cuda_engine = None
 
 
-def shared_engine(trt: Any, path: Path, gpu: int, allow_host_code: bool) -> Engine:
+def shared_engine(trt: Any, path: Path, gpu: int, allow_host_code: bool) -> TensorRtEngine:
     """The instances on one GPU share the weights, as on Triton."""
     key = (path.resolve(), path.stat().st_mtime_ns, gpu)
     with _loading:
         engine = _engines.get(key)
         if engine is None:
-            engine = _engines[key] = Engine(trt, path, allow_host_code)
+            engine = _engines[key] = TensorRtEngine(trt, path, allow_host_code)
         return engine

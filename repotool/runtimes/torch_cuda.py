@@ -8,7 +8,7 @@ from typing import Any
 
 from repotool.runtimes.staging import Staging
 from repotool.runtimes.torch_arrays import to_tensor
-from repotool.runtimes.torch_programs import Program, Values
+from repotool.runtimes.torch_programs import TorchProgram, Values
 from repotool.tensors.wire import Array
 
 _log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _capturing = threading.Lock()  # PyTorch allows one capture at a time in a proce
 
 
 @dataclass(frozen=True)
-class _Graph:
+class _CudaGraph:
     graph: Any
     inputs: dict[str, Any]
     outputs: dict[str, Any]
@@ -28,14 +28,14 @@ class _Graph:
 class CudaRunner:
     """A run queues its copies and kernels without waiting, and then waits once, for its own stream alone."""
 
-    def __init__(self, torch: Any, device: Any, program: Program, use_graphs: bool) -> None:
+    def __init__(self, torch: Any, device: Any, program: TorchProgram, use_graphs: bool) -> None:
         self._torch = torch
         self._device = device
         self._program = program
         self._stream = torch.cuda.Stream(device)
         self._stream.wait_stream(torch.cuda.current_stream(device))  # On which the weights were copied.
         self.staging = Staging(lambda _, size: torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy())
-        self._graphs: dict[Any, _Graph] = {}
+        self._graphs: dict[Any, _CudaGraph] = {}
         self._eager_runs: dict[Any, int] = {}
         # The graphs never run at once and their outputs are copied straight away, so they can share working memory.
         self._pool = torch.cuda.graph_pool_handle() if use_graphs else None
@@ -60,7 +60,7 @@ class CudaRunner:
         graph.graph.replay()
         return graph.outputs
 
-    def _graph_for(self, pinned: Values) -> _Graph | None:
+    def _graph_for(self, pinned: Values) -> _CudaGraph | None:
         """A graph is made for a set of shapes once it has come up a few times."""
         key = tuple(sorted((name, tuple(tensor.shape)) for name, tensor in pinned.items()))
         if key in self._graphs or len(self._graphs) >= MAX_GRAPHS:
@@ -77,7 +77,7 @@ class CudaRunner:
             self._pool = None
         return self._graphs.get(key)
 
-    def _capture(self, inputs: dict[str, Any]) -> _Graph:
+    def _capture(self, inputs: dict[str, Any]) -> _CudaGraph:
         graph = self._torch.cuda.CUDAGraph()
         self._stream.synchronize()
         # Not `torch.cuda.graph`, which waits for the whole device and so for every other instance.
@@ -87,7 +87,7 @@ class CudaRunner:
                 outputs = self._program(inputs)
             finally:
                 graph.capture_end()
-        return _Graph(graph, inputs, outputs)
+        return _CudaGraph(graph, inputs, outputs)
 
     def _to_device(self, pinned: Values) -> dict[str, Any]:
         return {name: tensor.to(self._device, non_blocking=True) for name, tensor in pinned.items()}

@@ -18,7 +18,7 @@ _INDEXED = re.compile(r".*__(\d+)")
 
 
 @dataclass(frozen=True)
-class Program:
+class TorchProgram:
     call: Callable[[Values], Any]
     name_outputs: Callable[[Any], dict[str, Any]]
 
@@ -33,7 +33,7 @@ def load_torchscript(torch: Any, path: Path, device: Any) -> Any:
         return torch.jit.load(str(path), map_location=device).eval()
 
 
-def torchscript_program(module: Any, inputs: Sequence[str], outputs: Sequence[str]) -> Program:
+def torchscript_program(module: Any, inputs: Sequence[str], outputs: Sequence[str]) -> TorchProgram:
     arguments = module.forward.schema.arguments[1:]
     positions = _positions(outputs)
 
@@ -43,9 +43,11 @@ def torchscript_program(module: Any, inputs: Sequence[str], outputs: Sequence[st
         return _pick(list(_leaves(result)), positions)
 
     if len(arguments) == 1 and arguments[0].type.kind() == "DictType":
-        return Program(lambda values: module.forward(dict(values)), name_outputs)
+        return TorchProgram(lambda values: module.forward(dict(values)), name_outputs)
     keywords = _keywords([argument.name for argument in arguments], inputs)
-    return Program(lambda values: module.forward(**{keywords[name]: values[name] for name in values}), name_outputs)
+    return TorchProgram(
+        lambda values: module.forward(**{keywords[name]: values[name] for name in values}), name_outputs
+    )
 
 
 def _keywords(arguments: Sequence[str], inputs: Sequence[str]) -> dict[str, str]:
@@ -81,7 +83,7 @@ def _pick(results: Sequence[Any], positions: Mapping[str, int]) -> dict[str, Any
 
 def archive_program(
     torch: Any, path: Path, device: Any, inputs: Sequence[str], outputs: Sequence[str], capturable: bool
-) -> Program:
+) -> TorchProgram:
     signature = read_signature(path)
     if signature.format not in (ModelFormat.TORCH_EXPORT, ModelFormat.TORCH_AOTI):
         raise ModelLoadError(f"{path} is not a `.pt2` archive: its format is {signature.format.label}.")
@@ -94,7 +96,7 @@ def archive_program(
         run = _compiled(signature, device, capturable)
     else:
         run = _exported(torch, path, device)
-    return Program(lambda values: run([values[name] for name in order]), lambda results: _pick(results, positions))
+    return TorchProgram(lambda values: run([values[name] for name in order]), lambda results: _pick(results, positions))
 
 
 def _flat_positions(tensors: Sequence[ModelTensor], names: Sequence[str], prefix: str, known: bool) -> dict[str, int]:

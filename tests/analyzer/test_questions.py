@@ -5,8 +5,8 @@ import math
 import onnx
 import pytest
 
-from benchmarks.workloads import dense_network
 from repotool.gpus import visible_gpus
+from sample_repos.dense import dense_network
 from tests.support.cli import program_or_skip, run_repotool
 from tests.support.sleepy_models import write_chain, write_sleepy
 

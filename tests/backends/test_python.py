@@ -14,7 +14,7 @@ import pytest
 from prometheus_client import generate_latest
 
 from embedded_server.backends.registry import find_backend
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
 from tests.support.backends import LoneHost, loaded, request_for, source_of, write_python_model
@@ -142,12 +142,12 @@ def test_strings_may_be_text_bytes_or_numbers(model):
 def test_a_fault_in_the_model_fails_its_batch_and_keeps_the_process(model, code, cause):
     pid = model.evaluate("os.getpid()")
     error = model.run(code).error
-    assert error.status is Status.INTERNAL
+    assert error.status is ErrorStatus.INTERNAL
     assert cause in error.cause
     assert model.evaluate("os.getpid()") == pid
 
 
-@pytest.mark.parametrize("status", Status)
+@pytest.mark.parametrize("status", ErrorStatus)
 def test_an_error_code_reaches_only_its_own_request(model, status):
     code = f"result = [pb.InferenceResponse(error=pb.TritonError('no', pb.TritonError.{status.name})), y(1)]"
     failed, served = model.instance.execute([model.request(code), model.request(code)]).responses
@@ -391,7 +391,7 @@ def test_a_restart_that_fails_refuses_requests_and_is_tried_again(tmp_path):
         assert instance.execute([request_for(source, x=[0])]).responses[0].error
         with pytest.raises(ServerError, match="weights are gone") as refusal:
             instance.execute([request_for(source, x=[1])])
-        assert refusal.value.status is Status.UNAVAILABLE
+        assert refusal.value.status is ErrorStatus.UNAVAILABLE
         file.write_text(code)
         wait_until(is_served)
 

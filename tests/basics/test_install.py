@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from benchmarks.workloads import dense_network
+from sample_repos.dense import dense_network
 
 ROOT = Path(__file__).parents[2]
 

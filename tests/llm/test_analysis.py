@@ -16,7 +16,7 @@ from analyzer.llm.limits import LimitChoices, sequence_limits, token_limits
 from analyzer.llm.sweep import LimitSweep
 from analyzer.result import ConfigChange, unified_diff
 from analyzer.search.budget import Budget
-from perf.generator.messages import Plan, Records
+from perf.generator.messages import Records, RunPlan
 from perf.measurement import StreamFigures
 from perf.slo import Verdict, parse_objectives, verdict
 from perf.streams.prompts import Prompts
@@ -92,7 +92,7 @@ class QueueStandIn:
         due = np.linspace(0, load.duration, count, endpoint=False)
         nothing = np.zeros(count, int)
         records = Records(due, nothing, due + milliseconds / 1e3, nothing > 0, nothing, Counter(), False, 0)
-        plan = Plan(load.duration, [1], 0, 1, due if load.rate else None, load.concurrency)
+        plan = RunPlan(load.duration, [1], 0, 1, due if load.rate else None, load.concurrency)
         run = summarize(records, plan, 0, ["chat"], 1)
         return replace(run, stream=StreamFigures(run, run, run, None, None, None, None, None))
 

@@ -14,7 +14,7 @@ import pytest
 
 from embedded_server.backends.interface import ModelSource, Placement
 from embedded_server.backends.vllm import backend
-from embedded_server.errors import Status
+from embedded_server.errors import ErrorStatus
 from embedded_server.messages import Request, discard
 from repotool.config import parse_config
 from tests.support.language_models import write_vllm_model
@@ -87,7 +87,7 @@ def test_arguments_and_gpus_reach_the_engine_and_its_text_streams_as_pieces(serv
         (b"c", True),
     ]
     ask(no_such_parameter=1)
-    assert responses.get(timeout=60).error.status is Status.INVALID_ARG
+    assert responses.get(timeout=60).error.status is ErrorStatus.INVALID_ARG
 
 
 def test_cancelling_closes_the_engines_generator(served):
@@ -98,4 +98,4 @@ def test_cancelling_closes_the_engines_generator(served):
     assert engine.ended.get(timeout=60) < 10**9
     while not (response := responses.get(timeout=60)).final:
         pass
-    assert response.error.status is Status.CANCELLED
+    assert response.error.status is ErrorStatus.CANCELLED

@@ -11,7 +11,7 @@ from analyzer.search.simulator import run_station
 from embedded_server.scheduling.settings import BatchSettings
 from perf.arrivals import poisson
 from perf.confirmation import confirm_rate, safe_rate
-from perf.generator.messages import Plan, Records
+from perf.generator.messages import Records, RunPlan
 from perf.limit import find_limit
 from perf.measurement import ServerSide
 from perf.slo import Objective, has_enough_samples, within_limits
@@ -39,7 +39,7 @@ class Server:
         zeros = np.zeros(len(due))
         records = Records(due, zeros, finished, zeros.astype(bool), zeros.astype(int), Counter(), False, 0.0)
         side = ServerSide(len(due), np.mean(sizes), 0, 0, 0, 0, 0, {})
-        return replace(summarize(records, Plan(seconds, [1], seed, 10, due), 0.2, ["m"], 1), server={"m": side})
+        return replace(summarize(records, RunPlan(seconds, [1], seed, 10, due), 0.2, ["m"], 1), server={"m": side})
 
     def holds(self, rate, runs=20):
         return np.mean([within_limits(self.run(rate, 8), OBJECTIVES) for _ in range(runs)])

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import onnx
 
-from benchmarks.workloads import dense_network
+from sample_repos.dense import dense_network
 from tests.support.backends import write_python_model
 from tests.support.cli import run_repotool
 

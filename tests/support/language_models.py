@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from perf.streams.words import WORDS
+from perf.generator.words import WORDS
 
 TINY = {
     "vocab_size": 384,

@@ -6,7 +6,7 @@ from typing import Any
 from embedded_server.backends.interface import Host, ModelSource, Placement
 from embedded_server.backends.python.environment import find_interpreter
 from embedded_server.backends.python.instance import PythonInstance
-from embedded_server.backends.python.process import ModelProcess, Program
+from embedded_server.backends.python.process import ModelProcess, StubCommand
 from embedded_server.backends.settings import model_file
 from repotool.config import config_from_json, config_to_json
 from repotool.formats.python import read_python_model
@@ -19,7 +19,7 @@ class PythonBackend:
             return source.config  # Saves importing the model, and often PyTorch, a second time.
         process = ModelProcess(program, None, lambda _: None)
         try:
-            return config_from_json(process.ask("complete", json.dumps(config_to_json(source.config))))
+            return config_from_json(process.call("complete", json.dumps(config_to_json(source.config))))
         finally:
             process.stop(0)
             process.finish()
@@ -38,6 +38,6 @@ class PythonBackend:
         return PythonInstance(_program(source, placement.name), arguments, source, host)
 
 
-def _program(source: ModelSource, name: str) -> Program:
+def _program(source: ModelSource, name: str) -> StubCommand:
     file = model_file(source, "model.py").absolute()
-    return Program(name, find_interpreter(source), source.version_folder.absolute(), file)
+    return StubCommand(name, find_interpreter(source), source.version_folder.absolute(), file)

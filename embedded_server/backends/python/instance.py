@@ -9,10 +9,10 @@ from time import perf_counter_ns
 
 from embedded_server.backends.interface import BatchResult, Host, ModelSource
 from embedded_server.backends.python.channel import Message
-from embedded_server.backends.python.process import ModelProcess, Program
+from embedded_server.backends.python.process import ModelProcess, StubCommand
 from embedded_server.backends.python.protocol import ResponseFields, request_fields
 from embedded_server.backends.reshape import Reshape, input_reshapes, output_reshapes
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.messages import Request, Response
 from repotool.errors import RepotoolError
 from repotool.tensors.wire import Array
@@ -30,7 +30,7 @@ class PythonInstance:
     supervisor (for a dead process). `_turn` is held for the length of a batch, which keeps the supervisor out.
     """
 
-    def __init__(self, program: Program, arguments: dict[str, str], source: ModelSource, host: Host) -> None:
+    def __init__(self, program: StubCommand, arguments: dict[str, str], source: ModelSource, host: Host) -> None:
         self._program = program
         self._arguments = arguments
         self._host = host
@@ -81,7 +81,7 @@ class PythonInstance:
                 deadline = threading.Timer(FINALIZE_LIMIT_S, serving.stop, [0])
                 deadline.start()
                 with suppress(RepotoolError):  # It died instead.
-                    serving.ask("finalize")
+                    serving.call("finalize")
                 deadline.cancel()
                 serving.stop()
             elif newest is not None:
@@ -113,7 +113,7 @@ class PythonInstance:
                     notify()
             return process, tokens
         cause = self._start_error or "it died again"
-        raise ServerError(Status.UNAVAILABLE, f"instance '{self._program.name}' could not be restarted: {cause}")
+        raise ServerError(ErrorStatus.UNAVAILABLE, f"instance '{self._program.name}' could not be restarted: {cause}")
 
     def _response(self, fields: ResponseFields, outputs: Mapping[str, Array]) -> Response:
         error, final, parameters = fields
@@ -129,7 +129,7 @@ class PythonInstance:
             self._host.send(request, response)
 
     def _death(self, process: ModelProcess) -> ServerError:
-        return ServerError(Status.INTERNAL, f"the process of instance '{self._program.name}' {process.fate()}")
+        return ServerError(ErrorStatus.INTERNAL, f"the process of instance '{self._program.name}' {process.fate()}")
 
     def _supervise(self) -> None:
         idle_deaths = 0
@@ -148,7 +148,7 @@ class PythonInstance:
                 if self._closing.is_set():
                     return False
                 process = self._newest = ModelProcess(self._program, self._host, self._deliver)
-            process.ask("initialize", self._arguments)
+            process.call("initialize", self._arguments)
         except (RepotoolError, OSError) as failure:
             error = failure if isinstance(failure, RepotoolError) else RepotoolError(f"Python won't start: {failure}")
         with self._turn:

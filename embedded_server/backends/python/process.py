@@ -30,7 +30,7 @@ _BOOTSTRAP = (
 
 
 @dataclass(frozen=True)
-class Program:
+class StubCommand:
     name: str
     interpreter: str
     version_folder: Path
@@ -40,7 +40,7 @@ class Program:
 class ModelProcess:
     """Linux ends the process with the *thread* that made it, so that thread must stay to call `finish`."""
 
-    def __init__(self, program: Program, host: Host | None, on_response: Callable[[Message], None]) -> None:
+    def __init__(self, program: StubCommand, host: Host | None, on_response: Callable[[Message], None]) -> None:
         self._program = program
         self._on_response = on_response
         self._outbox: SimpleQueue[Message | None] = SimpleQueue()
@@ -67,7 +67,7 @@ class ModelProcess:
     def cancel(self, token: int) -> None:
         self.post(Message("cancel", token))
 
-    def ask(self, kind: str, body: Any = None) -> Any:
+    def call(self, kind: str, body: Any = None) -> Any:
         """The answer to `complete`, `initialize` or `finalize`."""
         try:
             self.batches.send(Message(kind, body))

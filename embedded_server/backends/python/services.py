@@ -10,7 +10,7 @@ from embedded_server.backends.interface import Host
 from embedded_server.backends.python.channel import Message
 from embedded_server.backends.python.metrics import Series, model_metrics
 from embedded_server.backends.python.protocol import SEQUENCE_END, SEQUENCE_START, response_fields
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.messages import Request, Response
 
 _log = logging.getLogger("embedded_server.models")
@@ -30,7 +30,7 @@ class Services:
     @property
     def _host(self) -> Host:
         if self._optional_host is None:
-            raise ServerError(Status.UNAVAILABLE, "the server can't be called from auto_complete_config")
+            raise ServerError(ErrorStatus.UNAVAILABLE, "the server can't be called from auto_complete_config")
         return self._optional_host
 
     def handle(self, message: Message) -> None:
@@ -63,7 +63,7 @@ class Services:
         version = "" if number < 0 else str(number)
         if not self._host.is_ready(name, version):
             raise ServerError(
-                Status.INTERNAL,
+                ErrorStatus.INTERNAL,
                 f"Model {name} - Error when running inference: Failed for execute the inference request. "
                 f"Model '{name}' is not ready.",
             )

@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 from embedded_server.backends.interface import BatchResult, Host, ModelSource, Placement
-from embedded_server.backends.vllm.engine import Engine
+from embedded_server.backends.vllm.engine import LlmEngine
 from embedded_server.backends.vllm.tensors import Conversation
-from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.messages import Request, Response
 from repotool.backends import vllm
 from repotool.errors import RepotoolError
@@ -36,7 +36,7 @@ class VllmBackend:
         return instance
 
 
-def _choose_engine(source: ModelSource, placement: Placement) -> Callable[[], Engine]:
+def _choose_engine(source: ModelSource, placement: Placement) -> Callable[[], LlmEngine]:
     arguments = read_engine_file(source.version_folder / vllm.ENGINE_FILE).values
     has_gpu = placement.kind != "CPU" and bool(visible_gpus())
     if has_gpu and importlib.util.find_spec("vllm"):
@@ -51,14 +51,14 @@ def _choose_engine(source: ModelSource, placement: Placement) -> Callable[[], En
 
 
 class VllmInstance:
-    def __init__(self, open_engine: Callable[[], Engine], host: Host) -> None:
+    def __init__(self, open_engine: Callable[[], LlmEngine], host: Host) -> None:
         self._host = host
         self._tasks: set[asyncio.Task[None]] = set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="engine", daemon=True)
         self._thread.start()
 
-        async def opened() -> Engine:
+        async def opened() -> LlmEngine:
             return open_engine()
 
         try:
@@ -103,17 +103,17 @@ class VllmInstance:
     async def _answer(self, request: Request) -> None:
         conversation = Conversation(request)
         async with aclosing(self.engine.generate(conversation.prompt)) as steps:
-            async for progress in steps:
-                if progress.finished:
+            async for output in steps:
+                if output.finished:
                     break
                 if conversation.streams:
-                    self._host.send(request, conversation.response(progress))
-        self._host.send(request, conversation.response(progress))
+                    self._host.send(request, conversation.response(output))
+        self._host.send(request, conversation.response(output))
 
     def _end(self, request: Request, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if task.cancelled():
-            self._host.send(request, Response(error=ServerError(Status.CANCELLED, "Request was cancelled")))
+            self._host.send(request, Response(error=ServerError(ErrorStatus.CANCELLED, "Request was cancelled")))
         elif error := task.exception():
             failure = invalid(str(error)) if isinstance(error, ValueError) else ServerError.wrap(error)
             self._host.send(request, Response(error=failure))

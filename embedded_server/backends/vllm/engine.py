@@ -27,18 +27,18 @@ class Completion:
 
 
 @dataclass(frozen=True)
-class Progress:
+class EngineOutput:
     prompt_tokens: int
     completions: Sequence[Completion]
     finished: bool
 
 
-class Engine(Protocol):
+class LlmEngine(Protocol):
     """Made, used and closed on one event loop, which is not the server's."""
 
     description: str
 
-    def generate(self, prompt: Prompt) -> AsyncGenerator[Progress, None]:
+    def generate(self, prompt: Prompt) -> AsyncGenerator[EngineOutput, None]:
         """Closing the generator, or cancelling its task, ends the generation. ValueError is the client's fault."""
 
     def close(self) -> None: ...

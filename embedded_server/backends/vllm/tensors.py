@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from embedded_server.backends.vllm.engine import Completion, Progress, Prompt
-from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.backends.vllm.engine import Completion, EngineOutput, Prompt
+from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.messages import Request, Response
 from repotool.tensors.wire import Array
 
@@ -18,7 +18,7 @@ class Conversation:
     def __init__(self, request: Request) -> None:
         self._inputs = request.inputs
         if "embedding_request" in self._inputs:
-            raise ServerError(Status.UNSUPPORTED, "The embedded server generates text, and makes no embeddings.")
+            raise ServerError(ErrorStatus.UNSUPPORTED, "The embedded server generates text, and makes no embeddings.")
         self.streams = self._flag("stream")
         self._repeats_prompt = not self._flag("exclude_input_in_output", default=self.streams)
         if self._repeats_prompt and self.streams:
@@ -27,7 +27,7 @@ class Conversation:
         self.prompt = Prompt(self._text("text_input"), self._parameters(request), images)
         self._sent: list[tuple[int, int]] = []  # Characters and tokens, for each answer.
 
-    def response(self, progress: Progress) -> Response:
+    def response(self, progress: EngineOutput) -> Response:
         """What is new since the last response."""
         answers = progress.completions
         pairs = list(zip(answers, self._sent + [(0, 0)] * len(answers), strict=False))

@@ -6,7 +6,7 @@ import threading
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
-from embedded_server.backends.vllm.engine import Completion, Progress, Prompt
+from embedded_server.backends.vllm.engine import Completion, EngineOutput, Prompt
 from embedded_server.backends.vllm.parameters import Sampling, read_sampling
 from embedded_server.backends.vllm.sampler import Sampler
 from embedded_server.backends.vllm.text import Transcript
@@ -17,7 +17,7 @@ _STOPPED = "The engine has stopped; the server's log says why. Load the model ag
 _MOST_CHARACTERS_PER_TOKEN = 128
 
 
-class _Sequence:
+class _Decoding:
     """One of a request's `n` answers."""
 
     def __init__(self, model: LoadedModel, sampling: Sampling, prompt: Sequence[int], index: int) -> None:
@@ -70,12 +70,12 @@ class TransformersEngine:
         self._relay = threading.Thread(target=self._relay_outputs, name="engine outputs", daemon=True)
         self._relay.start()
 
-    async def generate(self, prompt: Prompt) -> AsyncGenerator[Progress, None]:
+    async def generate(self, prompt: Prompt) -> AsyncGenerator[EngineOutput, None]:
         sampling = read_sampling(prompt.parameters, self._model.vocabulary)
         tokens = self._encode(prompt)
         room = self._model.max_length - len(tokens)
         inbox: asyncio.Queue[Any] = asyncio.Queue()
-        sequences = {str(next(self._numbers)): _Sequence(self._model, sampling, tokens, n) for n in range(sampling.n)}
+        sequences = {str(next(self._numbers)): _Decoding(self._model, sampling, tokens, n) for n in range(sampling.n)}
         completions = [sequence.completion for sequence in sequences.values()]
         try:
             for name, sequence in sequences.items():
@@ -90,7 +90,7 @@ class TransformersEngine:
                     if current.completion.finish_reason:
                         del sequences[output.request_id]
                         self._drop(output.request_id)
-                    yield Progress(len(tokens), completions, finished=not sequences)
+                    yield EngineOutput(len(tokens), completions, finished=not sequences)
         finally:
             for name in sequences:
                 self._drop(name)
@@ -115,7 +115,7 @@ class TransformersEngine:
             raise ValueError(f"The prompt holds token {max(tokens)}, which the tokenizer has and the model lacks.")
         return tokens
 
-    def _add(self, name: str, tokens: list[int], most: int, sequence: _Sequence) -> None:
+    def _add(self, name: str, tokens: list[int], most: int, sequence: _Decoding) -> None:
         added = self._manager.add_request(
             tokens, name, most, streaming=True, eos_token_id=list(sequence.ends), sampler=sequence.sampler
         )

@@ -13,7 +13,7 @@ from typing import Any
 
 from embedded_server.backends.interface import ModelSource, Placement
 from embedded_server.backends.settings import Settings
-from embedded_server.backends.vllm.engine import Candidates, Completion, Progress, Prompt
+from embedded_server.backends.vllm.engine import Candidates, Completion, EngineOutput, Prompt
 from repotool.backends.vllm import ADAPTERS_FILE, wants_adapters
 from repotool.gpus import visible_gpus
 from repotool.llm.engine_file import read_engine_file
@@ -30,14 +30,16 @@ class VllmEngine:
             self._engine = self._vllm.AsyncLLMEngine.from_engine_args(self._vllm.AsyncEngineArgs(**arguments))
         self.description = f"vLLM {self._vllm.__version__}"
 
-    async def generate(self, prompt: Prompt) -> AsyncGenerator[Progress, None]:
+    async def generate(self, prompt: Prompt) -> AsyncGenerator[EngineOutput, None]:
         parameters = dict(prompt.parameters)
         adapter = self._adapter(parameters.pop("lora_name", None))
         sampling, rendered = self._sampling(parameters), await self._render(prompt)
         # vLLM aborts a request whose generator is closed.
         async with aclosing(self._engine.generate(rendered, sampling, uuid.uuid4().hex, lora_request=adapter)) as steps:
             async for step in steps:
-                yield Progress(len(step.prompt_token_ids), [_completion(each) for each in step.outputs], step.finished)
+                yield EngineOutput(
+                    len(step.prompt_token_ids), [_completion(each) for each in step.outputs], step.finished
+                )
 
     def close(self) -> None:
         self._engine.shutdown()

@@ -13,10 +13,10 @@ from embedded_server.frontends.grpc.handlers import STREAM_METHOD, UnaryHandler,
 from embedded_server.frontends.grpc.stream import InferenceStream
 from embedded_server.frontends.grpc.transport import ERRORS_END_STREAM, Transport, channel_options, status_of
 from embedded_server.frontends.service import Service
-from embedded_server.options import Endpoint
+from embedded_server.options import ListenAddress
 
 
-async def start_aio(service: Service, endpoint: Endpoint) -> Transport:
+async def start_aio(service: Service, endpoint: ListenAddress) -> Transport:
     """Raises OSError if the port can't be had."""
     handlers = unary_handlers(service)
     methods = {path: grpc.unary_unary_rpc_method_handler(partial(_unary, each)) for path, each in handlers.items()}

@@ -19,12 +19,12 @@ from typing import Any
 
 from grpc._cython import cygrpc
 
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.frontends.grpc.handlers import STREAM_METHOD, UnaryHandler, unary_handlers
 from embedded_server.frontends.grpc.stream import InferenceStream
 from embedded_server.frontends.grpc.transport import ERRORS_END_STREAM, channel_options, status_of
 from embedded_server.frontends.service import Service
-from embedded_server.options import Endpoint
+from embedded_server.options import ListenAddress
 
 _log = logging.getLogger(__name__)
 _OUTSTANDING_ACCEPTS = 128
@@ -39,7 +39,7 @@ def _status(error: ServerError | None) -> Any:
 
 
 class CoreTransport:
-    def __init__(self, service: Service, endpoint: Endpoint) -> None:
+    def __init__(self, service: Service, endpoint: ListenAddress) -> None:
         """Raises OSError if the port can't be had."""
         self._service = service
         self._handlers = {path.encode(): handler for path, handler in unary_handlers(service).items()}
@@ -106,7 +106,9 @@ class CoreTransport:
             self._streams.add(task)
             task.add_done_callback(self._streams.discard)
         else:
-            missing = ServerError(Status.UNSUPPORTED, f"the embedded server has no {method.decode(errors='replace')}")
+            missing = ServerError(
+                ErrorStatus.UNSUPPORTED, f"the embedded server has no {method.decode(errors='replace')}"
+            )
             _UnaryCall(event.call, lambda data, reply: reply(missing))
 
 
@@ -126,7 +128,7 @@ class _UnaryCall:
     def _on_message(self, event: Any) -> None:
         data = event.batch_operations[0].message()
         if data is None:
-            self._reply(ServerError(Status.UNSUPPORTED, "the call must carry exactly one request"))
+            self._reply(ServerError(ErrorStatus.UNSUPPORTED, "the call must carry exactly one request"))
         elif not self._closed:
             self._cancel = self._handler(data, self._reply)
 

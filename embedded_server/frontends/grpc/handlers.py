@@ -9,7 +9,7 @@ from typing import Any
 
 from tritonclient.grpc import service_pb2
 
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.frontends.grpc.infer import Inference, parse, read_parameters
 from embedded_server.frontends.service import Service
 from embedded_server.messages import Response, discard
@@ -47,7 +47,7 @@ def _infer(service: Service, data: bytes, reply: Reply) -> Callable[[], None] | 
         inference = Inference(service, parse(service_pb2.ModelInferRequest, data))
         if inference.model.decoupled:
             message = "ModelInfer RPC doesn't support models with decoupled transaction policy"
-            raise ServerError(Status.UNSUPPORTED, message)
+            raise ServerError(ErrorStatus.UNSUPPORTED, message)
     except Exception as error:
         reply(_as_reply(error))
         return None

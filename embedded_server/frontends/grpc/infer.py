@@ -9,7 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.frontends.delivery import wire_type
 from embedded_server.frontends.inference import KEPT_FORMS, MAX_KEPT_FORM_BYTES, InputForm, RequestForm
 from embedded_server.frontends.service import Service
@@ -35,7 +35,7 @@ def parse(message_type: Any, data: bytes) -> Any:
     try:
         return message_type.FromString(data)
     except DecodeError as error:
-        raise ServerError(Status.INTERNAL, f"Unable to parse request: {error}") from None
+        raise ServerError(ErrorStatus.INTERNAL, f"Unable to parse request: {error}") from None
 
 
 def read_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def _write_parameters(parameters: Parameters) -> dict[str, dict[str, Any]]:
 
 
 @dataclass(slots=True)
-class _Form(RequestForm):
+class _GrpcForm(RequestForm):
     wants_empty_final: bool = False
 
 
@@ -93,12 +93,12 @@ class Inference:
 
 
 @lru_cache(maxsize=KEPT_FORMS)
-def _kept_form(serialized: bytes, raw_count: int) -> _Form:
+def _kept_form(serialized: bytes, raw_count: int) -> _GrpcForm:
     return _read_form(service_pb2.ModelInferRequest.FromString(serialized), raw_count)
 
 
-def _read_form(message: Any, raw_count: int) -> _Form:
-    form = _Form(parameters=read_parameters(message.parameters))
+def _read_form(message: Any, raw_count: int) -> _GrpcForm:
+    form = _GrpcForm(parameters=read_parameters(message.parameters))
     form.wants_empty_final = bool(form.parameters.pop("triton_enable_empty_final_response", False))
     places = iter(range(raw_count))
     for tensor in message.inputs:

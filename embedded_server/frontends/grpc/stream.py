@@ -7,7 +7,7 @@ from typing import Any
 
 from tritonclient.grpc import service_pb2
 
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.frontends.grpc.infer import Inference, parse
 from embedded_server.frontends.service import Service
 from embedded_server.messages import Request, Response
@@ -98,7 +98,7 @@ class InferenceStream:
         data = message.SerializeToString()
         limit = self._service.limits.queued_bytes
         if self._outbox_bytes > limit:
-            self.end(ServerError(Status.UNAVAILABLE, f"over {limit} bytes of this stream's responses are unread"))
+            self.end(ServerError(ErrorStatus.UNAVAILABLE, f"over {limit} bytes of this stream's responses are unread"))
             return
         self._outbox_bytes += len(data)
         self._outbox.put_nowait(data)

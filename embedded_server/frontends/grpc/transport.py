@@ -4,18 +4,18 @@ from typing import Protocol
 
 import grpc
 
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.options import Limits
 
 _CODES = {
-    Status.UNKNOWN: grpc.StatusCode.UNKNOWN,
-    Status.INTERNAL: grpc.StatusCode.INTERNAL,
-    Status.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
-    Status.INVALID_ARG: grpc.StatusCode.INVALID_ARGUMENT,
-    Status.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
-    Status.UNSUPPORTED: grpc.StatusCode.UNIMPLEMENTED,
-    Status.ALREADY_EXISTS: grpc.StatusCode.ALREADY_EXISTS,
-    Status.CANCELLED: grpc.StatusCode.CANCELLED,
+    ErrorStatus.UNKNOWN: grpc.StatusCode.UNKNOWN,
+    ErrorStatus.INTERNAL: grpc.StatusCode.INTERNAL,
+    ErrorStatus.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    ErrorStatus.INVALID_ARG: grpc.StatusCode.INVALID_ARGUMENT,
+    ErrorStatus.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+    ErrorStatus.UNSUPPORTED: grpc.StatusCode.UNIMPLEMENTED,
+    ErrorStatus.ALREADY_EXISTS: grpc.StatusCode.ALREADY_EXISTS,
+    ErrorStatus.CANCELLED: grpc.StatusCode.CANCELLED,
 }
 _MAX_MESSAGE_BYTES = 2**31 - 1
 _MAX_DETAIL_BYTES = 2500  # Clients drop a status whose metadata passes 8 KiB, and escaping can triple its size.

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.frontends.http.exchange import Exchange
 
 _WINDOW_BITS = {b"gzip": zlib.MAX_WBITS | 16, b"deflate": zlib.MAX_WBITS}
@@ -15,7 +15,7 @@ _EITHER_FORMAT = zlib.MAX_WBITS | 32
 
 def malformed(message: str) -> ServerError:
     """Triton answers JSON of the wrong form with a 500, and retry policies are written against that."""
-    return ServerError(Status.INTERNAL, message)
+    return ServerError(ErrorStatus.INTERNAL, message)
 
 
 def too_large(what: str, limit: int) -> ServerError:

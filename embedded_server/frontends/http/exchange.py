@@ -7,13 +7,18 @@ from typing import Protocol
 
 import orjson
 
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 
 _log = logging.getLogger(__name__)
 
 JSON = b"Content-Type: application/json\r\n"
 HEADER_LENGTH = b"inference-header-content-length"
-_STATUS_CODES = {Status.INTERNAL: 500, Status.NOT_FOUND: 404, Status.UNAVAILABLE: 503, Status.UNSUPPORTED: 501}
+_STATUS_CODES = {
+    ErrorStatus.INTERNAL: 500,
+    ErrorStatus.NOT_FOUND: 404,
+    ErrorStatus.UNAVAILABLE: 503,
+    ErrorStatus.UNSUPPORTED: 501,
+}
 STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 
 
@@ -21,7 +26,7 @@ def error_body(message: str) -> bytes:
     return orjson.dumps({"error": message.encode(errors="backslashreplace").decode()})
 
 
-class Channel(Protocol):
+class ResponseWriter(Protocol):
     def write(self, exchange: "Exchange", data: bytes) -> None: ...
     def finish(self, exchange: "Exchange", data: bytes) -> None: ...
 
@@ -32,7 +37,7 @@ class Exchange:
     __slots__ = ("_connection", "body", "headers", "keep_alive", "method", "on_hang_up", "url")
 
     def __init__(
-        self, connection: Channel, method: bytes, url: bytes, headers: dict[bytes, bytes], body: bytes
+        self, connection: ResponseWriter, method: bytes, url: bytes, headers: dict[bytes, bytes], body: bytes
     ) -> None:
         self._connection = connection
         self.method = method

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.frontends.http.bodies import member, parse_object, read_body
 from embedded_server.frontends.http.exchange import JSON, Exchange
 from embedded_server.frontends.http.json_tensors import flatten, from_json, to_json
@@ -20,11 +20,11 @@ _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-
 
 
 def generate(service: Service, exchange: Exchange, name: str, version: str) -> None:
-    _Generation(service, exchange, service.find(name, version), streams=False).start()
+    _GenerateCall(service, exchange, service.find(name, version), streams=False).start()
 
 
 def generate_stream(service: Service, exchange: Exchange, name: str, version: str) -> None:
-    _Generation(service, exchange, service.find(name, version), streams=True).start()
+    _GenerateCall(service, exchange, service.find(name, version), streams=True).start()
 
 
 def _tensor(spec: TensorSpec, value: Any) -> Array:
@@ -40,7 +40,7 @@ def _tensor(spec: TensorSpec, value: Any) -> Array:
     return from_json(spec.name, spec.datatype, shape, elements)
 
 
-class _Generation:
+class _GenerateCall:
     def __init__(self, service: Service, exchange: Exchange, model: ServedModel, *, streams: bool) -> None:
         limit = service.limits.input_bytes
         self._fields = parse_object(read_body(exchange, limit), limit)
@@ -114,7 +114,7 @@ class _Generation:
 
 def _not_one_response() -> ServerError:
     return ServerError(
-        Status.INTERNAL,
+        ErrorStatus.INTERNAL,
         "generate expects model to produce exactly 1 response, "
         "use generate stream for model that generates various number of responses",
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.frontends.delivery import Delivery, wire_type
 from embedded_server.frontends.http.bodies import compress, malformed, member, parse_object, read_body
 from embedded_server.frontends.http.exchange import HEADER_LENGTH, JSON, Exchange
@@ -27,7 +27,7 @@ _LEADING_ID = re.compile(rb'\{"id":"([ !#-\[\]-~]*)"(?=,)')
 
 
 @dataclass(slots=True)
-class _Form(RequestForm):
+class _HttpForm(RequestForm):
     id: str = ""
     binary_size: int = 0
     binary_by_default: bool = False
@@ -37,7 +37,9 @@ class _Form(RequestForm):
 def infer(service: Service, exchange: Exchange, name: str, version: str) -> None:
     model = service.find(name, version)
     if model.decoupled:
-        raise ServerError(Status.UNSUPPORTED, "HTTP end point doesn't support models with decoupled transaction policy")
+        raise ServerError(
+            ErrorStatus.UNSUPPORTED, "HTTP end point doesn't support models with decoupled transaction policy"
+        )
     limit = service.limits.input_bytes
     body = read_body(exchange, limit)
     stated = exchange.headers.get(HEADER_LENGTH)
@@ -73,9 +75,9 @@ def _json_size(stated: bytes, body_size: int) -> int:
     return size
 
 
-def _read_form(text: bytes | memoryview, limit: int) -> _Form:
+def _read_form(text: bytes | memoryview, limit: int) -> _HttpForm:
     content = parse_object(text, limit)
-    form = _Form(id=member(content, "id", str, ""), parameters=member(content, "parameters", dict, {}))
+    form = _HttpForm(id=member(content, "id", str, ""), parameters=member(content, "parameters", dict, {}))
     form.binary_by_default = member(form.parameters, "binary_data_output", bool, False)
     form.parameters.pop("binary_data_output", None)
     for tensor in member(content, "inputs", list):
@@ -90,7 +92,7 @@ def _read_form(text: bytes | memoryview, limit: int) -> _Form:
 _kept_form = lru_cache(maxsize=KEPT_FORMS)(_read_form)
 
 
-def _read_input(form: _Form, tensor: Any) -> None:
+def _read_input(form: _HttpForm, tensor: Any) -> None:
     name, shape = member(tensor, "name", str), member(tensor, "shape", list)
     if not all(type(size) is int and size >= 0 for size in shape):
         raise malformed("Unable to parse 'shape': expected non-negative integers")
@@ -107,13 +109,13 @@ def _read_input(form: _Form, tensor: Any) -> None:
         added.array = from_json(name, added.datatype, shape, member(tensor, "data", list))
 
 
-def _raw_form(model: ServedModel, body: bytes) -> _Form:
+def _raw_form(model: ServedModel, body: bytes) -> _HttpForm:
     """The whole body is one row of the model's only input."""
     if len(model.admission.inputs) != 1:
         raise invalid(f"Raw request must only have 1 input, and model '{model.name}' has more")
     (spec,) = model.admission.inputs.values()
     shape = (1, *spec.shape[1:]) if model.batched else spec.shape
-    form = _Form(binary_size=len(body), binary_by_default=True)
+    form = _HttpForm(binary_size=len(body), binary_by_default=True)
     size = spec.datatype.element_size
     if size is None:
         if set(shape) != {1}:
@@ -130,7 +132,7 @@ def _raw_form(model: ServedModel, body: bytes) -> _Form:
 def _respond(
     exchange: Exchange,
     model: ServedModel,
-    form: _Form,
+    form: _HttpForm,
     request_id: str,
     special: dict[str, Delivery],
     response: Response,
@@ -150,7 +152,7 @@ def _respond(
 
 
 def _write(
-    model: ServedModel, form: _Form, request_id: str, special: dict[str, Delivery], response: Response
+    model: ServedModel, form: _HttpForm, request_id: str, special: dict[str, Delivery], response: Response
 ) -> tuple[bytes, bytes]:
     outputs, binary = [], []
     for name, array in response.outputs.items():

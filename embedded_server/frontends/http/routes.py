@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from prometheus_client import generate_latest
 
-from embedded_server.errors import ServerError, Status, invalid
+from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.frontends import metrics
 from embedded_server.frontends.http.bodies import member, parse_object, read_body
 from embedded_server.frontends.http.exchange import Exchange
@@ -109,7 +109,7 @@ def _no_cuda_regions(service: Service, exchange: Exchange) -> None:
 
 
 def _unsupported(service: Service, exchange: Exchange) -> None:
-    raise ServerError(Status.UNSUPPORTED, "the embedded server has no CUDA shared memory, tracing or log settings")
+    raise ServerError(ErrorStatus.UNSUPPORTED, "the embedded server has no CUDA shared memory, tracing or log settings")
 
 
 async def _metrics(service: Service, exchange: Exchange) -> None:

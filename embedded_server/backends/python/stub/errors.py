@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 
 
 class TritonModelException(Exception):
@@ -38,7 +38,7 @@ class TritonError:
 
 
 def to_server_error(error: TritonError) -> ServerError:
-    return ServerError(Status[error.code().name], error.message())
+    return ServerError(ErrorStatus[error.code().name], error.message())
 
 
 def from_server_error(error: ServerError) -> TritonError:

@@ -19,7 +19,7 @@ from embedded_server.backends.python.stub.link import link
 from embedded_server.backends.python.stub.requests import RELEASE_ALL, RELEASE_RESCHEDULE, InferenceRequest
 from embedded_server.backends.python.stub.responses import InferenceResponse, to_response
 from embedded_server.backends.python.stub.tensor import Tensor
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.messages import Response
 
 _OWN_FOLDER = str(Path(__file__).parents[1])
@@ -116,9 +116,9 @@ class Executor:
     def _reschedule(self, request: InferenceRequest) -> Response | None:
         if not self._sequence_batching.get("iterative_sequence"):
             cause = "Request is released with RESCHEDULE, but the model doesn't set iterative_sequence."
-            return Response(error=ServerError(Status.INVALID_ARG, cause))
+            return Response(error=ServerError(ErrorStatus.INVALID_ARG, cause))
         if request.is_cancelled():
-            return Response(error=ServerError(Status.CANCELLED, "Cancelled"))
+            return Response(error=ServerError(ErrorStatus.CANCELLED, "Cancelled"))
         request.set_release_flags(RELEASE_ALL)
         request.set_flags(request.flags() & ~SEQUENCE_START)
         request._inputs = [self._after_start(tensor) for tensor in request.inputs()]
@@ -165,7 +165,7 @@ class Executor:
     def _failure(self, error: BaseException) -> Response:
         cause = f"Failed to process the request(s) for model '{self._instance_name}', message: {describe(error)}"
         link().send("log", (logging.ERROR, cause.rstrip()))
-        return Response(error=ServerError(Status.INTERNAL, cause))
+        return Response(error=ServerError(ErrorStatus.INTERNAL, cause))
 
 
 def _route(request: InferenceRequest, response: Response | None) -> Response | None:

@@ -15,7 +15,7 @@ from embedded_server.errors import ServerError
 from repotool.tensors.wire import Array
 
 
-class Link:
+class ServerLink:
     def __init__(self, channel: Channel, model_dir: str) -> None:
         self.model_dir = model_dir
         self.cancelled: set[int] = set()
@@ -35,7 +35,7 @@ class Link:
         """For `__del__`, which may interrupt a thread that is in the middle of sending."""
         self._postponed.put(Message(kind, body, tensors))
 
-    def ask(
+    def request(
         self, kind: str, body: Any, tensors: Sequence[Mapping[str, Array]] = ()
     ) -> tuple[int, SimpleQueue[Message]]:
         """Send a message that is answered. Returns its id, and where the replies will arrive."""
@@ -46,7 +46,7 @@ class Link:
 
     def call(self, function: str, *arguments: Any) -> Any:
         """Call one of the server's `Services`, and wait for its result."""
-        _, replies = self.ask("call", (function, arguments))
+        _, replies = self.request("call", (function, arguments))
         result = replies.get().body
         if isinstance(result, ServerError):
             raise TritonModelException(result.cause)
@@ -87,15 +87,15 @@ def exit_with_children() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-_link: Link | None = None
+_link: ServerLink | None = None
 
 
 def connect(channel: Channel, model_dir: str) -> None:
     global _link
-    _link = Link(channel, model_dir)
+    _link = ServerLink(channel, model_dir)
 
 
-def link() -> Link:
+def link() -> ServerLink:
     """One for the process, because a model reaches the server through the plain functions of a module."""
     if _link is None:
         raise TritonModelException("This can be used only in the process in which the server runs the model.")

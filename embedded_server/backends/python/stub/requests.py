@@ -140,7 +140,7 @@ class InferenceRequest:
     def _submit(self) -> "ResponseIterator":
         fields = (self._id, self._correlation_id, self._flags, self._timeout, self._parameters, self._outputs)
         inputs = {tensor.name(): tensor.as_numpy() for tensor in self._inputs}
-        return ResponseIterator(*link().ask("submit", (self._model, fields), [inputs]))
+        return ResponseIterator(*link().request("submit", (self._model, fields), [inputs]))
 
     def _await(self, responses: "ResponseIterator", decoupled: bool) -> "InferenceResponse | ResponseIterator":
         if decoupled:

@@ -13,7 +13,7 @@ from embedded_server.backends.python.stub.errors import (
 )
 from embedded_server.backends.python.stub.link import link
 from embedded_server.backends.python.stub.tensor import Tensor
-from embedded_server.errors import ServerError, Status
+from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.messages import Parameters, Response
 from repotool.tensors.wire import Array
 
@@ -122,6 +122,6 @@ class InferenceResponseSender:
     def __del__(self) -> None:
         """Nobody can answer any more. Triton would leave the client waiting for ever."""
         if not self._closed:
-            error = ServerError(Status.INTERNAL, "The model neither returned a response nor sent one.")
+            error = ServerError(ErrorStatus.INTERNAL, "The model neither returned a response nor sent one.")
             link().request_closed(self._token)
             link().send_later("response", (self._token, (None if self._decoupled else error, True, None)), [{}])

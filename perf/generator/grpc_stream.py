@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2
 from perf.clients.grpc_answers import read_response
 from perf.clients.grpc_channel import call_metadata, open_channel
 from perf.endpoint import Endpoint
-from perf.streams.generation import Generation, Route
+from perf.generator.generation import Generation, Route
 
 _METHOD = "/inference.GRPCInferenceService/ModelStreamInfer"
 _FINAL = "triton_final_response"

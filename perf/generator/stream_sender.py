@@ -6,8 +6,8 @@ import typing
 
 from perf.clients.base import OnAnswer
 from perf.endpoint import Endpoint, Protocol
-from perf.streams.generation import Generation, Route
-from perf.streams.words import freshened
+from perf.generator.generation import Generation, Route
+from perf.generator.words import freshened
 
 
 class Transport(typing.Protocol):
@@ -73,9 +73,9 @@ def generate_once(endpoint: Endpoint, route: Route, payload: bytes, timeout: flo
 
 def _open_transport(endpoint: Endpoint, route: Route) -> Transport:
     if endpoint.protocol is Protocol.GRPC:
-        from perf.streams.grpc_transport import GrpcTransport
+        from perf.generator.grpc_stream import GrpcTransport
 
         return GrpcTransport(endpoint, route)
-    from perf.streams.http_transport import HttpTransport
+    from perf.generator.http_stream import HttpTransport
 
     return HttpTransport(endpoint, route)

@@ -4,7 +4,7 @@ import aiohttp
 import orjson
 
 from perf.endpoint import Endpoint
-from perf.streams.generation import UNREACHABLE, Generation, Route, error_message
+from perf.generator.generation import UNREACHABLE, Generation, Route, error_message
 
 # Below the 5 s after which uvicorn closes an idle connection, so that no request is sent into a closing one.
 _KEEP_ALIVE_S = 2.0
