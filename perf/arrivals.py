@@ -1,17 +1,15 @@
 """When requests come due in an open loop: seeded schedules that don't depend on the server."""
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
 
 import numpy as np
 
 from perf.generator.messages import Times
-from repotool.data.text import open_text
+from repotool.data.arrival_times import read_arrival_times
 from repotool.errors import RepotoolError
 
 MAX_REQUESTS = 20_000_000
@@ -73,31 +71,7 @@ class Replay:
 
 
 def read_replay(path: Path) -> Replay:
-    """One arrival on each line, in seconds from any origin or as an ISO 8601 time. A heading may come first."""
-    moments: list[float] = []
-    with open_text(path) as file:
-        stripped = [(number, line.strip().strip('"')) for number, line in enumerate(file, 1)]
-    lines = [(number, line) for number, line in stripped if line and not line.startswith("#")]
-    for position, (number, line) in enumerate(lines):
-        moment = _parse_moment(line)
-        if moment is not None:
-            moments.append(moment)
-        elif position or re.match(r"[-+]?\d", line):
-            raise RepotoolError(
-                f"{path}:{number}: {line[:40]!r} is not a time.",
-                "Write one arrival on each line: seconds such as 12.5, or a time such as 2026-01-31T09:30:00.125.",
-            )
+    moments = read_arrival_times(path)
     if len(set(moments)) < 2:
         raise RepotoolError(f"{path} holds fewer than two different arrival times.", "Write one on each line.")
     return Replay(np.sort(moments) - min(moments))
-
-
-def _parse_moment(text: str) -> float | None:
-    try:
-        return float(text) if math.isfinite(float(text)) else None
-    except ValueError:
-        pass
-    try:
-        return datetime.fromisoformat(text).timestamp()
-    except ValueError:
-        return None

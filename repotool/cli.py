@@ -1,6 +1,7 @@
 """The root command. Only the command that was asked for is imported, so each starts as fast as it can."""
 
 import importlib
+import logging
 import os
 import signal
 import sys
@@ -33,6 +34,19 @@ COMMANDS = [
     ("drill", "Rehearse rollouts, faults and a restart under load.", "analyzer.commands.drill:drill"),
     ("doctor", "Say what is installed, and which device will be used.", "repotool.commands.doctor:doctor"),
 ]
+
+
+class _Notices(logging.Handler):
+    """Looks stderr up each time, since a progress display takes its place."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)
+
+
+def _show_what_is_read() -> None:
+    log = logging.getLogger("repotool.data")
+    log.handlers, log.propagate = [_Notices()], False
+    log.setLevel(logging.INFO)
 
 
 def _print_version(asked: bool) -> None:
@@ -82,6 +96,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # CI systems cancel with SIGTERM: clean up as after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # No command should reach the network unasked.
+    _show_what_is_read()
     try:
         _build_app(next((word for word in words if not word.startswith("-")), None))(words, prog_name="repotool")
     except KeyboardInterrupt:

@@ -14,7 +14,7 @@ def install_command(extra: str) -> str:
 
 
 def install_advice(extra: str) -> str:
-    return f"Run `{install_command(extra)}`{' in a clone of repotool' * (_source() is None)}."
+    return f"Run `{install_command(extra)}`{'' if _source() else ' in a clone of repotool'}."
 
 
 def _source() -> str | None:

@@ -29,6 +29,14 @@ def parse_size(text: str, flag: str) -> int:
     return round(_parse(text, flag, _BYTES, ("MiB", "GiB")))
 
 
+def parse_percentage(text: str, flag: str) -> float:
+    """0.15 for `15%`."""
+    match = _QUANTITY.fullmatch(text)
+    if not match or match[2] != "%":
+        raise RepotoolError(f"{flag} {text!r} is not understood.", "Write a percentage, such as 15%.")
+    return float(match[1]) / 100
+
+
 def _parse(text: str, flag: str, units: dict[str, float], examples: tuple[str, str]) -> float:
     match = _QUANTITY.fullmatch(text)
     number, unit = match.groups() if match else ("50", "?")
@@ -57,4 +65,5 @@ def format_size(size: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{('es' if noun.endswith('s') else 's') * (count != 1)}"
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{count} {noun if count == 1 else plural}"

@@ -16,19 +16,9 @@ from perf.workload import InputChoice
 from repotool.data.synthetic import parse_shape_ranges
 from repotool.errors import RepotoolError
 from repotool.repository import Model
-from repotool.settings import read_table
+from repotool.settings import read_settings
 from repotool.units import parse_duration, parse_size
 
-SETTINGS_KEYS = {
-    **dict.fromkeys(["slo_p50", "slo_p95", "slo_p99", "budget", "max_gpu_memory", "input_data"], str),
-    **dict.fromkeys(["instances", "threads", "max_batch_sizes"], list[int]),
-    "queue_delays": list[str],
-    "preferred_sizes": list[list[int]],
-    "shapes": list[str],
-    **dict.fromkeys(["slo_ttft_p95", "slo_ttft_p99", "slo_itl_p95", "slo_itl_p99"], str),
-    **dict.fromkeys(["prompt_tokens", "output_tokens", "tokenizer", "extra"], str),
-    **dict.fromkeys(["max_sequences", "max_batched_tokens"], list[int]),
-}
 _TOKEN_LIMITS = ("ttft-p95", "ttft-p99", "itl-p95", "itl-p99")
 _PROMPT_KEYS = ("prompt_tokens", "output_tokens", "tokenizer", "extra")
 _ONLY_FOR_TENSORS = ("instances", "threads", "max_batch_sizes", "queue_delays", "preferred_sizes", "shapes")
@@ -42,7 +32,7 @@ _ONLY_FOR_TOKENS = (
 
 @dataclass(frozen=True)
 class Options:
-    """`flags` has the keys of `SETTINGS_KEYS`, with what was typed for each."""
+    """`flags` has the keys of the table, with what was typed for each."""
 
     flags: Mapping[str, Any]
     settings: Mapping[str, Any]
@@ -54,7 +44,7 @@ class Options:
         foreign = _ONLY_FOR_TENSORS if of_tokens else _ONLY_FOR_TOKENS
         typed = {"--shape" if key == "shapes" else f"--{key.replace('_', '-')}": flags[key] for key in foreign}
         refuse_flags(typed, "a language model's engine batches by itself" if of_tokens else "this is no language model")
-        settings = read_table(root, "analyze", SETTINGS_KEYS)
+        settings = read_settings(root, "analyze").stored
         return cls(flags, {key: value for key, value in settings.items() if key not in foreign}, root)
 
     def texts(self, key: str) -> list[str]:

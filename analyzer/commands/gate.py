@@ -11,8 +11,8 @@ from analyzer.checks.stage import open_stage
 from analyzer.commands import verdicts
 from analyzer.commands.verdicts import Verdicts, show_status, workspace
 from analyzer.gate.baseline import open_baseline
+from analyzer.gate.options import DEFAULT_BUDGET, DEFAULT_DURATION, DEFAULT_SLOWDOWN, GateCheck, make_gate_options
 from analyzer.gate.run import Gate, check_validity
-from analyzer.gate.settings import DEFAULT_BUDGET, DEFAULT_DURATION, DEFAULT_SLOWDOWN, Part, read_gate_settings
 from analyzer.golden.reading import find_golden_file
 from analyzer.targets.choice import parse_target
 from perf.commands import options
@@ -20,6 +20,7 @@ from perf.endpoint import Tls
 from repotool.cloud import local_repository
 from repotool.gpus import Device
 from repotool.output.formats import Format
+from repotool.settings import read_settings
 
 _Limit = Annotated[str | None, Option(metavar="DURATION", help="A limit on that latency at --rate.")]
 
@@ -48,7 +49,7 @@ def gate(
         str | None, Option(metavar="FILE", help="Inputs for the load, as for perf. [default: the goldens']")
     ] = None,
     shape: options.Shapes = None,
-    skip: Annotated[list[Part] | None, Option(help="Leave a check out; may be repeated.")] = None,
+    skip: Annotated[list[GateCheck] | None, Option(help="Leave a check out; may be repeated.")] = None,
     target: verdicts.TargetOption = "embedded",
     protocol: options.ProtocolOption = None,
     device: verdicts.DeviceOption = Device.AUTO,
@@ -67,35 +68,37 @@ def gate(
 
     Settings come from [gate] in repotool.toml. Exits with 0 if it passed, 1 if it failed, and 3 if it can't tell.
     """
-    flags = {
-        "rate": rate,
-        "slo_p50": slo_p50,
-        "slo_p95": slo_p95,
-        "slo_p99": slo_p99,
-        "duration": duration,
-        "max_gpu_memory": max_gpu_memory,
-        "baseline": baseline,
-        "max_slowdown": max_slowdown,
-        "budget": budget,
-        "input_data": input_data,
-        "shapes": shape or None,
-        "skip": skip,
-    }
     result, names = Verdicts("gate", repo, form, junit, json, markdown), model or []
     with result.reporting_errors(), ExitStack() as stack:
         tls = Tls(tls_ca, tls_cert, tls_key)
         choice = parse_target(target, protocol, device is Device.CPU, header or [], tls, metrics_url)
         path = stack.enter_context(local_repository(repo, models=names))
         selection = select_models(path, names)
-        settings = read_gate_settings(selection, flags)
+        settings = read_settings(
+            selection.root,
+            "gate",
+            rate=rate,
+            slo_p50=slo_p50,
+            slo_p95=slo_p95,
+            slo_p99=slo_p99,
+            duration=duration,
+            max_gpu_memory=max_gpu_memory,
+            baseline=baseline,
+            max_slowdown=max_slowdown,
+            budget=budget,
+            input_data=input_data,
+            shapes=shape,
+            skip=skip,
+        )
+        gate_options = make_gate_options(selection, settings)
         goldens = {each.name: find_golden_file(each) for each in selection.models}
         scratch, log = stack.enter_context(workspace(server_log))
         before = None
-        if settings.baseline and Part.REGRESSION not in settings.skip:
-            before = stack.enter_context(open_baseline(settings.baseline, selection, choice, scratch))
+        if gate_options.baseline and GateCheck.REGRESSION not in gate_options.skip:
+            before = stack.enter_context(open_baseline(gate_options.baseline, selection, choice, scratch))
         stage = stack.enter_context(open_stage(choice, selection, log))
-        skipped = Check("", Part.VALIDATE, Status.SKIPPED, "skipped, as asked")
-        result.add([skipped if Part.VALIDATE in settings.skip else check_validity(path, names)])
+        skipped = Check("", GateCheck.VALIDATE, Status.SKIPPED, "skipped, as asked")
+        result.add([skipped if GateCheck.VALIDATE in gate_options.skip else check_validity(path, names)])
         result.target = stage.describe()
-        result.add(Gate(stage, settings, goldens, before, scratch, show_status).run())
+        result.add(Gate(stage, gate_options, goldens, before, scratch, show_status).run())
     result.conclude()

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 
 from analyzer.checks.result import Check, Status
+from analyzer.gate.options import GateCheck, GateLoadOptions
 from analyzer.gate.pairs import VOTES_TO_FAIL, VOTES_TO_PASS, Comparison, compare_pairs, vote
-from analyzer.gate.settings import ModelSettings, Part
 from perf.figures import figure
 from perf.measurement import Measurement
 from perf.meter import Load, Meter
@@ -54,11 +54,11 @@ def _saturating_concurrency(model: ModelInterface, latency_s: float) -> int:
 
 
 def check_regression(
-    model: ModelInterface, baseline: Side, candidate: Side, settings: ModelSettings, against: str
+    model: ModelInterface, baseline: Side, candidate: Side, options: GateLoadOptions, against: str
 ) -> Check:
     """Two processes of the same model can differ by a fifth for as long as they live, by where their memory lies, and
     no number of turns evens that out. So each series of turns has new processes, and only votes."""
-    limit, deadline = settings.max_slowdown, time.monotonic() + settings.budget_s
+    limit, deadline = options.max_slowdown, time.monotonic() + options.budget_s
     votes: list[int] = []
     try:
         while True:
@@ -70,7 +70,7 @@ def check_regression(
                 side.restart()
     except _FailedUnderLoadError as error:
         status, who = (Status.FAILED, "") if error.side is candidate else (Status.INCONCLUSIVE, "in the baseline, ")
-        return Check(model.name, Part.REGRESSION, status, who + error.cause)
+        return Check(model.name, GateCheck.REGRESSION, status, who + error.cause)
     if sum(votes) >= VOTES_TO_FAIL:
         status, summary = (
             Status.FAILED,
@@ -84,7 +84,7 @@ def check_regression(
     details = [_describe(_TITLES[key], each) for key, each in series.items()]
     details += ["Run it again, on a quieter machine or with a longer --budget."] * (status is Status.INCONCLUSIVE)
     figures = {"max_slowdown": limit, "votes": votes, **{key: asdict(each) for key, each in series.items()}}
-    return Check(model.name, Part.REGRESSION, status, summary, details, figures)
+    return Check(model.name, GateCheck.REGRESSION, status, summary, details, figures)
 
 
 def _take_turns(

@@ -9,8 +9,8 @@ from pathlib import Path
 from analyzer.checks.result import Check, OnStatus, Status
 from analyzer.checks.stage import Served, Stage, open_stage
 from analyzer.gate.baseline import Baseline
+from analyzer.gate.options import GateCheck, GateOptions
 from analyzer.gate.regression import Side, check_regression
-from analyzer.gate.settings import GateSettings, Part
 from analyzer.gate.slo import check_slo
 from analyzer.golden.checking import CONTRACT, GoldenOptions, check_goldens, no_goldens, try_to_serve
 from analyzer.golden.reading import GoldenFile
@@ -34,13 +34,13 @@ def check_validity(path: Path, names: list[str]) -> Check:
     result = review(scope)
     faults = [str(each) for each in result.diagnostics if each.severity in (Severity.ERROR, Severity.WARNING)]
     counts = summary(result.diagnostics, len(result.models)).partition(". ")[0].rstrip(".")
-    return Check("", Part.VALIDATE, Status.PASSED if result.passed else Status.FAILED, counts, faults)
+    return Check("", GateCheck.VALIDATE, Status.PASSED if result.passed else Status.FAILED, counts, faults)
 
 
 @dataclass(frozen=True)
 class Gate:
     stage: Stage
-    settings: GateSettings
+    options: GateOptions
     goldens: Mapping[str, GoldenFile | None]
     baseline: Baseline | None
     scratch: Path
@@ -48,17 +48,17 @@ class Gate:
 
     def run(self) -> Iterator[Check]:
         sound: dict[str, Served] = {}
-        caps_memory = self.settings.max_gpu_memory is not None and Part.GPU_MEMORY not in self.settings.skip
+        caps_memory = self.options.max_gpu_memory is not None and GateCheck.GPU_MEMORY not in self.options.skip
         # The baseline starts only after this, since it would share the GPU.
         with sampling(self.stage.target.gpu_probe if caps_memory else None) as samples:
             for model in self.stage.selection.models:
-                if model.name in self.settings.models or self.goldens[model.name]:
+                if model.name in self.options.models or self.goldens[model.name]:
                     yield from self._check_answers(model.name, sound)
-            measured = [sound[name] for name in self.settings.models if name in sound]
+            measured = [sound[name] for name in self.options.models if name in sound]
             for served in measured:
                 yield self._check_slo(served)
             doubts = [doubt for served in measured if caps_memory and samples and (doubt := self._saturate(served))]
-        doubts += [f"{name!r} was not put under load." for name in self.settings.models if name not in sound]
+        doubts += [f"{name!r} was not put under load." for name in self.options.models if name not in sound]
         yield self._check_memory(samples, doubts)
         yield from self._check_regressions(measured)
 
@@ -69,27 +69,33 @@ class Gate:
         yield ready
         if served is None:
             return
-        sound[name], skip, file = served, self.settings.skip, self.goldens[name]
-        yield from (Check(name, part, Status.SKIPPED, _ASKED) for part in (Part.CONTRACT, Part.GOLDENS) if part in skip)
+        sound[name], skip, file = served, self.options.skip, self.goldens[name]
+        yield from (
+            Check(name, part, Status.SKIPPED, _ASKED)
+            for part in (GateCheck.CONTRACT, GateCheck.GOLDENS)
+            if part in skip
+        )
         if file is None:
-            yield from [] if Part.GOLDENS in skip else [no_goldens(name)]
+            yield from [] if GateCheck.GOLDENS in skip else [no_goldens(name)]
             return
-        options = GoldenOptions(check_contract=Part.CONTRACT not in skip, check_answers=Part.GOLDENS not in skip)
-        for check in check_goldens(self.stage, served, file, options):
+        wanted = GoldenOptions(
+            check_contract=GateCheck.CONTRACT not in skip, check_answers=GateCheck.GOLDENS not in skip
+        )
+        for check in check_goldens(self.stage, served, file, wanted):
             if check.status is Status.FAILED and (check.name == CONTRACT or not served.client.is_live()):
                 sound.pop(name, None)
             yield check
 
     def _check_slo(self, served: Served) -> Check:
-        name, settings = served.name, self.settings.models[served.name]
-        if Part.SLO in self.settings.skip or not settings.objectives:
-            return Check(name, Part.SLO, Status.SKIPPED, _ASKED if settings.objectives else "none is set")
-        self.on_status(f"Measuring {name} at {settings.rate:g} requests/s")
+        name, options = served.name, self.options.models[served.name]
+        if GateCheck.SLO in self.options.skip or not options.objectives:
+            return Check(name, GateCheck.SLO, Status.SKIPPED, _ASKED if options.objectives else "none is set")
+        self.on_status(f"Measuring {name} at {options.rate:g} requests/s")
         try:
             with self._meter(self.stage, served) as meter:
-                return check_slo(name, meter, settings)
+                return check_slo(name, meter, options)
         except RepotoolError as error:
-            return self._unmeasured(name, Part.SLO, error)
+            return self._unmeasured(name, GateCheck.SLO, error)
 
     def _saturate(self, served: Served) -> str | None:
         """Memory peaks with the largest batch. Returns why that could not be brought about, if so."""
@@ -104,30 +110,32 @@ class Gate:
         return f"{served.name!r} failed under load: {next(iter(run.error_messages))}" if run.errors else None
 
     def _check_memory(self, samples: list[GpuSample], doubts: list[str]) -> Check:
-        cap, use = self.settings.max_gpu_memory, gpu_use(samples)
-        if cap is None or Part.GPU_MEMORY in self.settings.skip:
-            return Check("", Part.GPU_MEMORY, Status.SKIPPED, "no cap is set" if cap is None else _ASKED)
+        cap, use = self.options.max_gpu_memory, gpu_use(samples)
+        if cap is None or GateCheck.GPU_MEMORY in self.options.skip:
+            return Check("", GateCheck.GPU_MEMORY, Status.SKIPPED, "no cap is set" if cap is None else _ASKED)
         if use is None or use.memory_mib is None:
             help = "Run it on a GPU, give a running server's --metrics-url, or add --skip gpu-memory."
-            return Check("", Part.GPU_MEMORY, Status.INCONCLUSIVE, "no GPU memory could be measured", [help])
+            return Check("", GateCheck.GPU_MEMORY, Status.INCONCLUSIVE, "no GPU memory could be measured", [help])
         peak = use.memory_mib * (1 << 20)
         status = Status.FAILED if peak > cap else Status.INCONCLUSIVE if doubts else Status.PASSED
         text = f"the peak is {format_size(peak)} ({use.memory_source}), and the cap is {format_size(cap)}"
-        return Check("", Part.GPU_MEMORY, status, text, doubts, {"gpu_memory_mib": use.memory_mib})
+        return Check("", GateCheck.GPU_MEMORY, status, text, doubts, {"gpu_memory_mib": use.memory_mib})
 
     def _check_regressions(self, measured: list[Served]) -> Iterator[Check]:
         baseline = self.baseline
         if baseline is None:
-            yield Check("", Part.REGRESSION, Status.SKIPPED, _ASKED if self.settings.baseline else "no baseline is set")
+            yield Check(
+                "", GateCheck.REGRESSION, Status.SKIPPED, _ASKED if self.options.baseline else "no baseline is set"
+            )
             return
         with ExitStack() as stack:
             other: Stage | None = None
             for served in measured:
                 name = served.name
                 if baseline.selection is None or name not in baseline.selection.needs:
-                    yield Check(name, Part.REGRESSION, Status.SKIPPED, f"it is new since {baseline.name}")
+                    yield Check(name, GateCheck.REGRESSION, Status.SKIPPED, f"it is new since {baseline.name}")
                 elif served.interface.decoupled:
-                    yield Check(name, Part.REGRESSION, Status.SKIPPED, "streams are not timed")
+                    yield Check(name, GateCheck.REGRESSION, Status.SKIPPED, "streams are not timed")
                 else:
                     self.on_status(f"Measuring {name} and its baseline in turns")
                     log = self.scratch / "baseline.log"
@@ -150,21 +158,21 @@ class Gate:
                     baseline = side(other)
                 except RepotoolError as error:
                     raise RepotoolError(f"In {against}: {error.cause}", error.help) from error
-                return check_regression(served.interface, baseline, candidate, self.settings.models[name], against)
+                return check_regression(served.interface, baseline, candidate, self.options.models[name], against)
             except RepotoolError as error:
-                return self._unmeasured(name, Part.REGRESSION, error)
+                return self._unmeasured(name, GateCheck.REGRESSION, error)
 
     def _meter(self, stage: Stage, served: Served, processes: int | None = None) -> Meter:
         return Meter(stage.target.endpoint, [self._workload(served)], MeterOptions(processes))
 
-    def _unmeasured(self, name: str, part: Part, error: RepotoolError) -> Check:
+    def _unmeasured(self, name: str, part: GateCheck, error: RepotoolError) -> Check:
         if notice := self.stage.target.death_notice():
             return Check(name, part, Status.FAILED, notice)
         return Check(name, part, Status.INCONCLUSIVE, "it could not be measured", [str(error)])
 
     def _workload(self, served: Served) -> Workload:
         """The goldens' inputs, unless the settings give others."""
-        model, choice, file = served.interface, self.settings.models[served.name].inputs, self.goldens[served.name]
+        model, choice, file = served.interface, self.options.models[served.name].inputs, self.goldens[served.name]
         cases = file.read(model).cases if file and choice is None and not model.decoupled else []
         if not cases:
             needed = self.stage.selection.needs[model.name]

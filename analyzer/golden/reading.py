@@ -11,8 +11,8 @@ from analyzer.golden.seeded import Seeded
 from analyzer.golden.values import MAX_BYTES, from_json
 from perf.clients.base import Json
 from perf.workload import ModelInterface
-from repotool.data.text import open_text
 from repotool.errors import RepotoolError
+from repotool.files import open_text
 from repotool.repository import Model
 from repotool.settings import check_keys
 from repotool.spelling import did_you_mean

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from analyzer.golden.seeded import Seeded
-from repotool.data.records import cast
+from repotool.data.fitting import cast
 from repotool.errors import RepotoolError
 from repotool.settings import check_keys
 from repotool.tensors.datatypes import DataType

@@ -1,90 +1,54 @@
 """Reading the user's prompts: a line each, a CSV column, or JSON as benchmark sets and chat logs have it."""
 
-import csv
-import itertools
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from repotool.data.text import open_text
+from repotool.data.data_file import DataFile
+from repotool.data.fitting import folded
+from repotool.data.json_files import read_entries
+from repotool.data.tables import Table
 from repotool.errors import RepotoolError
 
 _TEXT_KEYS = ("prompt", "text_input", "text", "question", "instruction")
 _LIMIT_KEYS = ("max_tokens", "output_length", "output_tokens")
-_MOST_JSON_BYTES = 1 << 30
-_MOST_TITLE_LINES = 20
 _HELP = f"Give a .txt with a prompt on each line, or a .jsonl, .json or .csv whose rows have a '{_TEXT_KEYS[0]}'."
 
 
 def read_prompts(path: Path) -> Iterator[tuple[str, int | None]]:
     """Each prompt, and the most tokens for its answer where the file gives that."""
-    readers = {
-        ".txt": _lines,
-        ".jsonl": _json_lines,
-        ".ndjson": _json_lines,
-        ".json": _json,
-        ".csv": _table,
-        ".tsv": _table,
-    }
-    if not path.is_file() or path.suffix.lower() not in readers:
-        raise RepotoolError(f"{path} {'is not a file of prompts' if path.exists() else 'does not exist'}.", _HELP)
-    is_empty = True
-    with open_text(path) as file:
-        for where, row in readers[path.suffix.lower()](file, path):
-            is_empty = False
-            yield _prompt(row, f"{path}, {where}")
-    if is_empty:
-        raise RepotoolError(f"{path} holds no prompts.", _HELP)
+    file = DataFile(path)
+    file.check(_READERS)
+    return file.counting((_prompt(row, place) for place, row in _READERS[file.ending](file)), "prompt")
 
 
-def _lines(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
-    return ((f"line {number}", line.removesuffix("\n")) for number, line in enumerate(file, 1) if line.strip())
+def _lines(file: DataFile) -> Iterator[tuple[str, Any]]:
+    return ((file.place(number), line) for number, line in file.lines())
 
 
-def _json_lines(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
-    return ((where, _parsed(line, f"{path}, {where}")) for where, line in _lines(file, path))
+def _json(file: DataFile) -> Iterator[tuple[str, Any]]:
+    return read_entries(file, is_one_entry=lambda _: False)
 
 
-def _json(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
-    if path.stat().st_size > _MOST_JSON_BYTES:
-        raise RepotoolError(f"{path} is larger than 1 GiB.", "Give a part of it, or JSON Lines.")
-    content = _parsed(file.read(), str(path))
-    rows = content.get("data", [content]) if isinstance(content, dict) else content
-    return ((f"entry {number}", row) for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1))
+def _table(file: DataFile) -> Iterator[tuple[str, Any]]:
+    table = Table(file, _names_prompts)
+    header = next((row for row in table.head if any(map(_names_prompts, row.cells))), None)
+    if header is None:
+        raise RepotoolError(f"{file.path} has no column of prompts.", _HELP)
+    table.check_titles(header)
+    names = [folded(title) for title in header.cells]
+    if twice := next((key for key in _TEXT_KEYS if names.count(key) > 1), None):
+        raise RepotoolError(f"{file.place(header.line)}: column {twice!r} appears twice.", "Keep one.")
+    for line, cells in table.rows(header, [0], of_text=True):
+        yield file.place(line), dict(zip(names, cells, strict=False))
 
 
-def _table(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
-    csv.field_size_limit(_MOST_JSON_BYTES)
-    try:
-        skipped, names, delimiter = _heading(file, path)
-        rows = csv.DictReader(file, names, delimiter=delimiter, strict=True)
-        for row in (
-            row for row in rows if any(isinstance(cell, list) or (cell and cell.strip()) for cell in row.values())
-        ):
-            if any(row.pop(None, ())):
-                raise csv.Error(f"line {skipped + rows.line_num} has more fields than the heading")
-            yield f"line {skipped + rows.line_num}", row
-    except csv.Error as error:
-        raise RepotoolError(f"{path} is not CSV: {error}.", "Put each prompt in double quotes.") from error
+def _names_prompts(title: str) -> bool:
+    return folded(title) in _TEXT_KEYS
 
 
-def _heading(file: TextIO, path: Path) -> tuple[int, list[str], str]:
-    """The number, names and delimiter of the first line that names a column of prompts."""
-    for number, line in enumerate(itertools.islice(file, _MOST_TITLE_LINES), 1):
-        delimiter = max(",;\t|", key=line.count)
-        names = ["_".join(name.lower().split()) for name in next(csv.reader([line], delimiter=delimiter), [])]
-        if any(name in _TEXT_KEYS for name in names):
-            return number, names, delimiter
-    raise RepotoolError(f"{path} has no column of prompts.", _HELP)
-
-
-def _parsed(text: str, where: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise RepotoolError(f"{where}: this is not JSON ({error}).", _HELP) from error
+_READERS = {".txt": _lines, ".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _table, ".tsv": _table}
 
 
 def _prompt(row: Any, where: str) -> tuple[str, int | None]:

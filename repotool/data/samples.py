@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from repotool.data.json_files import read_json
-from repotool.data.numpy_files import read_npy, read_npz
-from repotool.data.records import Expectation, Record, Sample
-from repotool.data.tables import read_csv, read_lines
-from repotool.errors import RepotoolError
+from repotool.data.data_file import DataFile
+from repotool.data.fitting import Expectation, Record, Sample
+from repotool.data.json_samples import read_json
+from repotool.data.numpy_samples import read_npy, read_npz
+from repotool.data.table_samples import read_lines, read_table
 from repotool.tensors.spec import Shape, TensorSpec
 
-_READERS: dict[str, Callable[[Path, Expectation], Iterator[Record]]] = {
+_READERS: dict[str, Callable[[DataFile, Expectation], Iterator[Record]]] = {
     ".npz": read_npz,
     ".npy": read_npy,
     ".json": read_json,
     ".jsonl": read_json,
     ".ndjson": read_json,
-    ".csv": read_csv,
-    ".tsv": read_csv,
+    ".csv": read_table,
+    ".tsv": read_table,
     ".txt": read_lines,
 }
 
@@ -50,18 +50,6 @@ def read_sequences(
 
 
 def _read_records(path: Path, expectation: Expectation) -> Iterator[Record]:
-    formats = f"Give a file that ends in one of {', '.join(_READERS)}; docs/input-data.md describes them."
-    if not path.exists():
-        raise RepotoolError(f"{path} does not exist.", formats)
-    reader = _READERS.get(path.suffix.lower())
-    if reader is None or path.is_dir():
-        raise RepotoolError(f"{path} is not a kind of input data that can be read.", formats)
-    with path.open("rb") as file:
-        if file.read(40).startswith(b"version https://git-lfs"):
-            raise RepotoolError(f"{path} is a Git LFS pointer, not the data.", "Run `git lfs pull`.")
-    is_empty = True
-    for record in reader(path, expectation):
-        is_empty = False
-        yield record
-    if is_empty:
-        raise RepotoolError(f"{path} holds no samples.", "Give a file with at least one.")
+    file = DataFile(path)
+    file.check(_READERS)
+    return file.counting(_READERS[file.ending](file, expectation), "sample")

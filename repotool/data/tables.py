@@ -1,189 +1,182 @@
-"""CSV and plain lines of text, as editors and spreadsheets save them."""
+"""The rows of a CSV or TSV file, whatever they hold. No line is passed over unless it can't be a row of data."""
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
 
-import orjson
-
-from repotool.data.records import Expectation, Record
-from repotool.data.text import open_text
+from repotool.data.data_file import DataFile
 from repotool.errors import RepotoolError
-from repotool.tensors.datatypes import DataType
-from repotool.tensors.spec import TensorSpec
+from repotool.files import open_text
 
-_Row = tuple[int, list[str]]  # A line number, and its cells.
-_Columns = dict[str, list[int]]  # Where each input's values are.
-
-_HEAD_ROWS = 20  # How far down a header may be.
+_HEAD_LINES = 24  # How far down a header may be.
 _DELIMITERS = "\t;,|"
-_NUMBERED_COLUMN = re.compile(r"(.+?)[ _.\[]?(\d+)\]?")
-_INDEX_COLUMN = re.compile(r"|Unnamed: 0")  # What pandas adds.
-_NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([., ])\d{3}")
-_TRUTH = {"true": 1, "false": 0}
+_DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\s*')  # Excel's.
+_SHEET_ERROR = r"#(N/A|[A-Z/0]+[!?]|#{3,}(?!.*[a-z]))"
+_COMMENT = re.compile(rf"\s*+(?!{_SHEET_ERROR})#")
+_INDEX_TITLE = re.compile(r"|Unnamed: 0")  # What pandas adds.
+# Wider than what can be read: a number in any dress, a list, or a mark for a missing value. It is never a title.
+_VALUE = re.compile(
+    r"\W*+\d[\d\Wet]*+[a-z]{0,3}\W*|\[.*|[-?]+|[+-]?(nan|inf|infinity)|true|false|n/?a|<na>|nat|null|none"
+    f"|{_SHEET_ERROR}",
+    re.IGNORECASE | re.DOTALL,
+)
+
+csv.field_size_limit(1 << 30)  # A cell may hold a whole image.
 
 
-def read_lines(path: Path, expectation: Expectation) -> Iterator[Record]:
-    spec = expectation.require_sole_input(str(path), "Use .npz, JSON Lines or CSV; text must be tokenized first.")
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if not line.strip():
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
+def is_value(cell: str) -> bool:
+    words = cell.split()
+    return bool(_VALUE.fullmatch(cell.strip()) or (words and all(map(_VALUE.fullmatch, words))))
+
+
+def data_columns(header: Row | None, first: Row) -> list[int]:
+    """All but pandas' index, and the empty columns at the end."""
+    titles = (header or first).cells
+    start = next((i for i, title in enumerate(titles) if not _INDEX_TITLE.fullmatch(title.strip())), 0) if header else 0
+    return list(range(start, max(index for index, title in enumerate(titles) if title.strip()) + 1))
+
+
+class Table:
+    """`head` has the first rows that are not empty, in which the caller finds the header."""
+
+    def __init__(self, file: DataFile, is_known_title: Callable[[str], object], *, comments: bool = False) -> None:
+        self.file, self._comments = file, comments
+        lines = list(islice(self._lines(), _HEAD_LINES))
+        with open_text(file.path) as text:
+            declared = _DECLARED_DELIMITER.fullmatch(text.readline())
+        usual = "\t" if file.ending == ".tsv" else ","
+        self.delimiter = declared[1] if declared else _detect_delimiter(lines, is_known_title, usual)
+        self._quoted = self.delimiter != "\t" or not self._has_plain_quotes()
+        # A space after the separator is text, unless the header has one too or there is none.
+        titles = next((row for row in csv.reader(lines, delimiter=self.delimiter) if any(map(is_known_title, row))), [])
+        self._padded = not titles or any(title.startswith(" ") for title in titles)
+        self.head = list(islice((row for row in self._rows() if row.filled), _HEAD_LINES))
+
+    def header_above_numbers(self) -> Row | None:
+        """Of a table of numbers, under any titles or none."""
+        start = next((i for i, row in enumerate(self.head) if any(map(is_value, row.cells))), len(self.head))
+        above = self.head[:start]
+        if not above:
+            return None
+        nearest = [row for row in above if self._adjoin(row, above[-1])]
+        return max(nearest, key=lambda row: row.filled)
+
+    def check_titles(self, header: Row, number_columns: Sequence[int] = ()) -> None:
+        """What is above the header must be no row of the table: it is narrower, set apart, or has no number."""
+        for row in self.head[: self.head.index(header)]:
+            if number_columns:
+                is_data = all(index < len(row.cells) and is_value(row.cells[index]) for index in number_columns)
+            else:
+                is_data = row.filled >= header.filled and self._adjoin(row, header)
+            if is_data:
+                raise RepotoolError(
+                    f"{self.file.place(row.line)}: this may be data, but line {header.line} reads as the header.",
+                    "Make the header the first line.",
+                )
+
+    def rows(
+        self, header: Row | None, columns: Sequence[int], *, of_text: bool = False, width: int = 0
+    ) -> Iterator[Row]:
+        """The rows of data, each of which has these columns, and nothing beyond the header's last."""
+        first = header or self.head[0]
+        width = width or (len(first.cells) if of_text else data_columns(None, first)[-1] + 1)
+        start = header.line if header else 0
+        self.file.notes += [f"line {start} is the header"] if header else []
+        for row in self._rows():
+            # In a lone column, `""` is how an empty cell is told from an empty line.
+            is_empty = not row.filled and not (len(row.cells) == len(first.cells) == 1 and row.line > start)
+            # Files that were joined repeat it.
+            is_repeat = header is not None and row.cells == header.cells and not all(map(is_value, row.cells))
+            if row.line == start:
                 continue
-            place, text = f"{path}, line {number}", line.rstrip("\n")
-            if spec.datatype is not DataType.BYTES and not text.lstrip().startswith("["):
-                text = f"[{text.replace(';', ' ')}]"
-            yield Record(place, {spec.name: _parse_cells([text], spec, place, ",")})
+            if is_repeat and row.line > start and of_text and width == 1:
+                raise RepotoolError(
+                    f"{self.file.place(row.line)}: {row.cells[0]!r} may be data, or the header again.",
+                    "Remove the line if it is a header. If it is data, add a second column, or use JSON Lines.",
+                )
+            if row.line < start or is_empty or is_repeat:
+                self.file.skipped.append(row.line)
+            elif len(row.cells) <= max(columns) or any(map(str.strip, row.cells[width:])):
+                raise RepotoolError(
+                    f"{self.file.place(row.line)}: the row has {len(row.cells)} cells, but the first has {width}.",
+                    "Fill every column, and put quotes around a cell that holds the separator.",
+                )
+            else:
+                yield row
+
+    def _adjoin(self, upper: Row, lower: Row) -> bool:
+        """No empty line lies between them."""
+        return lower.line - upper.line == self.head.index(lower) - self.head.index(upper)
+
+    def _lines(self) -> Iterator[str]:
+        with open_text(self.file.path) as text:
+            for index, line in enumerate(text):
+                is_comment = self._comments and _COMMENT.match(line)
+                yield "\n" if is_comment or (index == 0 and _DECLARED_DELIMITER.fullmatch(line)) else line
+
+    def _has_plain_quotes(self) -> bool:
+        """Many TSV files know no quoting. Theirs don't pair up, and yet every line has the same cells."""
+        try:
+            for _ in csv.reader(self._lines(), delimiter="\t", strict=True):
+                pass
+        except csv.Error:
+            return len({line.count("\t") for line in self._lines() if line.strip()}) == 1
+        return False
+
+    def _rows(self) -> Iterator[Row]:
+        taken: list[str] = []  # The lines of the row at hand.
+
+        def lines() -> Iterator[str]:
+            for line in self._lines():
+                taken.append(line)
+                yield line
+
+        reader = csv.reader(
+            lines(),
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE,
+            skipinitialspace=self._padded,
+            strict=True,
+        )
+        start = 1
+        try:
+            for cells in reader:
+                # In a TSV file that knows no quoting, two quotes may pair up by chance.
+                is_row = [line.count("\t") >= len(cells) - 1 for line in (taken[0], taken[-1])]
+                if self.delimiter == "\t" and len(taken) > 1 and all(is_row):
+                    raise RepotoolError(
+                        f"{self.file.place(start)}: a quote opens here and closes on line {reader.line_num}, "
+                        "so these lines may be one row or several.",
+                        "Put each cell that holds a quote in quotes, and double the quote; or use JSON Lines.",
+                    )
+                yield Row(start, cells)
+                start = reader.line_num + 1
+                taken.clear()
+        except csv.Error as error:
+            raise RepotoolError(
+                f"{self.file.place(start)}: the quotes don't pair up ({error}).",
+                "Put the whole cell in quotes, and double each quote inside it.",
+            ) from error
 
 
-def read_csv(path: Path, expectation: Expectation) -> Iterator[Record]:
-    csv.field_size_limit(1 << 30)  # A cell may hold a whole image.
-    with open_text(path) as file:
-        head = list(islice(file, _HEAD_ROWS))
-        if head and (declared := re.fullmatch(r'"?sep=(.)"?\s*', head[0])):
-            head[0], delimiter = "\n", declared[1]
-        else:
-            delimiter = _detect_delimiter(head, expectation)
-        rows = _read_rows(path, chain(head, file), delimiter)
-        first_rows = list(islice(rows, _HEAD_ROWS))
-        if not first_rows:
-            return
-        columns, start = _find_columns(path, first_rows, expectation)
-        header = first_rows[start - 1][1] if start else None
-        width = len(header or first_rows[0][1])
-        for number, cells in chain(first_rows[start:], rows):
-            place = f"{path}, line {number}"
-            if cells != header:  # Files that were joined repeat it.
-                _check_width(cells, width, columns, place)
-                values = {
-                    name: _parse_cells([cells[i] for i in indices], expectation.specs[name], place, delimiter)
-                    for name, indices in columns.items()
-                }
-                yield Record(place, values)
-
-
-def _detect_delimiter(head: list[str], expectation: Expectation) -> str:
-    """The one that lays bare the most input names; else the first that splits the last line."""
-    tables = {delimiter: list(csv.reader(head, delimiter=delimiter)) for delimiter in _DELIMITERS}
+def _detect_delimiter(lines: list[str], is_known_title: Callable[[str], object], usual: str) -> str:
+    """The one that lays bare the most known titles; else the first that splits the last line."""
 
     def evidence(delimiter: str) -> tuple[int, bool, bool]:
-        rows = [row for row in tables[delimiter] if any(map(str.strip, row))] or [[]]
-        named = [sum(_column_owner(cell, expectation) is not None for cell in row) for row in rows]
-        header = rows[named.index(max(named))] if max(named) else rows[-1]
-        is_split = len(header) > 1
-        return max(named), is_split, not is_split and delimiter == ","
+        rows = [row for row in csv.reader(lines, delimiter=delimiter) if any(map(str.strip, row))] or [[]]
+        known = [sum(bool(is_known_title(cell)) for cell in row) for row in rows]
+        is_split = len(rows[known.index(max(known))] if max(known) else rows[-1]) > 1
+        return max(known), is_split, not is_split and delimiter == usual
 
     return max(_DELIMITERS, key=evidence)
-
-
-def _read_rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[_Row]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    start = 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                yield start, cells
-            start = reader.line_num + 1
-    except csv.Error as error:
-        raise RepotoolError(
-            f"{path}, line {start}: the quotes don't pair up ({error}).",
-            "Put the whole cell in quotes, and double each quote inside it.",
-        ) from error
-
-
-def _column_owner(title: str, expectation: Expectation) -> tuple[str, int] | None:
-    """The input that a title such as `x` or `x_3` belongs to, and its place among that input's columns."""
-    if name := expectation.find_input(title):
-        return name, 0
-    numbered = _NUMBERED_COLUMN.fullmatch(title.strip())
-    if numbered and (name := expectation.find_input(numbered[1])):
-        return name, int(numbered[2])
-    return None
-
-
-def _find_columns(path: Path, rows: list[_Row], expectation: Expectation) -> tuple[_Columns, int]:
-    """Where the inputs are, and the index of the first row of data."""
-    sole = expectation.sole_input
-    required = {spec.name for spec in expectation.specs.values() if not spec.optional}
-    for index, (number, cells) in enumerate(rows):
-        columns = _named_columns(cells, f"{path}, line {number}", expectation)
-        if columns and required <= columns.keys():
-            return columns, index + 1
-    if sole is not None and sole.datatype is not DataType.BYTES:
-        return _feature_columns(rows, sole)
-    number, titles = max(rows[:5], key=lambda row: len(row[1]))
-    names = dict.fromkeys((_column_owner(title, expectation) or (title, 0))[0] for title in titles)
-    expectation.match_names(names, f"{path}, line {number}")
-    raise RepotoolError(f"{path}: no row names the model's inputs.", "Add a header row.")
-
-
-def _named_columns(titles: list[str], place: str, expectation: Expectation) -> _Columns:
-    found: dict[str, dict[int, int]] = {}
-    for index, title in enumerate(titles):
-        if owner := _column_owner(title, expectation):
-            name, position = owner
-            if found.setdefault(name, {}).setdefault(position, index) != index:
-                raise RepotoolError(f"{place}: column {title!r} appears twice.", "Keep one.")
-    return {name: [places[position] for position in sorted(places)] for name, places in found.items()}
-
-
-def _feature_columns(rows: list[_Row], spec: TensorSpec) -> tuple[_Columns, int]:
-    """A table that doesn't name the model's one input holds that input's values, under any titles or none."""
-
-    def holds_numbers(cells: list[str]) -> bool:
-        return any(_NUMBER.fullmatch(_plain(cell)) or cell.lstrip().startswith("[") for cell in cells)
-
-    start = next((index for index, (_, cells) in enumerate(rows) if holds_numbers(cells)), 1)
-    numbering = [cell for cell in rows[0][1] if cell]
-    if len(numbering) > 1 and numbering == [str(n) for n in range(len(numbering))]:
-        start = 1  # The titles that pandas gives to a bare array.
-    titles = rows[max(start - 1, 0)][1]
-    kept = [index for index, title in enumerate(titles) if not _INDEX_COLUMN.fullmatch(title.strip())]
-    return {spec.name: kept if start else list(range(max(kept, default=0) + 1))}, start
-
-
-def _check_width(cells: list[str], width: int, columns: _Columns, place: str) -> None:
-    needed = max(max(indices, default=0) for indices in columns.values()) + 1
-    if len(cells) < needed or any(map(str.strip, cells[width:])):
-        raise RepotoolError(
-            f"{place}: the row has {len(cells)} cells, but the first has {width}.",
-            "Fill every column, and put quotes around a cell that holds the separator.",
-        )
-
-
-def _parse_cells(cells: list[str], spec: TensorSpec, place: str, delimiter: str) -> Any:
-    if spec.datatype is DataType.BYTES:
-        return cells
-    subject = f"{place}: input {spec.name!r}"
-    words = [_plain(cell) for cell in cells]
-    if len(words) == 1 and words[0].startswith("["):
-        try:
-            return orjson.loads(words[0])
-        except orjson.JSONDecodeError:  # As numpy prints it, without commas.
-            words = re.findall(r"[^\s,\[\]]+", words[0])
-    elif len(words) == 1 and spec.shape not in ((), (1,)):
-        words = words[0].split() or words
-    return [_parse_number(word, spec.datatype, subject, delimiter) for word in words]
-
-
-def _plain(cell: str) -> str:
-    return cell.strip().replace("\N{MINUS SIGN}", "-")
-
-
-def _parse_number(word: str, datatype: DataType, subject: str, delimiter: str) -> float:
-    if word.lower() in _TRUTH:
-        return _TRUTH[word.lower()]
-    if not _NUMBER.fullmatch(word):
-        raise RepotoolError(
-            f"{subject} holds {repr(word[:40]) if word else 'an empty cell'}, but its type is {datatype}.",
-            "Give plain numbers (`nan` for a missing one); text must be tokenized first.",
-        )
-    grouped = _THOUSANDS.fullmatch(word)
-    if grouped and (not datatype.is_float or (grouped[1] == "," and delimiter != ";")):
-        raise RepotoolError(
-            f"{subject} holds {word!r}, which is ambiguous.", "Save numbers without a thousands separator."
-        )
-    return int(word) if word.lstrip("+-").isdigit() else float(word.replace(",", "."))

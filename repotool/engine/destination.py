@@ -1,20 +1,24 @@
 """The model folder that an engine goes into, and the config that it gets there."""
 
 import shutil
+from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from repotool.authoring.batch_axis import Batching
 from repotool.authoring.configs import build_config
 from repotool.authoring.drafting import check_name
 from repotool.authoring.layout import install, link_contents
 from repotool.authoring.versions import policy_note, version_numbers, written_config
-from repotool.config import ModelConfig, parse_config, read_config_text, render_config, rewrite_config
+from repotool.config import ModelConfig, model_config_pb2, parse_config, read_config_text, render_config, rewrite_config
 from repotool.errors import RepotoolError
 from repotool.formats.sidecar import Sidecar, SidecarError, read_sidecar, sidecar_path
 from repotool.formats.signature import Signature
 from repotool.repository.model import CONFIG_FILE
 from repotool.validate import load_model
+
+_Tensor = TypeVar("_Tensor", model_config_pb2.ModelInput, model_config_pb2.ModelOutput)
 
 
 @dataclass(frozen=True)
@@ -113,13 +117,18 @@ def _with_tensors_of(config: ModelConfig, wanted: ModelConfig) -> ModelConfig:
             preferred.remove(size)
         if not wanted.max_batch_size:
             config.ClearField("dynamic_batching")
-    for tensors, wanted_tensors in ((config.input, wanted.input), (config.output, wanted.output)):
-        present = {tensor.name: tensor for tensor in tensors}
-        for tensor in wanted_tensors:
-            if (old := present.get(tensor.name)) is not None:
-                for name in ("data_type", "dims", "reshape"):
-                    old.ClearField(name)
-                tensor.MergeFrom(old)
-        del tensors[:]
-        tensors.extend(wanted_tensors)
+    _replace_tensors(config.input, wanted.input)
+    _replace_tensors(config.output, wanted.output)
     return config
+
+
+def _replace_tensors(tensors: MutableSequence[_Tensor], wanted: Sequence[_Tensor]) -> None:
+    present = {tensor.name: tensor for tensor in tensors}
+    for tensor in wanted:
+        if (old := present.get(tensor.name)) is not None:
+            old.ClearField("data_type")
+            old.ClearField("dims")
+            old.ClearField("reshape")
+            tensor.MergeFrom(old)
+    del tensors[:]
+    tensors.extend(wanted)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from repotool.data.records import Sample
+from repotool.data.fitting import Sample
 from repotool.errors import RepotoolError
 from repotool.formats.signature import Profile
 from repotool.quantize.options import Thresholds

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from repotool.data.records import Sample
+from repotool.data.fitting import Sample
 from repotool.errors import RepotoolError
 from repotool.output.progress import Progress
 from repotool.quantize.graph import Graph, attribute

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from repotool.data import synthetic
-from repotool.data.records import Sample
+from repotool.data.fitting import Sample
 from repotool.data.samples import read_samples
 from repotool.errors import RepotoolError
 from repotool.formats.onnx_indices import index_limits

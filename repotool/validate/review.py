@@ -16,21 +16,13 @@ from repotool.repository.diagnostics import ChangeConfig, CreateFile, Diagnostic
 from repotool.repository.discovery import EXPECTED_TREE, locate
 from repotool.repository.folders import list_folder
 from repotool.repository.model import LoadOptions
-from repotool.settings import SETTINGS_FILE, read_table
+from repotool.settings import SETTINGS_FILE, read_settings
 from repotool.validate.catalog import RULES, find_rule
 from repotool.validate.repository import Repository, load_repository
 from repotool.validate.rules import alternatives
 from repotool.validate.rules.gpu_memory import check_gpu_memory
 from repotool.validate.rules.suppression import without_suppressed
 
-_SETTINGS = {
-    "ignore": list[str],
-    "exclude": list[str],
-    "backends": list[str],
-    "triton_release": str,
-    "gpu": str,
-    "strict": bool,
-}
 # A fix can uncover another: first characters, then syntax, then names, then what the config means.
 _MOST_ROUNDS = 20
 
@@ -71,27 +63,27 @@ class Repairs:
 def with_settings(scope: Scope) -> Scope:
     """Add the `[validate]` table of repotool.toml. What the command line gave comes first."""
     root, lone = locate(scope.path)
-    settings = read_table(root, "validate", _SETTINGS)
+    settings = read_settings(
+        root,
+        "validate",
+        triton_release=scope.options.triton_release,
+        backends=scope.options.custom_backends,
+        strict=scope.strict,
+        gpu=scope.gpu,
+    )
     ignored = {find_rule(code, str(root / SETTINGS_FILE)).code for code in settings.get("ignore", ())}
-    release = scope.options.triton_release or settings.get("triton_release")
+    release = settings.get("triton_release")
     options = replace(
         scope.options,
         triton_release=parse_release(release) if release else None,
-        custom_backends=(*scope.options.custom_backends, *settings.get("backends", ())),
+        custom_backends=tuple(settings.combined("backends")),
     )
     only = scope.only
     if only is None and lone is None and (patterns := settings.get("exclude")):
         listing = list_folder(root)
         names = sorted(listing.folders + listing.broken)
         only = tuple(name for name in names if not any(fnmatchcase(name, each.rstrip("/")) for each in patterns))
-    return Scope(
-        scope.path,
-        options,
-        only,
-        scope.ignored | ignored,
-        scope.strict or settings.get("strict", False),
-        scope.gpu or settings.get("gpu"),
-    )
+    return Scope(scope.path, options, only, scope.ignored | ignored, settings.get("strict", False), settings.get("gpu"))
 
 
 def review(scope: Scope) -> Review:

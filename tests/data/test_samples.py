@@ -3,10 +3,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from repotool.data import json_files
 from repotool.data.samples import read_samples, read_sequences
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
@@ -97,16 +94,6 @@ def test_perf_analyzers_base64_shapes_and_sequences(write):
     sequences = read_sequences(path, [GRID, TEXT], batched=True, shapes={"grid": (3, 1)})
     first, second = {"grid": [[0, 1], [2, 3]], "text": [b"hi"]}, {"grid": [[1], [2], [3]], "text": [b"x"]}
     assert list(map(as_lists, sequences)) == [[first, second], [second]]
-
-
-@given(st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1, max_size=30), min_size=1), st.integers(20, 90))
-def test_json_is_read_alike_wherever_its_chunks_end(tmp_path_factory, rows, chunk):
-    path, samples = tmp_path_factory.getbasetemp() / "chunks.json", [{"ids": row} for row in rows]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_files, "_CHUNK", chunk)
-        for text in (json.dumps({"data": samples}, indent=1), "\n".join(map(json.dumps, samples))):
-            path.write_text(text)
-            assert read(path, IDS) == samples
 
 
 @pytest.mark.parametrize(

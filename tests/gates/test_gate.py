@@ -7,9 +7,10 @@ import pytest
 
 from analyzer.checks.selection import select_models
 from analyzer.gate.baseline import open_baseline
-from analyzer.gate.settings import Part, read_gate_settings
+from analyzer.gate.options import GateCheck, make_gate_options
 from analyzer.targets.choice import TargetChoice
 from repotool.errors import RepotoolError
+from repotool.settings import read_settings
 from tests.support.cli import run_repotool
 from tests.support.gated_models import FAULTS, copy_of, having, replace_in, run_for_json, write_python, write_scorer
 from tests.support.server import running_server
@@ -39,7 +40,7 @@ def commit(folder):
 
 def settings_of(repository, text, **flags):
     (repository / "repotool.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_gate_settings(select_models(repository, []), flags)
+    return make_gate_options(select_models(repository, []), read_settings(repository, "gate", **flags))
 
 
 def test_an_unchanged_repository_passes_and_is_left_as_it_was(recorded):
@@ -122,7 +123,7 @@ def test_flags_come_before_a_models_table_and_that_before_the_general_one(tmp_pa
     text = '[gate]\r\nrate = 1\r\nslo_p95 = "9 MS"\r\nskip = ["GPU_memory"]\r\n\r\n[gate.models.scorer]\r\nrate = 2\r\n'
     settings = settings_of(tmp_path, text.encode("utf-8-sig"), rate=None)
     assert (settings.models["scorer"].rate, settings.models["scorer"].objectives[0].limit_ms) == (2, 9)
-    assert settings.skip == {Part.GPU_MEMORY}
+    assert settings.skip == {GateCheck.GPU_MEMORY}
     assert settings_of(tmp_path, text, rate=3).models["scorer"].rate == 3
 
 
@@ -140,7 +141,7 @@ def test_flags_come_before_a_models_table_and_that_before_the_general_one(tmp_pa
         ('input_data = "gone.npz"', "gone.npz does not exist"),
     ],
 )
-def test_a_slip_in_the_settings_is_an_error(tmp_path, text, message):
+def test_a_mistake_in_the_settings_is_an_error(tmp_path, text, message):
     write_scorer(tmp_path)
     with pytest.raises(RepotoolError, match=message):
         settings_of(tmp_path, f"[gate]\n{text}")

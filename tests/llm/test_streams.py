@@ -172,7 +172,7 @@ def test_files_of_prompts(tmp_path, name, text, limit):
     [
         ("p.txt", "\n", "no prompts"),
         ("p.jsonl", '"a"\n{"other": 1}', "line 2"),
-        ("p.csv", "prompt\na,b", "more fields"),
+        ("p.csv", "prompt\na,b", "line 2: the row has 2 cells"),
     ],
 )
 def test_bad_files_of_prompts(tmp_path, name, text, words):

@@ -13,16 +13,19 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from repotool.data.records import Expectation, Record
+from repotool.data.data_file import DataFile
+from repotool.data.fitting import Expectation, Record
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import TensorSpec, format_shape
 from repotool.tensors.wire import Array
+from repotool.units import counted
 
 _SAVE_BY_NAME = "Save one array for each input, by name: `np.savez(path, input_ids=ids, ...)`."
 
 
-def read_npz(path: Path, expectation: Expectation) -> Iterator[Record]:
+def read_npz(file: DataFile, expectation: Expectation) -> Iterator[Record]:
+    path = file.path
     with _naming_damage(path), zipfile.ZipFile(path) as archive, ExitStack() as stack:
         members = {name.removesuffix(".npy"): name for name in archive.namelist()}
         if list(members) == ["arr_0"]:
@@ -30,13 +33,13 @@ def read_npz(path: Path, expectation: Expectation) -> Iterator[Record]:
         else:
             names = expectation.match_names(members, str(path))
         streams = {name: stack.enter_context(archive.open(members[key])) for name, key in names.items()}
-        yield from _read_records(path, streams, expectation)
+        yield from _read_records(file, streams, expectation)
 
 
-def read_npy(path: Path, expectation: Expectation) -> Iterator[Record]:
-    spec = expectation.require_sole_input(str(path), _SAVE_BY_NAME)
-    with _naming_damage(path), path.open("rb") as stream:
-        yield from _read_records(path, {spec.name: stream}, expectation)
+def read_npy(file: DataFile, expectation: Expectation) -> Iterator[Record]:
+    spec = expectation.require_sole_input(str(file.path), _SAVE_BY_NAME)
+    with _naming_damage(file.path), file.path.open("rb") as stream:
+        yield from _read_records(file, {spec.name: stream}, expectation)
 
 
 @contextmanager
@@ -50,7 +53,8 @@ def _naming_damage(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _read_records(path: Path, streams: dict[str, IO[bytes]], expectation: Expectation) -> Iterator[Record]:
+def _read_records(file: DataFile, streams: dict[str, IO[bytes]], expectation: Expectation) -> Iterator[Record]:
+    path = file.path
     arrays = {
         name: _StoredArray(path, stream, expectation.specs[name], expectation.batched)
         for name, stream in streams.items()
@@ -62,6 +66,8 @@ def _read_records(path: Path, streams: dict[str, IO[bytes]], expectation: Expect
             f"{path}: the arrays hold different numbers of samples: {found}.",
             "Give every array the same samples, along its first axis.",
         )
+    if spare := max((array.spare_rows for array in arrays.values()), default=0):
+        file.notes.append(f"left out {counted(spare, 'row')} at the end, too few for the model's fixed batch")
     for index, values in enumerate(zip(*(array.samples() for array in arrays.values()), strict=True)):
         yield Record(f"{path}, sample {index}", dict(zip(arrays, values, strict=True)))
 
@@ -90,7 +96,7 @@ class _StoredArray:
         if not batched and len(self.shape) == len(spec.shape) and 1 < spec.shape[0] <= self.shape[0]:
             self._rows = spec.shape[0]
             self._sample_shape = (self._rows, *self._sample_shape)
-        self.count = self.shape[0] // self._rows
+        self.count, self.spare_rows = divmod(self.shape[0], self._rows)
 
     def samples(self) -> Iterator[Array]:
         if self._is_column_major:

@@ -56,7 +56,7 @@ class Expectation:
         """The model's spelling of a name, whatever its letter case and the spaces around it."""
         if name in self.specs:
             return name
-        matches = [known for known in self.specs if _folded(known) == _folded(name)]
+        matches = [known for known in self.specs if folded(known) == folded(name)]
         return matches[0] if len(matches) == 1 else None
 
     def match_names(self, names: Iterable[str], place: str) -> dict[str, str]:
@@ -178,7 +178,7 @@ def _check_numbers(array: Array, subject: str) -> None:
             raise RepotoolError(f"{subject} holds {label}, at {where}.", "Remove or fix that sample.")
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     return "_".join(name.casefold().split())
 
 

@@ -1,0 +1,135 @@
+"""Samples from the rows of a table, and from plain lines of text."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from repotool.data.data_file import DataFile
+from repotool.data.fitting import Expectation, Record
+from repotool.data.tables import Row, Table, data_columns
+from repotool.errors import RepotoolError
+from repotool.tensors.datatypes import DataType
+from repotool.tensors.spec import TensorSpec
+
+_Columns = dict[str, list[int]]  # Where each input's values are.
+
+_NUMBERED_COLUMN = re.compile(r"(.+?)[ _.\[]?(\d+)\]?")
+_NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([., ])\d{3}")
+_TRUTH = {"true": 1, "false": 0}
+
+
+def read_lines(file: DataFile, expectation: Expectation) -> Iterator[Record]:
+    spec = expectation.require_sole_input(str(file.path), "Use .npz, JSON Lines or CSV; text must be tokenized first.")
+    for number, text in file.lines():
+        if spec.datatype is not DataType.BYTES and not text.lstrip().startswith("["):
+            text = f"[{text.replace(';', ' ')}]"
+        yield Record(file.place(number), {spec.name: _parse_cells([text], spec, file.place(number), ",")})
+
+
+def read_table(file: DataFile, expectation: Expectation) -> Iterator[Record]:
+    table = Table(file, lambda title: _column_owner(title, expectation))
+    if not table.head:
+        return
+    header, columns = _find_columns(table, expectation)
+    used = [index for indices in columns.values() for index in indices]
+    numbers = [i for name in columns if expectation.specs[name].datatype is not DataType.BYTES for i in columns[name]]
+    if header:
+        table.check_titles(header, numbers)
+    for line, cells in table.rows(header, used, of_text=not numbers):
+        values = {
+            name: _parse_cells([cells[i] for i in indices], expectation.specs[name], file.place(line), table.delimiter)
+            for name, indices in columns.items()
+        }
+        yield Record(file.place(line), values)
+
+
+def _column_owner(title: str, expectation: Expectation) -> tuple[str, int] | None:
+    """The input that a title such as `x` or `x_3` belongs to, and its place among that input's columns."""
+    if name := expectation.find_input(title):
+        return name, 0
+    numbered = _NUMBERED_COLUMN.fullmatch(title.strip())
+    if numbered and (name := expectation.find_input(numbered[1])):
+        return name, int(numbered[2])
+    return None
+
+
+def _find_columns(table: Table, expectation: Expectation) -> tuple[Row | None, _Columns]:
+    """The header, and where the inputs are."""
+    sole = expectation.sole_input
+    required = {spec.name for spec in expectation.specs.values() if not spec.optional}
+    for row in table.head:
+        columns = _named_columns(row.cells, table.file.place(row.line), expectation)
+        if columns and required <= columns.keys():
+            return row, columns
+    if sole is not None and sole.datatype is not DataType.BYTES:  # Every column is then one of its values.
+        header = _pandas_header(table) or table.header_above_numbers()
+        return header, {sole.name: data_columns(header, table.head[0])}
+    number, titles = max(table.head[:5], key=lambda row: len(row.cells))
+    names = dict.fromkeys((_column_owner(title, expectation) or (title, 0))[0] for title in titles)
+    expectation.match_names(names, table.file.place(number))
+    raise RepotoolError(f"{table.file.path}: no row names the model's inputs.", "Add a header row.")
+
+
+def _named_columns(titles: list[str], place: str, expectation: Expectation) -> _Columns:
+    found: dict[str, dict[int, int]] = {}
+    for index, title in enumerate(titles):
+        if owner := _column_owner(title, expectation):
+            name, position = owner
+            if found.setdefault(name, {}).setdefault(position, index) != index:
+                raise RepotoolError(f"{place}: column {title!r} appears twice.", "Keep one.")
+    return {name: [places[position] for position in sorted(places)] for name, places in found.items()}
+
+
+def _pandas_header(table: Table) -> Row | None:
+    """pandas titles a bare array's columns 0, 1, 2, which could be a sample. It writes every float with a point."""
+    first, *rest = table.head
+    titles = first.cells[1:] if first.cells[0] == "" else first.cells
+    if titles != [str(number) for number in range(len(titles))]:
+        return None
+    has_floats = bool(rest) and not any(_plain(cell).lstrip("+-").isdigit() for row in rest for cell in row.cells)
+    if titles is not first.cells or (has_floats and len(titles) > 1):
+        return first
+    if has_floats or len(titles) > 1:
+        raise RepotoolError(
+            f"{table.file.place(first.line)}: this may be a sample, or the numbers that pandas gives to columns.",
+            "Begin the file with a header of names, such as a,b,c.",
+        )
+    return None
+
+
+def _parse_cells(cells: list[str], spec: TensorSpec, place: str, delimiter: str) -> Any:
+    if spec.datatype is DataType.BYTES:
+        return cells
+    subject = f"{place}: input {spec.name!r}"
+    words = [_plain(cell) for cell in cells]
+    if len(words) == 1 and words[0].startswith("["):
+        try:
+            return orjson.loads(words[0])
+        except orjson.JSONDecodeError:  # As numpy prints it, without commas.
+            words = re.findall(r"[^\s,\[\]]+", words[0])
+    elif len(words) == 1 and spec.shape not in ((), (1,)):
+        words = words[0].split() or words
+    return [_parse_number(word, spec.datatype, subject, delimiter) for word in words]
+
+
+def _plain(cell: str) -> str:
+    return cell.strip().replace("\N{MINUS SIGN}", "-")
+
+
+def _parse_number(word: str, datatype: DataType, subject: str, delimiter: str) -> float:
+    if word.lower() in _TRUTH:
+        return _TRUTH[word.lower()]
+    if not _NUMBER.fullmatch(word):
+        raise RepotoolError(
+            f"{subject} holds {repr(word[:40]) if word else 'an empty cell'}, but its type is {datatype}.",
+            "Give plain numbers (`nan` for a missing one); text must be tokenized first.",
+        )
+    grouped = _THOUSANDS.fullmatch(word)
+    if grouped and (not datatype.is_float or (grouped[1] == "," and delimiter != ";")):
+        raise RepotoolError(
+            f"{subject} holds {word!r}, which is ambiguous.", "Save numbers without a thousands separator."
+        )
+    return int(word) if word.lstrip("+-").isdigit() else float(word.replace(",", "."))
