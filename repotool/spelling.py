@@ -16,7 +16,7 @@ def similarity(word: str, other: str) -> float:
     return SequenceMatcher(None, word[:_LONGEST_COMPARED].lower(), other[:_LONGEST_COMPARED].lower()).ratio()
 
 
-def is_slip(word: str, other: str) -> bool:
+def is_typo(word: str, other: str) -> bool:
     """The two differ only in case, in underscores, or in a letter or two."""
     word, other = (each[:_LONGEST_COMPARED].lower().replace("_", "") for each in (word, other))
     longest = max(len(word), len(other))

@@ -7,13 +7,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 from analyzer.export.outputs import Output, render, write_all
-from analyzer.export.plan import Plan
-from analyzer.export.planning import Request, make_plan
-from analyzer.export.sizing import Hardware, Wishes
+from analyzer.export.plan import DeploymentPlan
+from analyzer.export.planning import ExportOptions, make_plan
+from analyzer.export.sizing import ReplicaDevice, SizeOptions
 from perf.commands import options
 from repotool.cloud import local_repository
 from repotool.errors import RepotoolError
 from repotool.output.console import stderr, stdout
+from repotool.output.progress import show_step
 from repotool.units import counted, parse_size
 from repotool.validate.reports import printable
 
@@ -34,7 +35,7 @@ def export(
     slo_p50: options.SloP50 = None,
     slo_p95: options.SloP95 = None,
     slo_p99: options.SloP99 = None,
-    device: Annotated[Hardware, Option(help="What the replicas run on.")] = Hardware.AUTO,
+    device: Annotated[ReplicaDevice, Option(help="What the replicas run on.")] = ReplicaDevice.AUTO,
     gpus: Annotated[int | None, Option(min=1, max=1024, help="For each replica.")] = None,
     cpus: Annotated[float | None, Option(help="Cores for each replica.")] = None,
     memory: Annotated[str | None, Option(metavar="SIZE", help="For each replica, such as 8GiB.")] = None,
@@ -54,11 +55,13 @@ def export(
     """Write what runs a repository on Triton: Docker, Compose, Kubernetes, KServe, and Prometheus alerts."""
     _check_flags(rate, cpus, replicas, gpus, device, out, output)
     memory_mib = max(1, ceil(parse_size(memory, "--memory") / (1 << 20))) if memory else None
-    wishes = Wishes(device, gpus, cpus, memory_mib, rate, replicas, max_replicas)
+    sizing = SizeOptions(device, gpus, cpus, memory_mib, rate, replicas, max_replicas)
     slo = {"p50": slo_p50 or [], "p95": slo_p95 or [], "p99": slo_p99 or []}
-    request = Request(repo, model or (), analysis, wishes, slo, name, namespace, image, triton_release, storage, force)
-    with local_repository(repo, lazy=True) as path:
-        plan = make_plan(path, request)
+    export_options = ExportOptions(
+        repo, model or (), analysis, sizing, slo, name, namespace, image, triton_release, storage, force
+    )
+    with local_repository(repo, lazy=True) as path, show_step("Reading the repository"):
+        plan = make_plan(path, export_options)
     for note in plan.notes:
         stderr.print(printable(f"note: {note}"))
     if output:
@@ -74,7 +77,7 @@ def _check_flags(
     cpus: float | None,
     replicas: int | None,
     gpus: int | None,
-    device: Hardware,
+    device: ReplicaDevice,
     out: Path | None,
     output: Output | None,
 ) -> None:
@@ -83,7 +86,7 @@ def _check_flags(
             raise RepotoolError(f"{flag} {value:g} is out of range.", "Give a positive number.")
     clashes = {
         "--rate and --replicas": rate and replicas,
-        "--gpus and --device cpu": gpus and device is Hardware.CPU,
+        "--gpus and --device cpu": gpus and device is ReplicaDevice.CPU,
         "--out and --format, which prints,": out and output,
     }
     for flags, clash in clashes.items():
@@ -91,7 +94,7 @@ def _check_flags(
             raise RepotoolError(f"{flags} can't go together.", "Leave one out.")
 
 
-def _choose_out(out: Path | None, plan: Plan) -> Path:
+def _choose_out(out: Path | None, plan: DeploymentPlan) -> Path:
     """Triton takes every folder in a repository for a model."""
     root = Path(plan.source) if isinstance(plan.source, str) and not plan.only else None
     if out is None:
@@ -101,8 +104,10 @@ def _choose_out(out: Path | None, plan: Plan) -> Path:
     return out
 
 
-def _describe(plan: Plan) -> str:
+def _describe(plan: DeploymentPlan) -> str:
     size = plan.size
-    count = counted(size.replicas, "replica") + f", up to {size.max_replicas}" * (size.max_replicas > size.replicas)
+    count = counted(size.replicas, "replica")
+    if size.max_replicas > size.replicas:
+        count += f", up to {size.max_replicas}"
     gpus = counted(size.gpus, "GPU") if size.gpus else "no GPU"
     return f"{plan.name}: {count}, each with {gpus}, {size.cores:g} cores and {size.memory_mib} MiB, from {plan.image}"

@@ -6,7 +6,7 @@ import posixpath
 import shlex
 from typing import Any
 
-from analyzer.export.plan import DRAIN_SECONDS, GRPC_PORT, HTTP_PORT, METRICS_PORT, SHARED_MEMORY_MIB, Plan
+from analyzer.export.plan import DRAIN_SECONDS, GRPC_PORT, HTTP_PORT, METRICS_PORT, SHARED_MEMORY_MIB, DeploymentPlan
 from analyzer.export.text import as_comment, as_yaml, without_variables
 from repotool.cloud.urls import CloudUrl
 
@@ -19,10 +19,12 @@ _CREDENTIALS = {
 }
 
 
-def docker_run(plan: Plan) -> str:
+def docker_run(plan: DeploymentPlan) -> str:
     options = [["docker", "run", "--rm", f"--name={plan.name}", f"--stop-timeout={_STOP_SECONDS}"]]
-    options += [[f"--gpus={plan.size.gpus}"]] * bool(plan.size.gpus)
-    options += [[f"--shm-size={SHARED_MEMORY_MIB}m"]] * plan.uses_shared_memory
+    if plan.size.gpus:
+        options.append([f"--gpus={plan.size.gpus}"])
+    if plan.uses_shared_memory:
+        options.append([f"--shm-size={SHARED_MEMORY_MIB}m"])
     options.append([word for port in _PORTS for word in ("-p", port)])
     options += [["--env", name] for name in _variables(plan)]
     options += [["--mount", _mount_option(*bind)] for bind in _binds(plan)]
@@ -30,7 +32,7 @@ def docker_run(plan: Plan) -> str:
     return _advice(plan) + " \\\n  ".join(lines) + "\n"
 
 
-def compose(plan: Plan) -> str:
+def compose(plan: DeploymentPlan) -> str:
     gpus = {"driver": "nvidia", "count": plan.size.gpus, "capabilities": ["gpu"]}
     volumes = [
         {"type": "bind", "source": without_variables(source), "target": without_variables(target), "read_only": True}
@@ -56,23 +58,23 @@ def compose(plan: Plan) -> str:
     return _advice(plan) + as_yaml({"name": plan.name, "services": {"triton": service}})
 
 
-def _advice(plan: Plan) -> str:
+def _advice(plan: DeploymentPlan) -> str:
     advice = ["One replica. The ports are open on 127.0.0.1 alone, since Triton has no authentication."]
     if isinstance(plan.source, CloudUrl) and plan.source.scheme == "gs":
         advice.append("Outside Google's cloud, mount a key file and name it in GOOGLE_APPLICATION_CREDENTIALS.")
     return as_comment(advice)
 
 
-def _command(plan: Plan) -> list[str]:
+def _command(plan: DeploymentPlan) -> list[str]:
     return plan.command(plan.source if isinstance(plan.source, CloudUrl) else None)
 
 
-def _variables(plan: Plan) -> list[str]:
+def _variables(plan: DeploymentPlan) -> list[str]:
     """Passed on by name, so that no secret is written down."""
     return _CREDENTIALS[plan.source.scheme] if isinstance(plan.source, CloudUrl) else []
 
 
-def _binds(plan: Plan) -> list[tuple[str, str]]:
+def _binds(plan: DeploymentPlan) -> list[tuple[str, str]]:
     if isinstance(plan.source, CloudUrl):
         return []
     return [(posixpath.normpath(posixpath.join(plan.source, folder)), target) for folder, target in plan.mounts()]

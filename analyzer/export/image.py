@@ -69,7 +69,9 @@ def _choose_flavor(models: Sequence[Model]) -> TritonImage:
     examples = {spec.name: name for name, spec in needs.items() if spec.images != IMAGES}
     listed = " and ".join(f"{backend} (for '{name}')" for backend, name in examples.items())
     help = _OWN_IMAGE if len(examples) > 1 else "Build an image that has it, and give that with --image."
-    raise RepotoolError(f"None of NVIDIA's Triton images has the backend{'s' * (len(examples) > 1)} {listed}.", help)
+    raise RepotoolError(
+        f"None of NVIDIA's Triton images has the backend{'s' if len(examples) > 1 else ''} {listed}.", help
+    )
 
 
 def _needed_backend(model: Model) -> BackendSpec | None:
@@ -118,7 +120,7 @@ def _newest_fitting(flavor: TritonImage, models: Sequence[Model], plans: dict[st
         names = [name for name in names if releases.find_release(name).tensorrt == version]
         if not names:
             fault = f"{plan} was built by TensorRT {version}, and repotool knows no release that has it"
-            raise RepotoolError(f"{fault}{' and fits the other models' * (len(models) > 1)}.", ask)
+            raise RepotoolError(f"{fault}{' and fits the other models' if len(models) > 1 else ''}.", ask)
     return names[-1]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from analyzer.export import kubernetes
 from analyzer.export.kubernetes import Manifest
-from analyzer.export.plan import METRICS_PORT, Plan, Volume
+from analyzer.export.plan import METRICS_PORT, DeploymentPlan, Volume
 from analyzer.export.text import as_comment, as_yaml, without_variables
 from repotool.cloud.urls import CloudUrl
 
@@ -13,21 +13,24 @@ _HTTP_PORT, _GRPC_PORT = 8080, 9000
 _FORMAT = {"name": "triton", "version": "2"}
 
 
-def kserve(plan: Plan) -> str:
+def kserve(plan: DeploymentPlan) -> str:
     return as_comment(_advice(plan)) + as_yaml(_runtime(plan), _inference_service(plan))
 
 
-def _advice(plan: Plan) -> Iterator[str]:
+def _advice(plan: DeploymentPlan) -> Iterator[str]:
     yield "In place of the Kubernetes manifests, not beside them. KServe routes one port, here HTTP."
-    yield from [kubernetes.OPEN_CONTROL_ADVICE] * bool(plan.only)
+    if plan.only:
+        yield kubernetes.OPEN_CONTROL_ADVICE
     if isinstance(plan.storage, CloudUrl):
-        endpoint = f", and the endpoint {plan.storage.host}," * bool(plan.storage.scheme == "s3" and plan.storage.host)
+        endpoint = (
+            f", and the endpoint {plan.storage.host}," if plan.storage.scheme == "s3" and plan.storage.host else ""
+        )
         yield f"Give the store's credentials{endpoint} to the predictor's service account, as KServe describes."
         if plan.ensembles:
             yield "KServe's download may drop an empty folder, so keep a file in each ensemble's version folder."
 
 
-def _runtime(plan: Plan) -> Manifest:
+def _runtime(plan: DeploymentPlan) -> Manifest:
     command = [*plan.command(_MOUNT), f"--http-port={_HTTP_PORT}", f"--grpc-port={_GRPC_PORT}"]
     container = {
         "name": "kserve-container",
@@ -48,7 +51,7 @@ def _runtime(plan: Plan) -> Manifest:
     return kubernetes.manifest(plan, "serving.kserve.io/v1alpha1", "ServingRuntime", spec)
 
 
-def _inference_service(plan: Plan) -> Manifest:
+def _inference_service(plan: DeploymentPlan) -> Manifest:
     size = plan.size
     # A limit that is left out gets KServe's default, which may be less than the request.
     limits = {"cpu": f"{2 * size.cores:g}", "memory": f"{2 * size.memory_mib}Mi", kubernetes.GPU: size.gpus or None}

@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from math import ceil
 from typing import Any
 
-from analyzer.export.plan import DRAIN_SECONDS, GRPC_PORT, HTTP_PORT, METRICS_PORT, SHARED_MEMORY_MIB, Plan, Volume
+from analyzer.export.plan import (
+    DRAIN_SECONDS,
+    GRPC_PORT,
+    HTTP_PORT,
+    METRICS_PORT,
+    SHARED_MEMORY_MIB,
+    DeploymentPlan,
+    Volume,
+)
 from analyzer.export.text import as_comment, as_yaml, without_variables
 from repotool.cloud.urls import CloudUrl
 
@@ -21,35 +29,35 @@ _PORTS = {"http": HTTP_PORT, "grpc": GRPC_PORT, "metrics": METRICS_PORT}
 _PROBE_SECONDS = 10
 
 
-def kubernetes(plan: Plan) -> str:
+def kubernetes(plan: DeploymentPlan) -> str:
     documents = [_deployment(plan), _service(plan)]
     documents += [_autoscaler(plan)] if is_autoscaled(plan) else []
     documents += [_disruption_budget(plan)] if plan.size.max_replicas > 1 else []
     return as_comment(_advice(plan)) + as_yaml(*documents)
 
 
-def is_autoscaled(plan: Plan) -> bool:
+def is_autoscaled(plan: DeploymentPlan) -> bool:
     return plan.size.max_replicas > plan.size.replicas
 
 
-def queue_metric(plan: Plan) -> str:
+def queue_metric(plan: DeploymentPlan) -> str:
     return f"{plan.name.replace('-', '_')}_queue_microseconds"
 
 
-def manifest(plan: Plan, api_version: str, kind: str, spec: Manifest, **metadata: Any) -> Manifest:
+def manifest(plan: DeploymentPlan, api_version: str, kind: str, spec: Manifest, **metadata: Any) -> Manifest:
     names = {"name": plan.name, "namespace": plan.namespace, "labels": {NAME_LABEL: plan.name}, **metadata}
     return {"apiVersion": api_version, "kind": kind, "metadata": names, "spec": spec}
 
 
-def selector(plan: Plan) -> Manifest:
+def selector(plan: DeploymentPlan) -> Manifest:
     return {"matchLabels": {NAME_LABEL: plan.name}}
 
 
-def requests(plan: Plan) -> Manifest:
+def requests(plan: DeploymentPlan) -> Manifest:
     return {"cpu": f"{plan.size.cores:g}", "memory": f"{plan.size.memory_mib}Mi", GPU: plan.size.gpus or None}
 
 
-def probes(plan: Plan, port: int) -> Manifest:
+def probes(plan: DeploymentPlan, port: int) -> Manifest:
     def probe(state: str, failures: int) -> Manifest:
         get = {"path": f"/v2/health/{state}", "port": port}
         return {"httpGet": get, "periodSeconds": _PROBE_SECONDS, "timeoutSeconds": 5, "failureThreshold": failures}
@@ -61,7 +69,7 @@ def probes(plan: Plan, port: int) -> Manifest:
     }
 
 
-def placement(plan: Plan) -> Manifest:
+def placement(plan: DeploymentPlan) -> Manifest:
     """GPU memory can't be requested. The nearest thing is the label of NVIDIA's GPU Feature Discovery."""
     if not plan.size.gpus:
         return {}
@@ -75,7 +83,7 @@ def placement(plan: Plan) -> Manifest:
     return fields
 
 
-def _advice(plan: Plan) -> Iterator[str]:
+def _advice(plan: DeploymentPlan) -> Iterator[str]:
     if is_autoscaled(plan):
         yield (
             f"The autoscaler keeps {plan.size.replicas} to {plan.size.max_replicas} replicas. The Deployment states no "
@@ -83,13 +91,14 @@ def _advice(plan: Plan) -> Iterator[str]:
         )
     if isinstance(plan.storage, CloudUrl):
         yield f"The store's credentials go in the Secret {plan.name}-storage, as Triton's environment variables."
-        yield from [OPEN_CONTROL_ADVICE] * bool(plan.only)
+        if plan.only:
+            yield OPEN_CONTROL_ADVICE
     elif plan.size.max_replicas > 1:
         yield f"Replicas on several nodes need {plan.storage.claim} to be ReadOnlyMany or ReadWriteMany."
 
 
-def _deployment(plan: Plan) -> Manifest:
-    volumes: list[Manifest] = [SHARED_MEMORY_VOLUME] * plan.uses_shared_memory
+def _deployment(plan: DeploymentPlan) -> Manifest:
+    volumes: list[Manifest] = [SHARED_MEMORY_VOLUME] if plan.uses_shared_memory else []
     if isinstance(plan.storage, Volume):
         volumes.append({"name": "models", "persistentVolumeClaim": {"claimName": plan.storage.claim, "readOnly": True}})
     pod = {
@@ -110,9 +119,9 @@ def _deployment(plan: Plan) -> Manifest:
     return manifest(plan, "apps/v1", "Deployment", spec)
 
 
-def _container(plan: Plan) -> Manifest:
+def _container(plan: DeploymentPlan) -> Manifest:
     url = plan.storage if isinstance(plan.storage, CloudUrl) else None
-    mounts: list[Manifest] = [SHARED_MEMORY_MOUNT] * plan.uses_shared_memory
+    mounts: list[Manifest] = [SHARED_MEMORY_MOUNT] if plan.uses_shared_memory else []
     if isinstance(plan.storage, Volume):
         for folder, target in plan.mounts():
             within = posixpath.join(plan.storage.path, folder).strip("/")
@@ -132,7 +141,7 @@ def _container(plan: Plan) -> Manifest:
     }
 
 
-def _service(plan: Plan) -> Manifest:
+def _service(plan: DeploymentPlan) -> Manifest:
     spec = {
         "selector": {NAME_LABEL: plan.name},
         "sessionAffinity": "ClientIP" if plan.has_sequences else None,
@@ -141,7 +150,7 @@ def _service(plan: Plan) -> Manifest:
     return manifest(plan, "v1", "Service", spec)
 
 
-def _autoscaler(plan: Plan) -> Manifest:
+def _autoscaler(plan: DeploymentPlan) -> Manifest:
     target = {"type": "AverageValue", "averageValue": str(plan.size.queue_target_us)}
     spec = {
         "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": plan.name},
@@ -160,5 +169,5 @@ def _autoscaler(plan: Plan) -> Manifest:
     return manifest(plan, "autoscaling/v2", "HorizontalPodAutoscaler", spec)
 
 
-def _disruption_budget(plan: Plan) -> Manifest:
+def _disruption_budget(plan: DeploymentPlan) -> Manifest:
     return manifest(plan, "policy/v1", "PodDisruptionBudget", {"maxUnavailable": 1, "selector": selector(plan)})

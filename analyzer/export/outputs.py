@@ -6,7 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from analyzer.export import docker, kserve, kubernetes, prometheus
-from analyzer.export.plan import Plan
+from analyzer.export.plan import DeploymentPlan
 from analyzer.export.text import as_comment
 from repotool.authoring.layout import install
 from repotool.errors import RepotoolError
@@ -24,7 +24,7 @@ class Output(StrEnum):
     ADAPTER = "adapter"
 
 
-_OUTPUTS: dict[Output, tuple[str, Callable[[Plan], str]]] = {
+_OUTPUTS: dict[Output, tuple[str, Callable[[DeploymentPlan], str]]] = {
     Output.DOCKER: ("docker-run.sh", docker.docker_run),
     Output.COMPOSE: ("compose.yaml", docker.compose),
     Output.KUBERNETES: ("kubernetes.yaml", kubernetes.kubernetes),
@@ -35,13 +35,13 @@ _OUTPUTS: dict[Output, tuple[str, Callable[[Plan], str]]] = {
 }
 
 
-def render(plan: Plan, output: Output) -> str:
+def render(plan: DeploymentPlan, output: Output) -> str:
     """Where a file asks for resources, it says what the figures rest on."""
     basis = as_comment(plan.notes) if output in (Output.KUBERNETES, Output.KSERVE) else ""
     return basis + _OUTPUTS[output][1](plan)
 
 
-def write_all(plan: Plan, folder: Path, force: bool) -> list[Path]:
+def write_all(plan: DeploymentPlan, folder: Path, force: bool) -> list[Path]:
     texts = {folder / name: _sealed(render(plan, output)) for output, (name, _) in _OUTPUTS.items()}
     if edited := [str(path) for path in texts if path.is_file() and not force and not _is_unedited(path)]:
         raise RepotoolError(

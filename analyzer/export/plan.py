@@ -39,7 +39,7 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Plan:
+class DeploymentPlan:
     name: str
     namespace: str | None
     image: str

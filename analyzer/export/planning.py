@@ -1,4 +1,4 @@
-"""From the user's request to a plan: which models, image, size and storage."""
+"""From the user's options to a plan: which models, image, size and storage."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,8 +7,8 @@ from pathlib import Path
 
 from analyzer.export import evidence
 from analyzer.export.image import Image, choose_image
-from analyzer.export.plan import Plan, Volume
-from analyzer.export.sizing import Wishes, choose_size, count_gpus, sizing_notes
+from analyzer.export.plan import DeploymentPlan, Volume
+from analyzer.export.sizing import SizeOptions, choose_size, count_gpus, sizing_notes
 from analyzer.result import Result, load_result
 from analyzer.subject import with_callees
 from perf.slo import Metric, Objective, parse_objectives
@@ -26,11 +26,11 @@ _CACHE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportOptions:
     repo: str  # As the user wrote it.
     models: Sequence[str] = ()
     analysis: Path | None = None
-    wishes: Wishes = field(default_factory=Wishes)
+    sizing: SizeOptions = field(default_factory=SizeOptions)
     slo: Mapping[str, Sequence[str]] = field(default_factory=dict)
     name: str | None = None
     namespace: str | None = None
@@ -40,30 +40,30 @@ class Request:
     force: bool = False
 
 
-def make_plan(path: Path, request: Request) -> Plan:
+def make_plan(path: Path, options: ExportOptions) -> DeploymentPlan:
     """`path` is the repository, or its local copy."""
     root, lone = locate(path)
-    entries = list(dict.fromkeys(request.models)) or ([lone] if lone else [])
-    models, image = _load(root, entries, request)
+    entries = list(dict.fromkeys(options.models)) or ([lone] if lone else [])
+    models, image = _load(root, entries, options)
     only = [model.name for model in models] if lone or len(models) < len(list_folder(root).folders) else []
-    source = _source(request.repo, root, lone)
-    name = _check_name(request.name, "--name", _LONGEST_NAME) or _default_name(entries, models, source)
-    storage = _storage(request.storage, source, name)
+    source = _source(options.repo, root, lone)
+    name = _check_name(options.name, "--name", _LONGEST_NAME) or _default_name(entries, models, source)
+    storage = _storage(options.storage, source, name)
 
     notes = list(image.notes)
-    found = _find_analysis(request, models, source, notes)
-    gpus = count_gpus(models, request.wishes, found)
-    result = _trusted(found, models, gpus, request, notes)
-    objectives = _objectives(request, entries, models, found)
-    size = choose_size(models, request.wishes, gpus, result, objectives)
-    notes += sizing_notes(models, request.wishes, size, result)
+    found = _find_analysis(options, models, source, notes)
+    gpus = count_gpus(models, options.sizing, found)
+    result = _trusted(found, models, gpus, options, notes)
+    objectives = _objectives(options, entries, models, found)
+    size = choose_size(models, options.sizing, gpus, result, objectives)
+    notes += sizing_notes(models, options.sizing, size, result)
     notes += _alert_notes(objectives)
     flags = ["--metrics-config=summary_latencies=true"]  # The alerts' percentiles, which are off by default.
     if any(model.config.response_cache.enable for model in models):
         flags.append(f"--cache-config=local,size={_CACHE_BYTES}")  # Without it, Triton caches nothing.
-    plan = Plan(
+    plan = DeploymentPlan(
         name=name,
-        namespace=_check_name(request.namespace, "--namespace", 63),
+        namespace=_check_name(options.namespace, "--namespace", 63),
         image=image.reference,
         source=source,
         storage=storage,
@@ -76,23 +76,23 @@ def make_plan(path: Path, request: Request) -> Plan:
         uses_shared_memory=any(model.spec.uses_shared_memory for model in models),
         has_sequences=any(model.config.HasField("sequence_batching") for model in models),
     )
-    return replace(plan, notes=[*notes, *_storage_notes(plan, models, request)])
+    return replace(plan, notes=[*notes, *_storage_notes(plan, models, options)])
 
 
-def _load(root: Path, entries: Sequence[str], request: Request) -> tuple[list[Model], Image]:
+def _load(root: Path, entries: Sequence[str], options: ExportOptions) -> tuple[list[Model], Image]:
     """The models choose the release, and must then load in it."""
-    options = with_settings(Scope(root, LoadOptions(triton_release=request.release))).options
-    models = _models(root, entries, options)
+    load_options = with_settings(Scope(root, LoadOptions(triton_release=options.release))).options
+    models = _models(root, entries, load_options)
     _require_loadable([model for model in models if not model.spec.dropped_in])  # Older releases have that.
-    image = choose_image(models, options.triton_release, request.image)
-    if image.release != options.triton_release:
-        models = _models(root, entries, replace(options, triton_release=image.release))
+    image = choose_image(models, load_options.triton_release, options.image)
+    if image.release != load_options.triton_release:
+        models = _models(root, entries, replace(load_options, triton_release=image.release))
     _require_loadable(models)
     return models, image
 
 
-def _models(root: Path, entries: Sequence[str], options: LoadOptions) -> list[Model]:
-    repository = load_repository(root, options, entries or None)
+def _models(root: Path, entries: Sequence[str], load_options: LoadOptions) -> list[Model]:
+    repository = load_repository(root, load_options, entries or None)
     if not repository.models:
         raise RepotoolError(f"{root} holds no models.", EXPECTED_TREE)
     return with_callees(list(repository.models.values()), repository)
@@ -149,10 +149,10 @@ def _storage(given: str | None, source: str | CloudUrl, name: str) -> Volume | C
 
 
 def _find_analysis(
-    request: Request, models: Sequence[Model], source: str | CloudUrl, notes: list[str]
+    options: ExportOptions, models: Sequence[Model], source: str | CloudUrl, notes: list[str]
 ) -> Result | None:
-    if request.analysis:
-        found = {request.analysis: load_result(request.analysis)}
+    if options.analysis:
+        found = {options.analysis: load_result(options.analysis)}
     else:
         found = evidence.find_analyses(models, [Path(), *([Path(source).parent] if isinstance(source, str) else [])])
     if len(found) == 1:
@@ -168,20 +168,20 @@ def _find_analysis(
             "No analysis was found, so what a replica can carry is not known.",
             "Run `repotool analyze`, give its folder with --analysis, or set --replicas.",
         )
-    if request.wishes.rate_rps:
+    if options.sizing.rate_rps:
         raise fault
     notes.append(str(fault))
     return None
 
 
 def _trusted(
-    result: Result | None, models: Sequence[Model], gpus: int, request: Request, notes: list[str]
+    result: Result | None, models: Sequence[Model], gpus: int, options: ExportOptions, notes: list[str]
 ) -> Result | None:
     """An analysis that can't size the deployment is an error where a rate rests on it, and else is set aside."""
     if result is None:
         return None
-    objection = next(evidence.objections(result, models, gpus, request.force), None)
-    if objection and (request.wishes.rate_rps or (request.analysis and result.question.rate_rps)):
+    objection = next(evidence.objections(result, models, gpus, options.force), None)
+    if objection and (options.sizing.rate_rps or (options.analysis and result.question.rate_rps)):
         raise objection
     if objection:
         notes.append(f"Nothing was sized from it. {objection}")
@@ -191,16 +191,16 @@ def _trusted(
 
 
 def _objectives(
-    request: Request, entries: Sequence[str], models: Sequence[Model], result: Result | None
+    options: ExportOptions, entries: Sequence[str], models: Sequence[Model], result: Result | None
 ) -> list[Objective]:
     named = list(entries or (result.question.shares if result else _uncalled(models)))
-    given = parse_objectives(request.slo, named)
+    given = parse_objectives(options.slo, named)
     measured = result.question.objectives if result else []
     by_figure = {_figure(each): each for each in measured}
     stricter = [
         each for each in given if _figure(each) not in by_figure or each.limit_ms < by_figure[_figure(each)].limit_ms
     ]
-    if stricter and request.wishes.rate_rps and not request.force:
+    if stricter and options.sizing.rate_rps and not options.force:
         raise RepotoolError(
             f"The analysis did not measure the rate at which '{stricter[0].model}' keeps {stricter[0]}.",
             "Analyze with that SLO, or add --force.",
@@ -219,8 +219,8 @@ def _alert_notes(objectives: Sequence[Objective]) -> Iterator[str]:
         yield "With no SLO there is no alert on latency; --slo-p95 gives one."
 
 
-def _storage_notes(plan: Plan, models: Sequence[Model], request: Request) -> Iterator[str]:
-    if isinstance(plan.storage, Volume) and not request.storage:
+def _storage_notes(plan: DeploymentPlan, models: Sequence[Model], options: ExportOptions) -> Iterator[str]:
+    if isinstance(plan.storage, Volume) and not options.storage:
         yield f"A cluster reads the repository from the claim {plan.storage.claim}: copy it there, or give --storage."
     if isinstance(plan.source, str) and (link := next(_links_out(plan, models), None)):
         yield f"{link} is a link that won't lead anywhere in a container. Put the file itself in its place."
@@ -228,7 +228,7 @@ def _storage_notes(plan: Plan, models: Sequence[Model], request: Request) -> Ite
         yield "A sequence lives in one replica. The Service keeps a client's address on one; an ingress must do so too."
 
 
-def _links_out(plan: Plan, models: Sequence[Model]) -> Iterator[Path]:
+def _links_out(plan: DeploymentPlan, models: Sequence[Model]) -> Iterator[Path]:
     for model in models:
         mounted = (model.folder if plan.only else model.folder.parent).resolve()
         for path in [*([] if plan.only else [model.folder]), *model.folder.rglob("*")]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from analyzer.export import kubernetes
 from analyzer.export.kubernetes import Manifest
-from analyzer.export.plan import Plan
+from analyzer.export.plan import DeploymentPlan
 from analyzer.export.text import as_comment, as_yaml
 from perf.percentiles import QUANTILES
 
@@ -14,12 +14,12 @@ _MOST_FAILING = 0.01
 _NEAR_CAPACITY = 0.9
 
 
-def alerts(plan: Plan) -> str:
+def alerts(plan: DeploymentPlan) -> str:
     advice = f"A Prometheus rule file, for a scrape job named {plan.name}. Latencies leave out the network."
     return as_comment([advice]) + as_yaml(_groups(plan))
 
 
-def monitoring(plan: Plan) -> str:
+def monitoring(plan: DeploymentPlan) -> str:
     """A ServiceMonitor's job is named after the Service, as the alerts expect."""
     scraping = {"selector": kubernetes.selector(plan), "endpoints": [{"port": "metrics", "interval": "15s"}]}
     advice = "For the Prometheus Operator. Add the labels that your Prometheus selects monitors and rules by."
@@ -29,7 +29,7 @@ def monitoring(plan: Plan) -> str:
     )
 
 
-def adapter(plan: Plan) -> str:
+def adapter(plan: DeploymentPlan) -> str:
     rule = {
         "seriesQuery": 'nv_inference_queue_duration_us{namespace!="",pod!=""}',
         "resources": {"overrides": {"namespace": {"resource": "namespace"}, "pod": {"resource": "pod"}}},
@@ -40,13 +40,13 @@ def adapter(plan: Plan) -> str:
     return as_comment([advice]) + as_yaml({"rules": {"custom": [rule]}})
 
 
-def _groups(plan: Plan) -> Manifest:
+def _groups(plan: DeploymentPlan) -> Manifest:
     return {"groups": [{"name": f"triton-{plan.name}", "rules": list(_rules(plan))}]}
 
 
-def _rules(plan: Plan) -> Iterator[Manifest]:
+def _rules(plan: DeploymentPlan) -> Iterator[Manifest]:
     """A model's name reaches a summary only as a label's value, since annotations are templates."""
-    ours = f'job="{plan.name}"' + f',namespace="{plan.namespace}"' * bool(plan.namespace)
+    ours = f'job="{plan.name}"' + (f',namespace="{plan.namespace}"' if plan.namespace else "")
     yield _rule("TritonDown", f"absent(up{{{ours}}} == 1)", "2m", "critical", f"No replica of {plan.name} is up.")
     for each in plan.objectives:
         series = f'{ours},model={_literal(each.model)},quantile="{QUANTILES[each.percentile]:g}"'
@@ -93,7 +93,7 @@ def _rule(name: str, expression: str, duration: str, severity: str, summary: str
     return {"alert": name, "expr": expression, "for": duration, "labels": labels, "annotations": annotations}
 
 
-def _queue_time(plan: Plan, matchers: str, by: str, window: str) -> str:
+def _queue_time(plan: DeploymentPlan, matchers: str, by: str, window: str) -> str:
     """The mean wait in microseconds: 0 when idle, not NaN. Ensembles have no queue, and would dilute it."""
     matchers += f",model!~{_any(plan.ensembles)}" if plan.ensembles else ""
     waited, served = (

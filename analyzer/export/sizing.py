@@ -14,6 +14,7 @@ from perf.slo import Metric, Objective
 from repotool.config.devices import asks_for_gpu
 from repotool.errors import RepotoolError
 from repotool.repository import Model
+from repotool.units import counted
 
 _SERVER_MIB = {False: 1024, True: 4096}  # Without and with CUDA's libraries.
 _PYTHON_INSTANCE_MIB = 256
@@ -24,17 +25,17 @@ _SHARE_OF_MEASURED_QUEUE = 0.7
 _SHARE_OF_SLO = 0.25
 
 
-class Hardware(StrEnum):
+class ReplicaDevice(StrEnum):
     AUTO = "auto"
     CPU = "cpu"
     GPU = "gpu"
 
 
 @dataclass(frozen=True)
-class Wishes:
+class SizeOptions:
     """What the user gave. It comes before what is measured or estimated."""
 
-    device: Hardware = Hardware.AUTO
+    device: ReplicaDevice = ReplicaDevice.AUTO
     gpus: int | None = None
     cores: float | None = None
     memory_mib: int | None = None
@@ -43,20 +44,20 @@ class Wishes:
     max_replicas: int | None = None
 
 
-def count_gpus(models: Sequence[Model], wishes: Wishes, result: Result | None) -> int:
+def count_gpus(models: Sequence[Model], options: SizeOptions, result: Result | None) -> int:
     """For one replica."""
     neediest = max(models, key=_gpus_needed)
     needed = _gpus_needed(neediest)
-    given = 0 if wishes.device is Hardware.CPU else wishes.gpus
+    given = 0 if options.device is ReplicaDevice.CPU else options.gpus
     if given is not None:
         if given < needed:
             raise RepotoolError(
-                f"'{neediest.name}' needs {needed} GPU{'s' * (needed > 1)}, and a replica would have {given}.",
+                f"'{neediest.name}' needs {counted(needed, 'GPU')}, and a replica would have {given}.",
                 "Leave out --device cpu and --gpus, or change its instance_group.",
             )
         return given
     prefers_gpu = result.setup.device == "gpu" if result else any(map(_would_use_gpu, models))
-    if needed or wishes.device is Hardware.GPU or (prefers_gpu and not all(map(_is_bound_to_cpu, models))):
+    if needed or options.device is ReplicaDevice.GPU or (prefers_gpu and not all(map(_is_bound_to_cpu, models))):
         return max(1, needed, measured_gpus(result, models) if result else 0)
     return 0
 
@@ -82,25 +83,25 @@ def _would_use_gpu(model: Model) -> bool:
 
 
 def choose_size(
-    models: Sequence[Model], wishes: Wishes, gpus: int, result: Result | None, objectives: Sequence[Objective]
+    models: Sequence[Model], options: SizeOptions, gpus: int, result: Result | None, objectives: Sequence[Objective]
 ) -> Size:
     """`result` is one that nothing speaks against."""
     best = result.best if result else None
-    rate = wishes.rate_rps or (result.question.rate_rps if result else None)
-    replicas = wishes.replicas or (ceil(rate / best.max_rate_rps) if rate and best else 1)
+    rate = options.rate_rps or (result.question.rate_rps if result else None)
+    replicas = options.replicas or (ceil(rate / best.max_rate_rps) if rate and best else 1)
     # A sequence's state is lost with the replica that holds it, so none is removed unless the user asks.
     is_stateful = any(model.config.HasField("sequence_batching") for model in models)
-    most = wishes.max_replicas or (replicas if is_stateful else max(2 * replicas, replicas + 2))
+    most = options.max_replicas or (replicas if is_stateful else max(2 * replicas, replicas + 2))
     if most < replicas:
         raise RepotoolError(f"--max-replicas {most} is fewer than the {replicas} replicas to run.", "Raise it.")
     has_language_model = any(model.engine for model in models)
     weights_mib = {model.name: _weights_mib(model) for model in models}
-    memory_mib = _SERVER_MIB[bool(gpus)] + _LANGUAGE_MODEL_MIB * has_language_model
+    memory_mib = _SERVER_MIB[bool(gpus)] + (_LANGUAGE_MODEL_MIB if has_language_model else 0)
     memory_mib += sum(_memory_mib(model, weights_mib[model.name]) for model in models)
     return Size(
         gpus=gpus,
-        cores=wishes.cores or (_measured_cores(result) if result else None) or 2,
-        memory_mib=wishes.memory_mib or 512 * ceil(memory_mib / 512),
+        cores=options.cores or (_measured_cores(result) if result else None) or 2,
+        memory_mib=options.memory_mib or 512 * ceil(memory_mib / 512),
         replicas=replicas,
         max_replicas=most,
         queue_target_us=_queue_target_us(models, best, objectives),
@@ -144,8 +145,8 @@ def _queue_target_us(models: Sequence[Model], best: Best | None, objectives: Seq
     return ceil(float(delay_us + allowance_us))
 
 
-def sizing_notes(models: Sequence[Model], wishes: Wishes, size: Size, result: Result | None) -> Iterator[str]:
-    if not wishes.memory_mib:
+def sizing_notes(models: Sequence[Model], options: SizeOptions, size: Size, result: Result | None) -> Iterator[str]:
+    if not options.memory_mib:
         basis = (
             "a flat guess for a language model"
             if any(model.engine for model in models)
@@ -161,7 +162,7 @@ def sizing_notes(models: Sequence[Model], wishes: Wishes, size: Size, result: Re
         yield "That was the embedded server. Confirm it on Triton itself with `repotool analyze --target`."
     if not ran_here(result):
         yield "The analysis doesn't know that server's cores and GPUs: match them with --cpus and --gpus."
-    elif wishes.cores and wishes.cores < (_measured_cores(result) or 0):
-        yield f"--cpus {wishes.cores:g} is less than the analysis used, so a replica may hold less."
+    elif options.cores and options.cores < (_measured_cores(result) or 0):
+        yield f"--cpus {options.cores:g} is less than the analysis used, so a replica may hold less."
     if others := [model.name for model in models if model.name not in {*result.best.configs, *result.question.shares}]:
         yield f"The analysis sent no traffic to {', '.join(others)}, so the replicas leave no room for any."

@@ -1,13 +1,12 @@
 """Which backend runs a model."""
 
-from typing import Any
-
 from embedded_server.backends import fil, onnx, openvino, pytorch, tensorrt
 from embedded_server.backends.interface import Backend
 from embedded_server.backends.native import NativeBackend
 from embedded_server.backends.python.backend import PythonBackend
 from embedded_server.backends.tensorrtllm import require_runnable
 from embedded_server.backends.vllm.backend import VllmBackend
+from repotool.config import ModelConfig
 from repotool.errors import RepotoolError
 
 BACKENDS: dict[str, Backend] = {
@@ -21,7 +20,7 @@ BACKENDS: dict[str, Backend] = {
 }
 
 
-def find_backend(config: Any) -> Backend:
+def find_backend(config: ModelConfig) -> Backend:
     """`config.backend` has been filled in from the platform or the file's name, where the user left it out."""
     require_runnable(config)
     if config.backend not in BACKENDS:

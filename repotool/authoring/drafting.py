@@ -141,7 +141,8 @@ def _notes(signature: Signature, batching: Batching) -> tuple[str, ...]:
     if guessed := [repr(tensor.name) for tensor in signature.inputs if tensor.traced_shape is not None]:
         assumption = "The first axis is taken for the batch; if it isn't, give --max-batch-size 0. "
         notes.append(
-            f"The dims of {', '.join(guessed)} are those of one example. {assumption * bool(batching.max_batch_size)}"
+            f"The dims of {', '.join(guessed)} are those of one example. "
+            f"{assumption if batching.max_batch_size else ''}"
             "Where a size varies, give --input with -1 there."
         )
     if signature.details.get("runtime") == PlanRuntime.RTX:

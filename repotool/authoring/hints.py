@@ -69,8 +69,8 @@ def require_complete(signature: Signature) -> None:
     for flag, tensors in (("--input", signature.required_inputs), ("--output", signature.outputs)):
         lacking = [tensor for tensor in tensors if tensor.datatype is None or tensor.shape is None]
         flags += [f"{flag} {shlex.quote(f'{tensor.name}:{tensor.datatype or _ANY_TYPE}:DIMS')}" for tensor in lacking]
-    flags += ["--input NAME:TYPE:DIMS"] * (not signature.inputs_known and not signature.inputs)
-    flags += ["--output NAME:TYPE:DIMS"] * (not signature.outputs_known and not signature.outputs)
+    flags += ["--input NAME:TYPE:DIMS"] if not signature.inputs_known and not signature.inputs else []
+    flags += ["--output NAME:TYPE:DIMS"] if not signature.outputs_known and not signature.outputs else []
     if not flags:
         return
     help = (
@@ -125,7 +125,7 @@ def _may_batch(pairs: Sequence[_Pair]) -> bool:
 def _described(
     signature: Signature, tensor: ModelTensor, spec: TensorSpec | None, batched: bool, side: str
 ) -> ModelTensor:
-    batch_axis: Shape = (VARIABLE,) * batched
+    batch_axis: Shape = (VARIABLE,) if batched else ()
     if spec is None:
         if tensor.traced_shape is None:
             return tensor

@@ -42,15 +42,15 @@ def install(contents: Contents, *, force: bool = False) -> list[Path]:
     pending = {target: source for target, source in contents.items() if not holds(target, source)}
     _refuse_conflicts(list(pending), force)
     with ExitStack() as stack:
-        stages: dict[Path, Path] = {}
+        staging_folders: dict[Path, Path] = {}
         for target, source in pending.items():
             new_folder = next((folder for folder in reversed(target.parents) if not folder.exists()), None)
             if new_folder is None:
                 scratch = stack.enter_context(_replacing_entry(target))
             else:
-                if new_folder not in stages:
-                    stages[new_folder] = stack.enter_context(_staging(new_folder))
-                scratch = stages[new_folder] / target.relative_to(new_folder)
+                if new_folder not in staging_folders:
+                    staging_folders[new_folder] = stack.enter_context(_staging(new_folder))
+                scratch = staging_folders[new_folder] / target.relative_to(new_folder)
                 scratch.parent.mkdir(parents=True, exist_ok=True)
             if isinstance(source, str):
                 scratch.write_bytes(source.encode())
@@ -101,16 +101,16 @@ def _replacing_entry(target: Path) -> Iterator[Path]:
 @contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
     """A new folder appears whole, so that a Triton that polls the repository never loads half a version."""
-    stage = _scratch_name(folder)
+    staging = _scratch_name(folder)
     try:
-        stage.mkdir()
+        staging.mkdir()
     except OSError as error:
         raise RepotoolError(f"{folder} can't be made: {error.strerror}.", "Give another --repo.") from error
     try:
-        yield stage
-        stage.rename(folder)
+        yield staging
+        staging.rename(folder)
     finally:
-        shutil.rmtree(stage, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _scratch_name(path: Path) -> Path:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from repotool.authoring.drafting import Draft
 from repotool.authoring.scaffolds import base_config, python_config, render_template
-from repotool.authoring.wiring import Pipeline, Step, wire
+from repotool.authoring.wiring import Pipeline, ScaffoldStep, wire
+from repotool.backends import ENSEMBLE
 from repotool.config import render_config, tensor_spec
 from repotool.errors import RepotoolError
 from repotool.repository import Model
@@ -40,7 +41,7 @@ def ensemble_scaffold(
 ) -> Draft:
     pipeline = _pipeline(members, connections)
     config, comments = base_config(name, _max_batch_size(members, requested), pipeline.inputs, pipeline.outputs)
-    config.platform = "ensemble"
+    config.platform = ENSEMBLE.name
     for step in pipeline.steps:
         config.ensemble_scheduling.step.add(
             model_name=step.model, model_version=-1, input_map=step.input_map, output_map=step.output_map
@@ -70,7 +71,7 @@ def bls_scaffold(name: str, members: Sequence[Model], connections: Mapping[str, 
 
 def _pipeline(members: Sequence[Model], connections: Mapping[str, str]) -> Pipeline:
     steps = [
-        Step(
+        ScaffoldStep(
             member.name,
             [tensor_spec(member.config, tensor) for tensor in member.config.input],
             [tensor_spec(member.config, tensor) for tensor in member.config.output],

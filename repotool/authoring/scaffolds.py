@@ -10,6 +10,7 @@ from repotool.authoring.batch_axis import DEFAULT_MAX_BATCH_SIZE
 from repotool.authoring.configs import Comments, add_tensors
 from repotool.authoring.drafting import Draft
 from repotool.authoring.hints import Hints
+from repotool.backends import python
 from repotool.config import ModelConfig, model_config_pb2, render_config
 from repotool.formats.signature import ModelTensor
 from repotool.tensors.datatypes import DataType
@@ -67,7 +68,7 @@ def python_config(
     name: str, max_batch_size: int, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 ) -> tuple[ModelConfig, Comments]:
     config, comments = base_config(name, max_batch_size, inputs, outputs)
-    config.backend = "python"
+    config.backend = python.SPEC.name
     config.instance_group.add(count=1, kind=model_config_pb2.ModelInstanceGroup.KIND_CPU)
     comments["instance_group",] = "Each instance is a process of its own."
     return config, comments
@@ -96,7 +97,8 @@ def _tensors(hints: Hints) -> tuple[int, list[TensorSpec], list[TensorSpec]]:
     outputs = hints.outputs or (replace(inputs[0], name="OUTPUT0"),)
 
     def whole(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
-        return [replace(spec, shape=(VARIABLE,) * (max_batch_size > 0) + (spec.shape or (1,))) for spec in specs]
+        batch_axis = (VARIABLE,) if max_batch_size > 0 else ()
+        return [replace(spec, shape=batch_axis + (spec.shape or (1,))) for spec in specs]
 
     return max_batch_size, whole(inputs), whole(outputs)
 
@@ -109,7 +111,8 @@ def _placeholder(output: TensorSpec, inputs: Sequence[TensorSpec], batched: bool
     """An expression of the output's type and shape."""
     if twin := _twin(output, inputs):
         return f"inputs[{_quote(twin.name)}]"
-    sizes = [f"len(inputs[{_quote(inputs[0].name)}])"] * batched + [str(abs(size)) for size in output.shape[batched:]]
+    sizes = [f"len(inputs[{_quote(inputs[0].name)}])"] if batched else []
+    sizes += [str(abs(size)) for size in output.shape[batched:]]
     if output.datatype is DataType.BYTES:
         return f'np.full([{", ".join(sizes)}], b"", object)'
     return f'np.zeros([{", ".join(sizes)}], "{output.datatype.dtype.name}")'

@@ -13,7 +13,7 @@ _GENERIC_NAME = re.compile(r"(?i)(input|in|x)[_:]*\d*")
 
 
 @dataclass(frozen=True)
-class Step:
+class ScaffoldStep:
     model: str
     inputs: Sequence[TensorSpec]  # Shapes as on the wire, batch axis included.
     outputs: Sequence[TensorSpec]
@@ -23,14 +23,14 @@ class Step:
 
 @dataclass(frozen=True)
 class Pipeline:
-    steps: Sequence[Step]
+    steps: Sequence[ScaffoldStep]
     inputs: Sequence[TensorSpec]
     outputs: Sequence[TensorSpec]
     notes: Sequence[str]
 
 
 @dataclass
-class _Source:
+class _AvailableTensor:
     """A tensor that a later step can be fed."""
 
     label: str  # STEP.OUTPUT, or the name of one of the pipeline's inputs.
@@ -40,7 +40,7 @@ class _Source:
     is_used: bool = False
 
 
-def wire(steps: Sequence[Step], connections: Mapping[str, str]) -> Pipeline:
+def wire(steps: Sequence[ScaffoldStep], connections: Mapping[str, str]) -> Pipeline:
     """`connections` maps STEP.INPUT to STEP.OUTPUT, or to a name for an input of the pipeline."""
     targets = [f"{step.model}.{spec.name}" for step in steps for spec in step.inputs]
     for target in connections:
@@ -58,11 +58,11 @@ def wire(steps: Sequence[Step], connections: Mapping[str, str]) -> Pipeline:
 
 class _Wiring:
     def __init__(self, connections: Mapping[str, str]) -> None:
-        self.sources: list[_Source] = []
+        self.sources: list[_AvailableTensor] = []
         self.notes: list[str] = []
         self._connections = connections
 
-    def add(self, step: Step, later: Sequence[Step]) -> Step:
+    def add(self, step: ScaffoldStep, later: Sequence[ScaffoldStep]) -> ScaffoldStep:
         fed = {spec.name: source for spec in step.inputs if (source := self._named_source(step, spec))}
         for source in fed.values():
             source.is_used = True
@@ -82,14 +82,14 @@ class _Wiring:
             output_map={name: source.name for name, source in produced.items()},
         )
 
-    def _new_source(self, step: Step, spec: TensorSpec, name: str, *, is_output: bool) -> _Source:
+    def _new_source(self, step: ScaffoldStep, spec: TensorSpec, name: str, *, is_output: bool) -> _AvailableTensor:
         label = f"{step.model}.{spec.name}" if is_output else name
         while any(source.name == name for source in self.sources):
             name = f"{step.model}_{name}"
-        self.sources.append(_Source(label, spec, name, is_output))
+        self.sources.append(_AvailableTensor(label, spec, name, is_output))
         return self.sources[-1]
 
-    def _named_source(self, step: Step, spec: TensorSpec) -> _Source | None:
+    def _named_source(self, step: ScaffoldStep, spec: TensorSpec) -> _AvailableTensor | None:
         target = f"{step.model}.{spec.name}"
         newest_first = self.sources[::-1]
         if target in self._connections:
@@ -108,7 +108,7 @@ class _Wiring:
             )
         return source
 
-    def _connected_source(self, step: Step, spec: TensorSpec, label: str) -> _Source:
+    def _connected_source(self, step: ScaffoldStep, spec: TensorSpec, label: str) -> _AvailableTensor:
         if source := next((source for source in self.sources[::-1] if source.label == label), None):
             return source
         if "." in label:
@@ -116,7 +116,9 @@ class _Wiring:
             raise RepotoolError(f"--connect names {label!r}, which is no output of a step before {step.model}.", help)
         return self._new_source(step, spec, label, is_output=False)
 
-    def _typed_sources(self, step: Step, inputs: Sequence[TensorSpec], later: Sequence[Step]) -> dict[str, _Source]:
+    def _typed_sources(
+        self, step: ScaffoldStep, inputs: Sequence[TensorSpec], later: Sequence[ScaffoldStep]
+    ) -> dict[str, _AvailableTensor]:
         """A guess is made only where there is no other: swapped tensors load, and give wrong answers."""
         awaited = {spec.name for other in later for spec in other.inputs if not _is_generic(spec)}
         spare = [source for source in self.sources if not source.is_used and source.spec.name not in awaited]

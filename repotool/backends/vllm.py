@@ -52,13 +52,13 @@ def completed(config: ModelConfig) -> ModelConfig:
     """A copy in decoupled mode, with each of the backend's tensors that the config doesn't name."""
     config = copy_config(config)
     config.model_transaction_policy.decoupled = True
-    for entries, tensors in ((config.input, INPUTS), (config.output, OUTPUTS)):
-        written = {entry.name for entry in entries}
-        for name, (data_type, size) in tensors.items():
-            if name not in written:
-                entry = entries.add(name=name, data_type=data_type, dims=[size])
-                if tensors is INPUTS and name != "text_input":
-                    entry.optional = True
+    inputs, outputs = {entry.name for entry in config.input}, {entry.name for entry in config.output}
+    for name, (data_type, size) in INPUTS.items():
+        if name not in inputs:
+            config.input.add(name=name, data_type=data_type, dims=[size], optional=name != "text_input")
+    for name, (data_type, size) in OUTPUTS.items():
+        if name not in outputs:
+            config.output.add(name=name, data_type=data_type, dims=[size])
     return config
 
 

@@ -19,6 +19,7 @@ from repotool.llm.sizing import estimate_model, estimate_source
 from repotool.llm.tenancy import tenants_by_gpu
 from repotool.output.console import show
 from repotool.output.formats import Format, TextOrJson
+from repotool.output.progress import show_step
 from repotool.precision import Precision
 from repotool.units import format_size
 from repotool.validate import load_repository
@@ -54,11 +55,12 @@ def estimate(
     card = find_card(gpu) if gpu else local_card()
     serving = Serving(precision, kv_precision, max_length, tensor_parallel, None, memory_share)
     path = Path(model).expanduser()
-    if path.is_dir() and not (path / CONFIG).exists():
-        content, parts = _of_repository(path, serving, card)
-    else:
-        one = estimate_source(model, serving)
-        content, parts = _as_json(one, card), _as_text(one, card)
+    with show_step("Reading the weights' headers"):
+        if path.is_dir() and not (path / CONFIG).exists():
+            content, parts = _of_repository(path, serving, card)
+        else:
+            one = estimate_source(model, serving)
+            content, parts = _as_json(one, card), _as_text(one, card)
     if output_format is Format.JSON:
         print(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2))
     else:
@@ -83,8 +85,8 @@ def _of_repository(path: Path, serving: Serving, card: Card | None) -> tuple[dic
         parts.append(Text(f"Not counted, since their weights can't be read: {', '.join(unsized)}."))
     for gpu, size in used.items() if card else ():
         names = ", ".join(dict.fromkeys(tenant.model.name for tenant in tenants[gpu]))
-        verdict = "fit" if card and size <= card.memory_bytes else "do not fit"
-        parts.append(Text(f"On GPU {gpu}, the instances of {names} take {format_size(size)}, and {verdict}.", "bold"))
+        outcome = "fit" if card and size <= card.memory_bytes else "do not fit"
+        parts.append(Text(f"On GPU {gpu}, the instances of {names} take {format_size(size)}, and {outcome}.", "bold"))
     sums = {
         key: [entry[key] for entry in entries] for key in ("parameters", "weights_bytes", "kv_cache_bytes_per_token")
     }
@@ -154,7 +156,7 @@ def _fit_figures(found: Estimate, fit: Fit) -> Iterator[tuple[str, str]]:
     cards = fit.gpu if fit.gpus == 1 else f"{fit.gpus} \N{MULTIPLICATION SIGN} {fit.gpu}"
     shares = {"weights": fit.weights_bytes, "working memory": fit.working_bytes, "cache": fit.kv_cache_bytes}
     split = ", ".join(f"{format_size(size)} of {what}" for what, size in shares.items() if size)
-    yield "GPU", f"{cards}: {format_size(fit.usable_bytes)} usable{' on each' * (fit.gpus > 1)}, for {split}"
+    yield "GPU", f"{cards}: {format_size(fit.usable_bytes)} usable{' on each' if fit.gpus > 1 else ''}, for {split}"
     if not fit.fits:
         advice = "Try a lower --precision, --tensor-parallel, or a shorter --max-length."
         yield "Fits", f"no: it needs {format_size(found.least_bytes)}. {advice}"

@@ -29,6 +29,6 @@ def explain(
     else:
         rule = find_rule(code)
         paragraphs = [f"{rule.code} ({rule.severity}: {_MEANINGS[rule.severity]})", rule.fault, f"Help: {rule.help}"]
-        paragraphs += ["`repotool validate --fix` repairs the cases that leave no doubt."] * rule.fixable
+        paragraphs += ["`repotool validate --fix` repairs the cases that leave no doubt."] if rule.fixable else []
         paragraphs += [f"To turn it off for a line: # repotool: ignore[{rule.code}]"]
         typer.echo("\n\n".join(textwrap.fill(paragraph, 100, break_on_hyphens=False) for paragraph in paragraphs))

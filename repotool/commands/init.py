@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -14,13 +15,15 @@ from repotool.authoring.adding import Addition, preparing
 from repotool.authoring.drafting import Draft, check_name, default_name
 from repotool.authoring.hints import Hints, parse_tensors
 from repotool.authoring.layout import Contents, contents_of, install
+from repotool.authoring.llm.options import LlmOptions, parse_settings
 from repotool.authoring.llm.placeholders import holds_templates
-from repotool.authoring.llm.wishes import Wishes, parse_settings
 from repotool.cloud import refuse_url
 from repotool.commands import init_llm
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.output.console import stderr, stdout
+from repotool.output.progress import show_step
 from repotool.repository.model import CONFIG_FILE
+from repotool.validate.reports import printable
 
 DEFAULT_REPOSITORY = Path("model_repository")
 _TENSOR_HELP = "An {} that the file doesn't describe, without its batch axis. Repeat for each."
@@ -102,10 +105,10 @@ def init(
     file_flags = {"--new-version": new_version, "--model-version": model_version is not None, "--compile": may_compile}
     if scaffold not in (Scaffold.BLS, Scaffold.ENSEMBLE):
         _refuse({"--step": steps, "--connect": connections}, "without --scaffold ensemble or --scaffold bls")
-    wishes = Wishes(
+    options = LlmOptions(
         precision, kv_precision, tensor_parallel, max_length, max_batch_size, tokenizer, parse_settings(settings or ())
     )
-    asked = bool(checkout or engine) or replace(wishes, max_sequences=None) != Wishes()
+    asked = bool(checkout or engine) or replace(options, max_sequences=None) != LlmOptions()
     has_templates = not scaffold and path is not None and holds_templates(path, any_kind=asked or bool(backend))
     tensor_flags = {"--input": inputs, "--output": outputs, "--example": example, "--trial-run": trial_run}
     if not has_templates:
@@ -114,11 +117,13 @@ def init(
         _refuse({"An option for language models": asked}, "without --backend")
     if path and has_templates:
         _refuse({**file_flags, **tensor_flags, "--name": name, "--checkout": checkout}, "on templates")
-        _install(*init_llm.filled_copy(path, repo, wishes, engine), repo or path, force or repo is None)
+        _install(*init_llm.filled_copy(path, repo, options, engine), repo or path, force or repo is None)
     elif path and backend:
         _refuse({**file_flags, **tensor_flags, "--scaffold": scaffold}, "with --backend")
         repository = repo or DEFAULT_REPOSITORY
-        _install(*init_llm.new_model(path, backend, repository, name, wishes, checkout), repository, force)
+        with show_step("Reading the checkpoint"):
+            files, notes = init_llm.new_model(path, backend, repository, name, options, checkout)
+        _install(files, notes, repository, force)
     elif scaffold:
         _refuse({**file_flags, "--example": example, "--trial-run": trial_run}, "with --scaffold")
         _refuse({"A model file": path and (repo or path.is_file())}, "with --scaffold")
@@ -134,9 +139,10 @@ def init(
         repository = repo or DEFAULT_REPOSITORY
         name = default_name(path) if name is None else name
         addition = Addition(path, repository, name, hints, new_version, model_version, may_compile, force)
-        if may_compile:
-            stderr.print("Compiling can take some minutes.")
-        with preparing(addition) as (contents, notes):
+        step = "Compiling, which can take some minutes" if may_compile else "Reading the model"
+        with ExitStack() as scratch:
+            with show_step(step, log=may_compile):
+                contents, notes = scratch.enter_context(preparing(addition))
             _install(contents, notes, repository, force)
 
 
@@ -166,7 +172,8 @@ def _draft_scaffold(
 
 
 def _install(contents: Contents, notes: Iterable[str], repository: Path, force: bool) -> None:
-    written = install(contents, force=force)
+    with show_step("Copying files"):
+        written = install(contents, force=force)
     for target in contents:
         stdout.print(f"{'wrote' if target in written else 'unchanged'} {target}")
     for note in notes:
@@ -185,7 +192,8 @@ def _complete(repository: Path, hints: Hints) -> None:
     failures = 0
     for folder in lacking:
         try:
-            draft = completion.draft_missing_config(folder, hints, one_of_many=len(folders) > 1)
+            with show_step(f"Reading {printable(folder.name)}"):
+                draft = completion.draft_missing_config(folder, hints, one_of_many=len(folders) > 1)
             install({folder / CONFIG_FILE: draft.config_text})
         except RepotoolError as error:
             stderr.print(f"error: {error.cause}\n{error.help}")

@@ -11,9 +11,9 @@ from repotool.authoring.drafting import Draft, check_name
 from repotool.authoring.layout import contents_of
 from repotool.authoring.llm.engine_pipeline import draft_engine_pipeline, require_as_built
 from repotool.authoring.llm.llm_api import draft_llm_api
-from repotool.authoring.llm.placeholders import Filling, fill_templates, read_templates
+from repotool.authoring.llm.options import LlmOptions
+from repotool.authoring.llm.placeholders import FilledTemplates, fill_templates, read_templates
 from repotool.authoring.llm.vllm import draft_vllm
-from repotool.authoring.llm.wishes import Wishes
 from repotool.errors import RepotoolError
 from repotool.llm.built_engine import is_engine_folder, read_engine
 from repotool.llm.checkpoint import open_checkpoint
@@ -28,13 +28,13 @@ _FLAG_OF = {
 }
 
 
-class Backend(StrEnum):
+class LlmBackend(StrEnum):
     VLLM = "vllm"
     TENSORRTLLM = "tensorrtllm"
 
 
 BackendOption = Annotated[
-    Backend | None,
+    LlmBackend | None,
     Option(case_sensitive=False, help="For a language model: PATH is a Hugging Face name or folder, or an engine."),
 ]
 WeightPrecision = Annotated[Precision | None, Option(case_sensitive=False, help="Of a language model's weights.")]
@@ -50,39 +50,41 @@ Settings = Annotated[
 
 
 def new_model(
-    source: Path, backend: Backend, repository: Path, name: str | None, wishes: Wishes, checkout: Path | None
+    source: Path, backend: LlmBackend, repository: Path, name: str | None, options: LlmOptions, checkout: Path | None
 ) -> tuple[Files, list[str]]:
     """The files to write, and notes for the user."""
     last_part = (source.resolve() if source.exists() else source).name
     name = re.sub(r"[^\w.-]+", "_", last_part).strip("._-") or "model" if name is None else name
     check_name(name)
-    drafts = _draft(source, backend, name, wishes, checkout)
+    drafts = _draft(source, backend, name, options, checkout)
     files = {path: content for draft in drafts for path, content in contents_of(draft, repository).items()}
     return files, [note for draft in drafts for note in draft.notes]
 
 
-def _draft(source: Path, backend: Backend, name: str, wishes: Wishes, checkout: Path | None) -> list[Draft]:
+def _draft(source: Path, backend: LlmBackend, name: str, options: LlmOptions, checkout: Path | None) -> list[Draft]:
     is_engine = source.is_dir() and is_engine_folder(source)
-    if checkout and (is_engine or backend is Backend.VLLM):
+    if checkout and (is_engine or backend is LlmBackend.VLLM):
         raise RepotoolError("Only TensorRT-LLM's LLM API layout needs NVIDIA's files.", "Leave --checkout out.")
-    if is_engine and backend is Backend.VLLM:
+    if is_engine and backend is LlmBackend.VLLM:
         raise RepotoolError(f"{source} is a TensorRT-LLM engine.", "Give --backend tensorrtllm.")
     if is_engine:
-        return draft_engine_pipeline(read_engine(source), name, wishes)
+        return draft_engine_pipeline(read_engine(source), name, options)
     checkpoint = open_checkpoint(str(source))
-    if backend is Backend.VLLM:
-        return [draft_vllm(checkpoint, name, wishes)]
-    return [draft_llm_api(checkpoint, name, wishes, checkout)]
+    if backend is LlmBackend.VLLM:
+        return [draft_vllm(checkpoint, name, options)]
+    return [draft_llm_api(checkpoint, name, options, checkout)]
 
 
-def filled_copy(source: Path, repository: Path | None, wishes: Wishes, engine: Path | None) -> tuple[Files, list[str]]:
+def filled_copy(
+    source: Path, repository: Path | None, options: LlmOptions, engine: Path | None
+) -> tuple[Files, list[str]]:
     """The templates under `source`, filled: in place, or with the rest of their models in `repository`."""
     built = read_engine(engine) if engine else None
     if built:
-        require_as_built(built, wishes)
-    elif wishes.precision or wishes.cache_precision or wishes.tensor_parallel or wishes.max_length:
+        require_as_built(built, options)
+    elif options.precision or options.cache_precision or options.tensor_parallel or options.max_length:
         raise RepotoolError("Precision, parallelism and length are fixed when the engine is built.", "Leave those out.")
-    filling = fill_templates(read_templates(source), wishes, built)
+    filling = fill_templates(read_templates(source), options, built)
     files: Files = dict(filling.texts)
     if repository:
         is_one_model = (source / CONFIG_FILE).exists()
@@ -96,7 +98,7 @@ def filled_copy(source: Path, repository: Path | None, wishes: Wishes, engine: P
     return files, _filling_notes(filling)
 
 
-def _filling_notes(filling: Filling) -> list[str]:
+def _filling_notes(filling: FilledTemplates) -> list[str]:
     notes = []
     if filling.defaults:
         notes.append(f"Filled by default: {', '.join(f'{key}={value}' for key, value in filling.defaults.items())}.")

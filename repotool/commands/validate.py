@@ -16,7 +16,7 @@ from repotool.repository import LoadOptions
 from repotool.units import counted
 from repotool.validate import reports
 from repotool.validate.catalog import find_rule
-from repotool.validate.review import Repairs, Review, Scope, plan_repairs, review, with_settings
+from repotool.validate.review import Fixes, Review, Scope, plan_fixes, review, with_settings
 
 
 def validate(
@@ -57,7 +57,7 @@ def validate(
         scope = with_settings(Scope(path, options, tuple(model) if model else None, ignored, strict, gpu))
         result = review(scope)
         if diff:
-            _show_diff(plan_repairs(scope, result))
+            _show_diff(plan_fixes(scope, result))
         else:
             result = _repair(scope, result) if fix else result
             typer.echo(_report(result, report_format), nl=False)
@@ -65,26 +65,26 @@ def validate(
 
 
 def _repair(scope: Scope, result: Review) -> Review:
-    repairs = plan_repairs(scope, result)
-    repairs.apply()
-    for verb, paths in (("Fixed", repairs.after), ("Created", repairs.new_files)):
+    fixes = plan_fixes(scope, result)
+    fixes.apply()
+    for verb, paths in (("Fixed", fixes.after), ("Created", fixes.new_files)):
         for path in sorted(paths):
             typer.echo(reports.printable(f"{verb} {path}"), err=True)
-    return review(scope) if repairs.after or repairs.new_files else result
+    return review(scope) if fixes.after or fixes.new_files else result
 
 
-def _show_diff(repairs: Repairs) -> None:
-    for path, text in sorted(repairs.after.items()):
-        before, after = (re.findall(r"[^\n]*\n|[^\n]+", each) for each in (repairs.before[path], text))
+def _show_diff(fixes: Fixes) -> None:
+    for path, text in sorted(fixes.after.items()):
+        before, after = (re.findall(r"[^\n]*\n|[^\n]+", each) for each in (fixes.before[path], text))
         for line in difflib.unified_diff(before, after, str(path), str(path)):
             if sys.stdout.isatty():
                 typer.echo(reports.printable(line.rstrip("\r\n")))
             else:  # Exact, for `patch -p0`.
                 ending = "" if line.endswith("\n") else "\n\\ No newline at end of file\n"
                 typer.echo(encode_config_text(line + ending), nl=False)
-    for path in sorted(repairs.new_files):
+    for path in sorted(fixes.new_files):
         typer.echo(reports.printable(f"New empty file: {path}"))
-    typer.echo(f"--fix would change {counted(len(repairs.after) + len(repairs.new_files), 'file')}.", err=True)
+    typer.echo(f"--fix would change {counted(len(fixes.after) + len(fixes.new_files), 'file')}.", err=True)
 
 
 def _report(result: Review, report_format: Format) -> str:

@@ -1,6 +1,6 @@
 """What Triton fills in before it serves a config."""
 
-from repotool.config.schema import ModelConfig, copy_config
+from repotool.config.schema import Batcher, ModelConfig, copy_config
 
 DEFAULT_SEQUENCE_IDLE_MICROSECONDS = 1_000_000
 
@@ -10,7 +10,7 @@ def normalized(config: ModelConfig) -> ModelConfig:
     config = copy_config(config)
     if not config.HasField("version_policy"):
         config.version_policy.latest.num_versions = 1
-    batchers = [config.dynamic_batching] if config.HasField("dynamic_batching") else []
+    batchers: list[Batcher] = [config.dynamic_batching] if config.HasField("dynamic_batching") else []
     if config.HasField("sequence_batching"):
         sequences = config.sequence_batching
         if not sequences.max_sequence_idle_microseconds:

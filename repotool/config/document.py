@@ -8,11 +8,11 @@ from itertools import accumulate
 
 from repotool.config.scalars import BadValueError, Value, read_scalar, scalar_from_text
 from repotool.config.schema import Field, FieldPath, Message, ModelConfig, is_map, is_map_entry, is_repeated, is_set
-from repotool.config.syntax import Block, Entry, Scalar, parse_tree
+from repotool.config.syntax import Block, FieldEntry, Scalar, parse_tree
 from repotool.config.text import Edit, Problem, Span
 from repotool.config.tokens import MAX_PROBLEMS, UnreadableError
 from repotool.errors import RepotoolError
-from repotool.spelling import did_you_mean, is_slip, near_miss, nearest
+from repotool.spelling import did_you_mean, is_typo, near_miss, nearest
 
 
 @dataclass
@@ -102,16 +102,16 @@ class _Binder:
                 else:
                     self._bind_scalar(value, message, field, here)
 
-    def _guess_field(self, entry: Entry, message: Message, path: FieldPath) -> Field | None:
+    def _guess_field(self, entry: FieldEntry, message: Message, path: FieldPath) -> Field | None:
         """Report an unknown name. Returns the field that it surely stands for."""
         if not entry.name:  # A placeholder, which may stand for any fields.
             self._document.lost.add((*path, ""))
             return None
         fields = message.DESCRIPTOR.fields_by_name
         ranked = nearest(entry.name, fields)
-        slips = [name for name in ranked[:2] if is_slip(entry.name, name)]
+        typos = [name for name in ranked[:2] if is_typo(entry.name, name)]
         home = _home_of(entry.name)
-        sure = slips == ranked[:1] != [] and (not home or entry.name.rstrip("s") == slips[0].rstrip("s"))
+        sure = typos == ranked[:1] != [] and (not home or entry.name.rstrip("s") == typos[0].rstrip("s"))
         help = f"It belongs {home}." if home and not sure else did_you_mean(entry.name, fields)
         where = next((f"'{part}'" for part in reversed(path) if isinstance(part, str)), "a config")
         message_text = f"'{entry.name[:60]}' is not a field of {where}."
@@ -120,7 +120,7 @@ class _Binder:
             self._document.lost.add((*path, near_miss(entry.name, fields) or entry.name))
         return fields[ranked[0]] if sure else None
 
-    def _is_taken(self, entry: Entry, message: Message, field: Field) -> bool:
+    def _is_taken(self, entry: FieldEntry, message: Message, field: Field) -> bool:
         if not is_repeated(field) and is_set(message, field):
             in_map = is_map_entry(message.DESCRIPTOR)
             help = "Give each key and value a block of its own." if in_map else "Keep one of the two."
@@ -133,7 +133,7 @@ class _Binder:
             return True
         return False
 
-    def _has_right_form(self, entry: Entry, field: Field) -> bool:
+    def _has_right_form(self, entry: FieldEntry, field: Field) -> bool:
         name, wants_block = field.name, field.message_type is not None
         if entry.brackets and not is_repeated(field):
             help = f"Write {name} {{ ... }}." if wants_block else "Remove the brackets."
@@ -173,7 +173,7 @@ class _Binder:
             self._report("invalid-value", scalar.span, error.message, error.help, error.meant)
             return None if error.meant is None else read_scalar(field, scalar_from_text(error.meant, scalar))
 
-    def _bind_block(self, entry: Entry, block: Block, message: Message, field: Field, path: FieldPath) -> None:
+    def _bind_block(self, entry: FieldEntry, block: Block, message: Message, field: Field, path: FieldPath) -> None:
         target = getattr(message, field.name)
         head = Span(block.span.start, block.span.start + 1) if entry.brackets else entry.name_span
         if is_map(field):

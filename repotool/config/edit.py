@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from repotool.config.document import pair_key, parse_document
 from repotool.config.render import INDENT, block_lines, field_lines, list_text, ordered_fields, pair_lines, scalar_text
 from repotool.config.schema import Field, Message, ModelConfig, is_map, is_repeated, is_set
-from repotool.config.syntax import Block, Entry
+from repotool.config.syntax import Block, FieldEntry
 from repotool.config.text import Edit, Span, apply_edits, line_end, line_start
 
 
@@ -40,7 +40,7 @@ class _Editor:
             if not is_set(new, field) and field.name not in ("max_batch_size", "shape"):
                 self._remove_entries(entries)
             elif not entries:
-                added += [""] * (block is self._root and field.message_type is not None)
+                added += [""] if block is self._root and field.message_type is not None else []
                 added += field_lines(new, field, {}, ())
             elif field.message_type is None:
                 self._change_scalars(entries, field, before, after)
@@ -53,7 +53,7 @@ class _Editor:
         if added:
             self._add_fields(block, added)
 
-    def _change_scalars(self, entries: list[Entry], field: Field, before: Message, after: Message) -> None:
+    def _change_scalars(self, entries: list[FieldEntry], field: Field, before: Message, after: Message) -> None:
         values = [value for entry in entries for value in entry.values]
         if not is_repeated(field):
             self._edits.append(Edit(*values[-1].span, scalar_text(field, after)))
@@ -69,7 +69,7 @@ class _Editor:
             self._edits.append(Edit(*span, f"[{text[2:-2]}]" if is_tight else text))
             self._remove_entries(entries[1:])
 
-    def _change_items(self, entries: list[Entry], before: Message, after: Message) -> None:
+    def _change_items(self, entries: list[FieldEntry], before: Message, after: Message) -> None:
         if dropped := _dropped(before, after):
             self._remove_values(entries, dropped)
             return
@@ -78,7 +78,7 @@ class _Editor:
         self._remove_values(entries, set(range(len(after), len(before))))
         self._append(entries[-1], [block_lines(item, {}, ()) for item in after[len(before) :]])
 
-    def _change_map(self, entries: list[Entry], field: Field, before: Message, after: Message) -> None:
+    def _change_map(self, entries: list[FieldEntry], field: Field, before: Message, after: Message) -> None:
         blocks = _blocks(entries)
         keys = [pair_key(block, field) for block in blocks]
         self._remove_values(entries, {index for index, key in enumerate(keys) if key not in after})
@@ -89,7 +89,7 @@ class _Editor:
         added = [pair_lines(field, key, after[key]) for key in sorted(after) if key not in before]
         self._append(entries[-1], added, into_list=all(key in after for key in keys))
 
-    def _append(self, entry: Entry, items: list[list[str]], into_list: bool = True) -> None:
+    def _append(self, entry: FieldEntry, items: list[list[str]], into_list: bool = True) -> None:
         """Add blocks after the last of `entry`, in the form that it has."""
         if entry.brackets and entry.values and into_list:
             last = entry.values[-1].span
@@ -103,7 +103,7 @@ class _Editor:
     def _add_fields(self, block: Block, lines: list[str]) -> None:
         if block is self._root:
             unfinished = self._text and not self._text.endswith("\n")
-            lines = [""] * bool(unfinished) + (lines if self._text else lines[not lines[0] :])
+            lines = ([""] if unfinished else []) + (lines if self._text else lines[not lines[0] :])
             self._edits.append(Edit(block.span.end, block.span.end, self._newline.join([*lines, ""])))
             return
         closer = block.span.end - 1
@@ -126,10 +126,10 @@ class _Editor:
             return "".join(self._newline + self._indent(sibling) + line for line in lines)
         return " " + " ".join(line.strip() for line in lines)
 
-    def _remove_entries(self, entries: list[Entry]) -> None:
+    def _remove_entries(self, entries: list[FieldEntry]) -> None:
         self._removed += [Span(entry.name_span.start, entry.end) for entry in entries]
 
-    def _remove_values(self, entries: list[Entry], indices: set[int]) -> None:
+    def _remove_values(self, entries: list[FieldEntry], indices: set[int]) -> None:
         """`indices` count through the values of all the entries."""
         offset = 0
         for entry in entries:
@@ -167,7 +167,7 @@ class _Editor:
         return line[: len(line) - len(line.lstrip())]
 
 
-def _blocks(entries: list[Entry]) -> list[Block]:
+def _blocks(entries: list[FieldEntry]) -> list[Block]:
     return [value for entry in entries for value in entry.values if isinstance(value, Block)]
 
 

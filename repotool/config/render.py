@@ -20,7 +20,8 @@ def render_config(config: ModelConfig, comments: Comments | None = None) -> str:
         # A config is clearer with its batch size said, even when that is the default.
         if is_set(config, field) or field.name == "max_batch_size":
             is_block = field.message_type is not None
-            lines += [""] * bool((is_block or after_block) and lines and lines[-1])
+            if (is_block or after_block) and lines and lines[-1]:
+                lines.append("")
             lines += field_lines(config, field, comments, ())
             after_block = is_block
     return "\n".join(lines) + "\n"
@@ -64,7 +65,7 @@ def field_lines(message: Message, field: Field, comments: Comments, parent: Fiel
         yield f"{field.name} ["
         for index, item in enumerate(value):
             lines = [*_comment_lines(comments, (*path, index)), *block_lines(item, comments, (*path, index))]
-            lines[-1] += "," * (index < len(value) - 1)
+            lines[-1] += "," if index < len(value) - 1 else ""
             yield from (INDENT + line for line in lines)
         yield "]"
     else:

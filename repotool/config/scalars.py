@@ -60,12 +60,12 @@ def scalar_from_text(text: str, like: Scalar) -> Scalar:
 
 
 def _shown(scalar: Scalar) -> str:
-    return "-" * scalar.negative + scalar.parts[0][:40]
+    return ("-" if scalar.negative else "") + scalar.parts[0][:40]
 
 
 def _string(field: Field, scalar: Scalar) -> str:
     if scalar.kind != "string" or scalar.negative:
-        meant = None if scalar.kind == "string" else f'"{"-" * scalar.negative}{scalar.parts[0]}"'
+        meant = None if scalar.kind == "string" else f'"{"-" if scalar.negative else ""}{scalar.parts[0]}"'
         raise BadValueError(f"{field.name} takes text in quotes, not {_shown(scalar)}.", meant=meant)
     try:
         return b"".join(map(string_bytes, scalar.parts)).decode(errors="replace")

@@ -38,6 +38,7 @@ else:
     model_config_pb2 = _import_schema()
 ModelConfig: TypeAlias = model_config_pb2.ModelConfig
 ConfigTensor: TypeAlias = model_config_pb2.ModelInput | model_config_pb2.ModelOutput
+Batcher: TypeAlias = model_config_pb2.ModelDynamicBatching | model_config_pb2.ModelSequenceBatching.StrategyOldest
 InstanceGroup: TypeAlias = model_config_pb2.ModelInstanceGroup
 
 
@@ -94,12 +95,12 @@ def batch_axis(config: ModelConfig) -> Shape:
     return (VARIABLE,) if config.max_batch_size > 0 else ()
 
 
-def model_dims(tensor: Message) -> Shape:
+def model_dims(tensor: ConfigTensor) -> Shape:
     """A tensor's shape as the model sees it, without the batch axis: its `reshape`, or else its `dims`."""
     return tuple(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims)
 
 
-def tensor_spec(config: ModelConfig, tensor: Message) -> TensorSpec:
+def tensor_spec(config: ModelConfig, tensor: ConfigTensor) -> TensorSpec:
     """An input or output of a valid config, as a client sees it."""
     datatype = DataType.from_config_name(enum_name(tensor, "data_type"))
     return TensorSpec(tensor.name, datatype, (*batch_axis(config), *tensor.dims), getattr(tensor, "optional", False))

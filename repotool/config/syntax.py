@@ -21,12 +21,12 @@ class Scalar:
 class Block:
     """The fields between two braces, or those of the whole file."""
 
-    entries: list["Entry"]
+    entries: list["FieldEntry"]
     span: Span
 
 
 @dataclass
-class Entry:
+class FieldEntry:
     """One `name: value`, or `name: [ value, value ]`."""
 
     name: str
@@ -39,7 +39,7 @@ class Entry:
 
 
 def parse_tree(text: str, problems: list[Problem]) -> Block:
-    """Slips with one likely meaning are added to `problems` and passed over. Others raise UnreadableError."""
+    """Typos with one likely meaning are added to `problems` and passed over. Others raise UnreadableError."""
     return Block(_Parser(text, problems).entries(None, 0), Span(0, len(text)))
 
 
@@ -82,12 +82,12 @@ class _Parser:
         span = span_of(self._last if token.kind == "end" else token)
         return UnreadableError(Problem("syntax-error", span, f"Expected {wanted}, found {found}.", help))
 
-    def entries(self, opener: Token | None, depth: int) -> list[Entry]:
+    def entries(self, opener: Token | None, depth: int) -> list[FieldEntry]:
         closer = _CLOSERS[opener.text] if opener else ""
         entries = []
         while not self._accept(closer):
             if self._next.kind == "placeholder":
-                entries.append(Entry("", span_of(self._take()), has_colon=False, end=self._last.end))
+                entries.append(FieldEntry("", span_of(self._take()), has_colon=False, end=self._last.end))
             elif self._next.kind == "name":
                 entries.append(self._entry(depth))
             elif opener:
@@ -98,9 +98,9 @@ class _Parser:
                 raise self._unexpected("a field's name", help=help if looks_like_json else "Remove it.")
         return entries
 
-    def _entry(self, depth: int) -> Entry:
+    def _entry(self, depth: int) -> FieldEntry:
         name = self._take()
-        entry = Entry(name.text, span_of(name), self._accept(":", "="))
+        entry = FieldEntry(name.text, span_of(name), self._accept(":", "="))
         if self._last.text == "=":
             self._slip(span_of(self._last), "A field takes ':', not '='.", f"Write {name.text}: ...", ":")
         if self._accept("["):
@@ -111,7 +111,7 @@ class _Parser:
         entry.end = self._last.end
         return entry
 
-    def _list(self, entry: Entry, opener: Token, depth: int) -> None:
+    def _list(self, entry: FieldEntry, opener: Token, depth: int) -> None:
         while not self._accept("]"):
             if self._next.kind == "end":
                 raise self._unexpected("']'", opener)

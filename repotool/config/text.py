@@ -1,6 +1,6 @@
 """A config's text: reading it, finding places in it, and changing parts of it."""
 
-import codecs
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,21 +51,14 @@ def decode_config_text(data: bytes) -> str:
 
     Bytes that are not UTF-8 are kept as they are: Triton allows them in comments.
     """
-    if encoding := _wide_encoding(data):
-        return BYTE_ORDER_MARK + data.decode(encoding, "replace").removeprefix(BYTE_ORDER_MARK)
-    return data.decode("utf-8", "surrogateescape")
+    encoding = json.detect_encoding(data)
+    if encoding.startswith("utf-8"):
+        return data.decode("utf-8", "surrogateescape")
+    return BYTE_ORDER_MARK + data.decode(encoding, "replace")
 
 
 def encode_config_text(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
-
-
-def _wide_encoding(data: bytes) -> str | None:
-    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        start = codecs.decode(data[:16], encoding, "replace")
-        if start.startswith(BYTE_ORDER_MARK) or (len(start) > 3 and start.isascii() and "\0" not in start):
-            return encoding
-    return None
 
 
 def line_start(text: str, offset: int) -> int:

@@ -4,6 +4,13 @@ from pathlib import Path
 
 from repotool.errors import RepotoolError
 
+EXPORT_ADVICE = (
+    "Build the model in Python, load the weights with load_state_dict, call eval(), and export it: "
+    "torch.onnx.export(model, example_inputs, 'model.onnx'), or "
+    "torch.export.save(torch.export.export(model, example_inputs), 'model.pt2'), or "
+    "torch.jit.trace(model, example_inputs).save('model.pt')."
+)
+
 
 class ModelFileError(RepotoolError):
     """`fault` completes a sentence that begins with the file's name."""
@@ -45,3 +52,8 @@ class LimitError(ModelFileError):
 
 class SignatureUnavailableError(ModelFileError):
     """The file may be sound, but its signature can't be read here."""
+
+
+def pickled_weights(path: Path) -> PickledWeightsError:
+    fault = "was written by torch.save: it is a state_dict or a pickled module, with no graph to run."
+    return PickledWeightsError(path, fault, EXPORT_ADVICE)

@@ -7,7 +7,7 @@ from typing import BinaryIO
 import onnx
 from google.protobuf.message import DecodeError
 
-from repotool.formats.onnx import (
+from repotool.formats.onnx_wire import (
     EXTERNAL,
     AttributeField,
     GraphField,
@@ -17,7 +17,7 @@ from repotool.formats.onnx import (
     may_hold_weights,
 )
 from repotool.formats.opening import file_size, open_model_file
-from repotool.formats.protobuf_wire import Span, WireError, encode_field
+from repotool.formats.protobuf_wire import ByteRange, WireError, encode_field
 from repotool.tensors.spec import VARIABLE, Shape
 
 _LARGEST_KEPT_TENSOR = 4096  # Shapes, axes and offsets are far smaller, and inference needs their values.
@@ -74,12 +74,14 @@ def shape_of(tensor_type: onnx.TypeProto) -> Shape | None:
 
 def read_skeleton(file: BinaryIO) -> onnx.ModelProto:
     try:
-        return onnx.ModelProto.FromString(_rewrite(Span(file, 0, file_size(file)), {ModelField.GRAPH: _strip_graph}))
+        return onnx.ModelProto.FromString(
+            _rewrite(ByteRange(file, 0, file_size(file)), {ModelField.GRAPH: _strip_graph})
+        )
     except (WireError, DecodeError, RecursionError):
         return onnx.ModelProto()
 
 
-def _rewrite(message: Span, rewriters: Mapping[int, Callable[[Span], bytes]]) -> bytes:
+def _rewrite(message: ByteRange, rewriters: Mapping[int, Callable[[ByteRange], bytes]]) -> bytes:
     fields = []
     for number, value in message.fields():
         if isinstance(value, int):
@@ -91,16 +93,16 @@ def _rewrite(message: Span, rewriters: Mapping[int, Callable[[Span], bytes]]) ->
     return b"".join(fields)
 
 
-def _strip_graph(graph: Span) -> bytes:
+def _strip_graph(graph: ByteRange) -> bytes:
     return _rewrite(graph, {GraphField.NODE: _strip_node, GraphField.INITIALIZER: _strip_tensor})
 
 
-def _strip_node(node: Span) -> bytes:
+def _strip_node(node: ByteRange) -> bytes:
     return _rewrite(node, {NodeField.ATTRIBUTE: _strip_attribute}) if may_hold_weights(node) else node.read()
 
 
-def _strip_attribute(attribute: Span) -> bytes:
-    rewriters: dict[int, Callable[[Span], bytes]] = {
+def _strip_attribute(attribute: ByteRange) -> bytes:
+    rewriters: dict[int, Callable[[ByteRange], bytes]] = {
         AttributeField.TENSOR: _strip_tensor,
         AttributeField.TENSORS: _strip_tensor,
         AttributeField.GRAPH: _strip_graph,
@@ -111,7 +113,7 @@ def _strip_attribute(attribute: Span) -> bytes:
     return _rewrite(attribute, rewriters)
 
 
-def _strip_tensor(tensor: Span) -> bytes:
+def _strip_tensor(tensor: ByteRange) -> bytes:
     if tensor.size <= _LARGEST_KEPT_TENSOR and tensor.last_values().get(TensorField.DATA_LOCATION) != EXTERNAL:
         return tensor.read()
     kept = (

@@ -14,9 +14,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from repotool.formats.onnx import EXTERNAL, read_value_info
 from repotool.formats.onnx_graph import all_graphs, read_skeleton, shape_of
-from repotool.formats.protobuf_wire import Span
+from repotool.formats.onnx_wire import EXTERNAL, read_value_info
+from repotool.formats.protobuf_wire import ByteRange
 from repotool.formats.signature import ModelTensor, Signature
 from repotool.tensors.spec import VARIABLE, Shape
 
@@ -177,7 +177,7 @@ def with_inferred_outputs(signature: Signature, file: BinaryIO) -> Signature:
         if tensor.unsupported or tensor.name not in types:
             return tensor
         encoded = onnx.ValueInfoProto(type=types[tensor.name]).SerializeToString()
-        found = read_value_info(Span(io.BytesIO(encoded), 0, len(encoded)))
+        found = read_value_info(ByteRange(io.BytesIO(encoded), 0, len(encoded)))
         return replace(found, name=tensor.name, datatype=tensor.datatype or found.datatype)
 
     return replace(signature, outputs=tuple(map(refined, signature.outputs)))

@@ -31,7 +31,7 @@ class _Port:
 
 
 @dataclass
-class _Layer:
+class _IrLayer:
     attributes: Mapping[str, str]
     data: Mapping[str, str] = field(default_factory=dict)
     ports: list[_Port] = field(default_factory=list)
@@ -42,11 +42,11 @@ class _Network:
 
     def __init__(self) -> None:
         self.version = ""
-        self.layers: dict[str, _Layer] = {}
+        self.layers: dict[str, _IrLayer] = {}
         self.sources: dict[str, tuple[str, str]] = {}
         self.constants: dict[int, Mapping[str, str]] = {}  # By offset, since equal constants share their bytes.
         self._open: list[str] = []
-        self._layer = _Layer({})
+        self._layer = _IrLayer({})
 
     def start(self, tag: str, attributes: Mapping[str, str]) -> None:
         self._open.append(tag)
@@ -57,7 +57,7 @@ class _Network:
         if self._open == ["net"]:
             self.version = attributes.get("version", "")
         elif self._open == _LAYER:
-            self._layer = self.layers[attributes["id"]] = _Layer(attributes)
+            self._layer = self.layers[attributes["id"]] = _IrLayer(attributes)
         elif self._open == [*_LAYER, "data"]:
             self._layer.data = attributes
         elif self._open == _PORT:
@@ -74,7 +74,7 @@ class _Network:
         if self._open[-1:] == ["dim"] and self._open[:-1] == _PORT:
             self._layer.ports[-1].sizes[-1] += content
 
-    def of_type(self, kind: str) -> list[_Layer]:
+    def of_type(self, kind: str) -> list[_IrLayer]:
         return [layer for layer in self.layers.values() if layer.attributes.get("type") == kind]
 
 
@@ -113,12 +113,12 @@ def _parse(file: BinaryIO) -> _Network:
     return network
 
 
-def _input(layer: _Layer) -> ModelTensor:
+def _input(layer: _IrLayer) -> ModelTensor:
     tensor = _tensor(layer.ports[0], layer.attributes["name"])
     return replace(tensor, shape=None) if layer.data.get("shape") == "..." else tensor
 
 
-def _output(network: _Network, result: _Layer) -> ModelTensor:
+def _output(network: _Network, result: _IrLayer) -> ModelTensor:
     layer_id, port_id = network.sources[result.attributes["id"]]
     source = network.layers[layer_id]
     port = {port.attributes["id"]: port for port in source.ports}[port_id]
@@ -141,7 +141,7 @@ def _tensor(port: _Port, layer_name: str, own_names: str = "") -> ModelTensor:
     )
 
 
-def _bounds(parameter: _Layer) -> ShapeRange:
+def _bounds(parameter: _IrLayer) -> ShapeRange:
     """An axis is written as `8`, `?`, `1..8`, `..8` or `1..`."""
     least, most = [], []
     for axis in filter(None, parameter.data.get("shape", "").replace("...", "").replace(" ", "").split(",")):

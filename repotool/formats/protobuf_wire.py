@@ -20,7 +20,7 @@ class OverrunError(WireError):
         self.end = end
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     """Bytes of a file that hold a message, a string or packed numbers."""
 
     file: BinaryIO
@@ -35,7 +35,7 @@ class Span(NamedTuple):
         self.file.seek(self.start)
         return self.file.read(self.size)
 
-    def fields(self) -> Iterator[tuple[int, "int | Span"]]:
+    def fields(self) -> Iterator[tuple[int, "int | ByteRange"]]:
         """Each field's number and value. Fields of fixed width are passed over: no signature needs a float."""
         file, position, end = self
         while position < end:
@@ -59,30 +59,30 @@ class Span(NamedTuple):
             if wire_type == _VARINT:
                 yield number, _signed(value)
             elif wire_type == _LENGTH_DELIMITED:
-                yield number, Span(file, start, position)
+                yield number, ByteRange(file, start, position)
 
-    def parts(self, *numbers: int) -> Iterator["Span"]:
+    def parts(self, *numbers: int) -> Iterator["ByteRange"]:
         """The nested messages or strings under these field numbers."""
-        return (value for number, value in self.fields() if number in numbers and isinstance(value, Span))
+        return (value for number, value in self.fields() if number in numbers and isinstance(value, ByteRange))
 
-    def last_values(self) -> dict[int, "int | Span"]:
+    def last_values(self) -> dict[int, "int | ByteRange"]:
         return dict(self.fields())
 
 
-def text(value: int | Span | None) -> str:
+def text(value: int | ByteRange | None) -> str:
     """A string field's content. As in protobuf, a field of the wrong wire type counts as absent."""
-    if not isinstance(value, Span):
+    if not isinstance(value, ByteRange):
         return ""
     if value.size > _LONGEST_TEXT:
         raise WireError(f"the name at byte {value.start:,} is {value.size:,} bytes long")
     return value.read().decode(errors="replace")
 
 
-def integer(value: int | Span | None) -> int:
+def integer(value: int | ByteRange | None) -> int:
     return value if isinstance(value, int) else 0
 
 
-def integers(value: int | Span) -> list[int]:
+def integers(value: int | ByteRange) -> list[int]:
     """The values in one occurrence of a repeated field, packed or not."""
     if isinstance(value, int):
         return [value]

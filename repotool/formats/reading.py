@@ -4,7 +4,12 @@ import importlib
 import re
 from pathlib import Path
 
-from repotool.formats.errors import MissingFileError, PickledWeightsError, WrongFormatError
+from repotool.formats.errors import (
+    EXPORT_ADVICE,
+    MissingFileError,
+    WrongFormatError,
+    pickled_weights,
+)
 from repotool.formats.opening import open_model_file
 from repotool.formats.signature import ModelFormat, Signature
 
@@ -43,12 +48,6 @@ _SUFFIXES = {
 }
 _WITHOUT_MAGIC = frozenset(_SUFFIXES.values())
 _INSIDE_FOLDER = {ModelFormat.ONNX: "model.onnx", ModelFormat.TENSORFLOW: "saved_model.pb"}
-_EXPORT_ADVICE = (
-    "Build the model in Python, load the weights with load_state_dict, call eval(), and export it: "
-    "torch.onnx.export(model, example_inputs, 'model.onnx'), or "
-    "torch.export.save(torch.export.export(model, example_inputs), 'model.pt2'), or "
-    "torch.jit.trace(model, example_inputs).save('model.pt')."
-)
 _OLD_TORCH_SAVE = rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46"
 # What people have at hand in place of a model that Triton can load.
 _STRANGERS = {
@@ -56,7 +55,7 @@ _STRANGERS = {
         "a Python pickle, which is never loaded here",
         "Save it in its library's own format (save_model for XGBoost and LightGBM), or convert it to ONNX (skl2onnx).",
     ),
-    rb'.{4}\0{4}\{\s*"': ("a safetensors file: weights, with no graph to run", _EXPORT_ADVICE),
+    rb'.{4}\0{4}\{\s*"': ("a safetensors file: weights, with no graph to run", EXPORT_ADVICE),
     rb"\x89HDF": ("an HDF5 file, as Keras writes", "Convert it to ONNX with tf2onnx."),
     rb".{4}TFL3": ("a TensorFlow Lite model", "Convert it: `python -m tf2onnx.convert --tflite FILE`."),
     rb".{4}ORTM": ("in ONNX Runtime's .ort format", "Use the .onnx file that it was made from."),
@@ -71,7 +70,7 @@ def read_signature(path: Path, expected: ModelFormat | None = None) -> Signature
     """Read a model file, or its folder form, without loading weights or running code.
 
     Raises a kind of `ModelFileError`. With `expected`, any other format is a `WrongFormatError`, but for one
-    difference that the caller must judge: a plain torch export passes for an AOTInductor package.
+    difference that the caller must handle: a plain torch export passes for an AOTInductor package.
     """
     if path.is_dir():
         path = _file_in_folder(path, expected)
@@ -84,11 +83,6 @@ def read_signature(path: Path, expected: ModelFormat | None = None) -> Signature
     if expected and signature.format is not expected and not is_uncompiled:
         raise _other_format(path, signature.format.label, expected)
     return signature
-
-
-def pickled_weights(path: Path) -> PickledWeightsError:
-    fault = "was written by torch.save: it is a state_dict or a pickled module, with no graph to run."
-    return PickledWeightsError(path, fault, _EXPORT_ADVICE)
 
 
 def _file_in_folder(folder: Path, expected: ModelFormat | None) -> Path:

@@ -5,8 +5,7 @@ from typing import BinaryIO
 
 from repotool.formats import torch_aoti, torch_export, torchscript
 from repotool.formats.archive import open_archive
-from repotool.formats.errors import WrongFormatError
-from repotool.formats.reading import pickled_weights
+from repotool.formats.errors import WrongFormatError, pickled_weights
 from repotool.formats.signature import Signature
 
 

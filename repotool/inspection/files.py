@@ -74,7 +74,10 @@ def _tensor_row(side: str, tensor: ModelTensor, signature: Signature) -> Sequenc
     sizes = (tensor.axis_name(axis) or str(size) for axis, size in enumerate(tensor.shape or ()))
     shape = _UNKNOWN if tensor.shape is None else f"[{', '.join(sizes)}]"
     remarks = [f"also {alias}" for alias in tensor.aliases]
-    remarks += ["has a default"] * tensor.optional + ["Triton can't carry this type"] * bool(tensor.unsupported)
+    if tensor.optional:
+        remarks.append("has a default")
+    if tensor.unsupported:
+        remarks.append("Triton can't carry this type")
     if tensor.traced_shape is not None:
         remarks.append(f"traced with {format_shape(tensor.traced_shape)}")
     for profile in signature.profiles if side == "input" and VARIABLE in (tensor.shape or ()) else ():

@@ -5,6 +5,7 @@ from typing import Any
 
 from repotool.authoring.versions import version_numbers
 from repotool.config import ModelConfig, config_to_json, model_config_pb2, render_config, tensor_spec
+from repotool.config.schema import InstanceGroup
 from repotool.inspection.files import columns, describe_file, printable
 from repotool.repository import Model, Version
 from repotool.tensors.spec import format_shape
@@ -31,7 +32,7 @@ def describe_model(model: Model, errors: Sequence[str]) -> dict[str, Any]:
 
 
 def model_lines(model: Model, errors: Sequence[str], *, with_config: bool) -> Iterator[str]:
-    yield f"{printable(model.name)}: {printable(model.backend) or 'no backend'}{', will not load' * bool(errors)}"
+    yield f"{printable(model.name)}: {printable(model.backend) or 'no backend'}{', will not load' if errors else ''}"
     yield from columns([(label, value) for label, value in _facts(model) if value])
     yield from columns(list(_tensor_rows(model.config)))
     yield from columns(list(_step_rows(model.config)))
@@ -62,9 +63,10 @@ def _facts(model: Model) -> Iterator[tuple[str, str]]:
         yield f"version {version.number}", "served" if model.is_ensemble else file
     yield "not served", ", ".join(f"version {number}" for number in _unserved(model))
     yield "config", "" if model.config_path else "none written; completed from the model file"
-    yield "incomplete", "loading the model may add tensors and settings" * model.open_ended
+    yield "incomplete", "loading the model may add tensors and settings" if model.open_ended else ""
     yield "batching", _batching(model.config)
-    yield "responses", "decoupled: any number for each request" * model.config.model_transaction_policy.decoupled
+    if model.config.model_transaction_policy.decoupled:
+        yield "responses", "decoupled: any number for each request"
     if not model.is_ensemble:
         groups = ", ".join(map(_instances, model.config.instance_group))
         yield "instances", groups or "Triton's default: on each GPU, or on the CPU where there is none"
@@ -82,7 +84,7 @@ def _batching(config: ModelConfig) -> str:
     return f"{size}, but requests are not joined" if joins_nothing else size
 
 
-def _instances(group: Any) -> str:
+def _instances(group: InstanceGroup) -> str:
     kinds = {number: name for name, number in model_config_pb2.ModelInstanceGroup.Kind.items()}
     gpus = f" on GPUs {format_shape(group.gpus)}" if group.gpus else ""
     return f"{group.count or 'default count'} x {kinds.get(group.kind, group.kind)}{gpus}"
@@ -94,7 +96,7 @@ def _tensor_rows(config: ModelConfig) -> Iterator[Sequence[str]]:
         for tensor in getattr(config, side):
             if tensor.data_type and tensor.data_type in model_config_pb2.DataType.values():
                 spec = tensor_spec(config, tensor)
-                yield side, spec.name, spec.datatype, format_shape(spec.shape), "optional" * spec.optional
+                yield side, spec.name, spec.datatype, format_shape(spec.shape), "optional" if spec.optional else ""
 
 
 def _step_rows(config: ModelConfig) -> Iterator[Sequence[str]]:

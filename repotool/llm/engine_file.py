@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from repotool.config.text import line_start
+from repotool.config.text import Edit, apply_edits, line_start
 from repotool.errors import RepotoolError
 from repotool.repository.diagnostics import Place
 
@@ -34,7 +35,7 @@ class EngineFile:
             return Place(self.path)
         start = found.start("key")
         line, column = self.text.count("\n", 0, start) + 1, start - line_start(self.text, start) + 1
-        return Place(self.path, line, column, len(found["key"]), self.text.split("\n")[line - 1].rstrip("\r"))
+        return Place(self.path, line, column, len(found["key"]), self.text.split("\n"))
 
     def count(self, key: str) -> int | None:
         """The value, where it is a positive whole number."""
@@ -47,16 +48,40 @@ class EngineFile:
         if not changes:
             return self.text
         newline = "\r\n" if "\r\n" in self.text else "\n"
-        if self.path.suffix == ".json" or self.text.lstrip().startswith("{"):
+        if self.path.suffix == ".json":
             indent = re.search(r'\n([ \t]+)"', self.text)
             text = json.dumps(self.values | changes, indent=indent[1] if indent else 2, ensure_ascii=False)
             return f"{text}\n".replace("\n", newline)
-        text = self.text
-        for key, value in changes.items():
-            text, found = re.subn(rf"(?m)^([\"']?{key}[\"']?[ \t]*:)[ \t]*[^\s#]*", rf"\1 {value}", text)
-            if not found:
-                text = f"{text.rstrip()}{newline}{key}: {value}{newline}"
-        return text
+        text = apply_edits(self.text, _yaml_edits(self.text, changes, newline))
+        with suppress(EngineFileError):
+            if _parse_yaml(self.path, text) == self.values | changes:
+                return text
+        fault = f"{' and '.join(changes)} can't be set without changing something else in it."
+        raise EngineFileError(Place(self.path), fault, "Write each as a plain number, without an anchor.")
+
+
+def _yaml_edits(text: str, changes: Mapping[str, int], newline: str) -> Iterator[Edit]:
+    """By the parser's events, since a composed node gives an alias the place of its anchor."""
+    import yaml
+
+    events: list[Any] = list(yaml.parse(text))
+    opening, *inner, closing = events[2:-2]  # Within those of the stream and the document.
+    nodes, depth = [], 0
+    for event in inner:
+        if depth == 0:
+            nodes.append(event)
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+    written = [(getattr(key, "value", ""), value) for key, value in zip(nodes[::2], nodes[1::2], strict=True)]
+    for key, value in written:
+        if key in changes:
+            start, end = value.start_mark.index, value.end_mark.index
+            yield Edit(start, end, str(changes[key]) if start < end else f" {changes[key]}")
+    added = [f"{key}: {count}" for key, count in changes.items() if key not in dict(written)]
+    if added and opening.flow_style:
+        yield Edit(opening.end_mark.index, opening.end_mark.index, "".join(f"{entry}, " for entry in added))
+    elif added:
+        end, indent = len(text[: closing.start_mark.index].rstrip()), " " * opening.start_mark.column
+        yield Edit(end, closing.start_mark.index, "".join(newline + indent + entry for entry in added) + newline)
 
 
 def read_engine_file(path: Path) -> EngineFile:
@@ -89,7 +114,7 @@ def _parse_json(path: Path, text: str) -> object:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        place = Place(path, error.lineno, error.colno, 1, text.split("\n")[error.lineno - 1].rstrip("\r"))
+        place = Place(path, error.lineno, error.colno, 1, text.split("\n"))
         help = "JSON has double quotes, true and false in lower case, no comments, and no comma after the last entry."
         raise EngineFileError(place, f"It is not JSON: {error.msg}.", help) from error
 

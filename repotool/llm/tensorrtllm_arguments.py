@@ -59,7 +59,7 @@ OPTIONAL_PLACEHOLDERS = (PARAMETERS - {"tokenizer_dir"}) | {
     "multimodal_encoders_name",
 }
 
-# Each release adds to these, so a name that isn't here is a fault only if it is a slip for one that is.
+# Each release adds to these, so a name that isn't here is a fault only if it is a typo for one that is.
 LLM_ARGUMENTS = words(
     """
     allreduce_strategy attention_dp_config attn_backend backend batch_wait_max_tokens_ratio

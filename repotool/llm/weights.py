@@ -59,7 +59,9 @@ def count_weights(checkpoint: Checkpoint) -> Weights:
 
 def count_tensors(stored: Mapping[str, StoredTensor], checkpoint: Checkpoint) -> Weights:
     kept = {name: tensor for name, tensor in stored.items() if _is_loaded(name, tensor, checkpoint)}
-    left_out = f", and without {len(stored) - len(kept)} tensors that are no parameters" * (len(kept) < len(stored))
+    left_out = (
+        f", and without {len(stored) - len(kept)} tensors that are no parameters" if len(kept) < len(stored) else ""
+    )
     copies = _tied_copies(kept) if checkpoint.architecture.ties_embeddings else []
     kept = {name: tensor for name, tensor in kept.items() if name not in copies}
     quantized = stored_quantization(checkpoint)

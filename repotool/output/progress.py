@@ -70,3 +70,10 @@ def show_progress(*, log: bool = True) -> Iterator[Progress]:
         refresh_per_second=4,  # Drawing takes CPU from a server that is being measured.
     ) as bars:
         yield _Bars(bars)
+
+
+@contextmanager
+def show_step(step: str, *, log: bool = False) -> Iterator[None]:
+    """One step of unknown length, for a command that prints between its steps."""
+    with show_progress(log=log) as progress, progress.step(step):
+        yield

@@ -45,7 +45,7 @@ def completed_by_script(config: ModelConfig, script: Path) -> ModelConfig | None
         return None
     if len(arguments.posonlyargs + arguments.args) != 1 + (decorators == ["classmethod"]):
         raise ConflictError(function.lineno, "must be a @staticmethod that takes only the config")
-    reader = _Reader(copy_config(config), (arguments.posonlyargs + arguments.args)[-1].arg)
+    reader = _ScriptInterpreter(copy_config(config), (arguments.posonlyargs + arguments.args)[-1].arg)
     try:
         if not reader.follow(function.body):
             raise ConflictError(function.lineno, "returns nothing, and must return the config")
@@ -54,7 +54,7 @@ def completed_by_script(config: ModelConfig, script: Path) -> ModelConfig | None
     return reader.config
 
 
-class _Reader:
+class _ScriptInterpreter:
     def __init__(self, config: ModelConfig, argument: str) -> None:
         self.config = config
         self._argument = argument

@@ -67,14 +67,14 @@ def reference() -> str:
         "",
         "<!-- Generated: repotool explain --markdown > docs/rules.md -->",
         "",
-        "What `repotool validate` checks. [validate.md](validate.md) explains the severities, and "
-        "how to turn a rule off.",
+        "`repotool explain CODE` shows one of the rules that `repotool validate` checks.",
+        "[validate.md](validate.md) explains the severities, and how to turn a rule off.",
         'Where the severity says "fix", `--fix` repairs the cases that leave no doubt.',
     ]
     for topic in _TOPICS:
         lines += ["", f"## {topic}", "", "| code | severity | fault | help |", "|---|---|---|---|"]
         lines += [
-            f"| `{rule.code}` | {rule.severity}{', fix' * rule.fixable} | {rule.fault} | {rule.help} |"
+            f"| `{rule.code}` | {rule.severity}{', fix' if rule.fixable else ''} | {rule.fault} | {rule.help} |"
             for rule in TOPIC_OF
             if TOPIC_OF[rule] == topic
         ]

@@ -4,13 +4,13 @@ from repotool.backends import tensorrtllm, vllm
 from repotool.config import copy_config, normalized
 from repotool.repository.folders import exists
 from repotool.repository.model import Model, Version
-from repotool.validate.rule import Findings
+from repotool.validate.rule import Diagnostics
 from repotool.validate.rules import language_models, layout
 from repotool.validate.rules.tensorrtllm import check_engine_model, check_llm_api, triton_settings
 from repotool.validate.rules.vllm import check_vllm
 
 
-def open_language_model(model: Model, version: Version) -> Findings:
+def open_language_model(model: Model, version: Version) -> Diagnostics:
     """Nothing is found for any other model."""
     if model.spec.engine:
         model.open_ended = False
@@ -26,7 +26,7 @@ def open_language_model(model: Model, version: Version) -> Findings:
         yield from language_models.check_tokenizer_parameter(model)
 
 
-def _open_llm_api(model: Model, version: Version) -> Findings:
+def _open_llm_api(model: Model, version: Version) -> Diagnostics:
     path = version.folder / tensorrtllm.ENGINE_FILE
     if not exists(path):
         message = f"Version {version.number} has no {path.name}, which model.py reads the engine's arguments from."

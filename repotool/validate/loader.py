@@ -15,7 +15,7 @@ from repotool.repository.folders import Listing, exists, list_folder, served_num
 from repotool.repository.model import CONFIG_FILE, LoadOptions, Model, Version
 from repotool.validate.by_backend import check_config, compare_with_file
 from repotool.validate.language_models import open_language_model
-from repotool.validate.rule import Findings
+from repotool.validate.rule import Diagnostics
 from repotool.validate.rules import (
     backend,
     batching,
@@ -64,7 +64,7 @@ def check_ensemble(model: Model, members: Mapping[str, Model], choices: Sequence
     return _tidied(model, ensemble_members.check_members(model, members, choices))
 
 
-def _examine(model: Model, override: ModelConfig | None) -> Findings:
+def _examine(model: Model, override: ModelConfig | None) -> Diagnostics:
     listing = list_folder(model.folder)
     yield from layout.check_listing(model, listing)
     if listing.failure or CONFIG_FILE in listing.broken:
@@ -94,7 +94,7 @@ def _examine(model: Model, override: ModelConfig | None) -> Findings:
         yield from (each for each in _check_model(model, listing) if each.code != tensors.NO_TENSORS.code)
 
 
-def _read_config(model: Model) -> Findings:
+def _read_config(model: Model) -> Diagnostics:
     name = model.options.config_name
     paths = [model.folder / "configs" / f"{name}.pbtxt"] if name else []
     model.config_path = next(filter(exists, [*paths, model.folder / CONFIG_FILE]), None)
@@ -115,7 +115,7 @@ def _read_config(model: Model) -> Findings:
         yield from syntax.check_text(model)
 
 
-def _check_model(model: Model, listing: Listing) -> Findings:
+def _check_model(model: Model, listing: Listing) -> Diagnostics:
     yield from backend.check_agents(model)
     yield from backend.check_release_fields(model)
     if model.is_ensemble:

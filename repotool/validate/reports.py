@@ -35,7 +35,7 @@ def summary(diagnostics: Sequence[Diagnostic], models: int) -> str:
     found = ", ".join(counted(counts[severity], severity) for severity in Severity if counts[severity])
     text = f"{counted(models, 'model')} checked: {found or 'no faults'}."
     fixable = sum(diagnostic.fix is not None for diagnostic in diagnostics)
-    return text + f" --fix repairs {fixable}; --diff shows how." * bool(fixable)
+    return text + (f" --fix repairs {fixable}; --diff shows how." if fixable else "")
 
 
 def as_text(diagnostics: Sequence[Diagnostic], paint: Paint) -> str:

@@ -39,7 +39,7 @@ class Repository:
                 raise RepotoolError(f"{self.root} has no model '{name}'.", did_you_mean(name, candidates))
             return everything[name]
         if len(candidates) > 1:
-            listed = ", ".join(list(candidates)[:12]) + " and others" * (len(candidates) > 12)
+            listed = ", ".join(list(candidates)[:12]) + (" and others" if len(candidates) > 12 else "")
             raise RepotoolError(
                 f"{self.root} holds {len(candidates)} models: {listed}.", "Choose one with --model NAME."
             )
@@ -98,5 +98,6 @@ def _innermost_first(graph: dict[str, list[str]], ensembles: dict[str, Model]) -
             outer, inner = (ensembles[name] for name in circle[:2])
             where = next(step.path for step in read_steps(outer) if step.model_name == inner.name)
             message = f"Ensembles contain each other: {' -> '.join(circle)}."
-            related = (Related(inner.place(("ensemble_scheduling",)), "the next in the circle"),) * (inner is not outer)
+            following = Related(inner.place(("ensemble_scheduling",)), "the next in the circle")
+            related = () if inner is outer else (following,)
             outer.diagnostics.append(ENSEMBLE_CYCLE.at(outer, (*where, "model_name"), message, related=related))

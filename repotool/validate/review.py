@@ -48,7 +48,7 @@ class Review:
 
 
 @dataclass
-class Repairs:
+class Fixes:
     before: Mapping[Path, str]
     after: dict[Path, str] = field(default_factory=dict)
     new_files: set[Path] = field(default_factory=set)
@@ -127,22 +127,22 @@ def _review_alternatives(scope: Scope, repository: Repository, texts: dict[Path,
     return found
 
 
-def plan_repairs(scope: Scope, first: Review) -> Repairs:
+def plan_fixes(scope: Scope, first: Review) -> Fixes:
     """Fix in memory until nothing is left to fix. No file is touched."""
-    repairs, current = Repairs(first.texts), first
+    fixes, current = Fixes(first.texts), first
     for _ in range(_MOST_ROUNDS):
         by_file = defaultdict(list)
         for diagnostic in current.diagnostics:
             if isinstance(diagnostic.fix, CreateFile):
-                repairs.new_files.add(diagnostic.fix.path)
+                fixes.new_files.add(diagnostic.fix.path)
             elif diagnostic.fix and diagnostic.file in current.texts:
                 by_file[diagnostic.file].append(diagnostic)
         fixed = {path: _fixed(current.texts[path], diagnostics) for path, diagnostics in by_file.items()}
         if all(text == current.texts[path] for path, text in fixed.items()):
             break
-        repairs.after |= {path: text for path, text in fixed.items() if text != current.texts[path]}
-        current = review(replace(scope, options=replace(scope.options, texts=repairs.after)))
-    return repairs
+        fixes.after |= {path: text for path, text in fixed.items() if text != current.texts[path]}
+        current = review(replace(scope, options=replace(scope.options, texts=fixes.after)))
+    return fixes
 
 
 def _fixed(text: str, diagnostics: Iterable[Diagnostic]) -> str:

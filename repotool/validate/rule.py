@@ -10,7 +10,7 @@ from repotool.config.text import Span
 from repotool.repository.diagnostics import ChangeConfig, Diagnostic, Fix, Place, Related, Severity
 from repotool.repository.model import Model
 
-Findings = Iterator[Diagnostic]
+Diagnostics = Iterator[Diagnostic]
 ERROR, WARNING, HINT, NOTE = Severity
 
 
@@ -41,9 +41,10 @@ class Rule:
 
 
 def follow(config: ModelConfig, path: FieldPath) -> Message:
+    found: Message = config
     for part in path:
-        config = config[part] if isinstance(part, int) else getattr(config, part)
-    return config
+        found = found[part] if isinstance(part, int) else getattr(found, part)
+    return found
 
 
 def setting(path: FieldPath, value: object) -> ChangeConfig:

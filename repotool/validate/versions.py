@@ -10,11 +10,11 @@ from repotool.repository.diagnostics import Place
 from repotool.repository.folders import Listing, exists
 from repotool.repository.model import Model, Version
 from repotool.repository.script_completion import ConflictError, completed_by_script
-from repotool.validate.rule import Findings
+from repotool.validate.rule import Diagnostics
 from repotool.validate.rules import files, layout, tensorrt
 
 
-def open_version(model: Model, version: Version, listing: Listing) -> Findings:
+def open_version(model: Model, version: Version, listing: Listing) -> Diagnostics:
     """Fills in `version`, and marks `model` as open-ended if the config can't be completed here."""
     spec = model.spec
     name, file_format = spec.model_file(model.config)
@@ -43,7 +43,7 @@ def open_version(model: Model, version: Version, listing: Listing) -> Findings:
         model.open_ended |= is_opaque or spec.completes_from_file(model.config)
 
 
-def _open_file(model: Model, version: Version, file_format: ModelFormat) -> Findings:
+def _open_file(model: Model, version: Version, file_format: ModelFormat) -> Diagnostics:
     assert version.file is not None
     version.signature = read_signature(version.file, file_format)
     for fault in data_file_faults(version.signature):
@@ -57,7 +57,7 @@ def _open_file(model: Model, version: Version, file_format: ModelFormat) -> Find
         version.config = normalized(config)
 
 
-def _open_script(model: Model, version: Version) -> Findings:
+def _open_script(model: Model, version: Version) -> Diagnostics:
     assert version.file is not None
     try:
         script = read_python_model(version.file)

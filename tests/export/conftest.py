@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 from analyzer.export.outputs import Output, render
-from analyzer.export.planning import Request, make_plan
-from analyzer.export.sizing import Wishes
+from analyzer.export.planning import ExportOptions, make_plan
+from analyzer.export.sizing import SizeOptions
 from analyzer.question import Question
 from analyzer.result import FORMAT_VERSION, Best, ConfigChange, Outcome, Result, Setup, save_result
 from perf.hardware import Hardware
@@ -28,8 +28,8 @@ def repository(tmp_path):
 @pytest.fixture
 def plan():
     def make(path, **options):
-        wishes = {key: options.pop(key) for key in list(options) if key in Wishes.__dataclass_fields__}
-        return make_plan(path, Request(str(path), wishes=Wishes(**wishes), **options))
+        sizing = {key: options.pop(key) for key in list(options) if key in SizeOptions.__dataclass_fields__}
+        return make_plan(path, ExportOptions(str(path), sizing=SizeOptions(**sizing), **options))
 
     return make
 

@@ -1,6 +1,6 @@
 import pytest
 
-from analyzer.export.sizing import Hardware
+from analyzer.export.sizing import ReplicaDevice
 from analyzer.question import Question
 from analyzer.result import Outcome
 from perf.slo import Metric, Objective
@@ -81,7 +81,7 @@ def test_a_gpu_result_asks_for_as_many_gpus_as_it_used(plan, repository, analysi
     with pytest.raises(RepotoolError, match="measured on 2 GPUs"):
         plan(repository, rate_rps=1000, gpus=1)
     with pytest.raises(RepotoolError, match="measured on a GPU"):
-        plan(repository, rate_rps=1000, device=Hardware.CPU)
+        plan(repository, rate_rps=1000, device=ReplicaDevice.CPU)
 
 
 def test_a_rate_holds_only_for_the_config_and_slo_that_were_measured(plan, repository, analysis):
@@ -120,11 +120,11 @@ def test_the_autoscaler_aims_below_the_limit_and_above_the_delay(plan, repositor
 def test_gpus_follow_the_configs(plan, repository):
     assert plan(repository).size.gpus == 0
     edit(repository / "ranker", "kind: KIND_CPU", "")
-    assert (plan(repository).size.gpus, plan(repository, device=Hardware.CPU).size.gpus) == (1, 0)
+    assert (plan(repository).size.gpus, plan(repository, device=ReplicaDevice.CPU).size.gpus) == (1, 0)
     edit(repository / "ranker", "count: 1", "kind: KIND_GPU gpus: [0, 2]")
     assert plan(repository).size.gpus == 3
     with pytest.raises(RepotoolError, match="needs 3 GPUs"):
-        plan(repository, device=Hardware.CPU)
+        plan(repository, device=ReplicaDevice.CPU)
 
 
 def test_a_model_that_would_not_load_is_not_exported(plan, repository):
@@ -198,3 +198,20 @@ def test_part_of_a_repository_brings_the_models_that_it_calls(plan, repository):
     write_ensemble(repository, "chain", [("ranker", "x", "y")])
     assert plan(repository).only == []
     assert plan(repository / "chain").only == plan(repository, models=["chain"]).only == ["chain", "ranker"]
+
+
+def test_a_model_yaml_alone_makes_no_tensorrt_llm_model(plan, repository):
+    folder = repository / "words"
+    (folder / "1").mkdir(parents=True)
+    tensor = 'input { name: "text_input" data_type: TYPE_STRING dims: 1 }'
+    (folder / "config.pbtxt").write_text(f'backend: "python" {tensor} instance_group {{ kind: KIND_CPU }}')
+    (folder / "1/model.yaml").write_text("model: org/name\ntriton_config: {max_batch_size: 0, decoupled: true}\n")
+    script = "SETTINGS = 'model.yaml'\nclass TritonPythonModel:\n    def execute(self, requests): ...\n"
+    (folder / "1/model.py").write_text(script)
+    plain = plan(folder)
+    assert plain.size.gpus == 0
+    assert plain.size.memory_mib < 4096
+    (folder / "1/model.py").write_text(f"import tensorrt_llm\n{script}")
+    engine = plan(folder)
+    assert engine.size.gpus == 1
+    assert engine.image.endswith("-trtllm-python-py3")

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from benchmarks.mutants import make_mutant
 from repotool.validate import reports
-from repotool.validate.review import Scope, plan_repairs, review
+from repotool.validate.review import Scope, plan_fixes, review
 from tests.config.strategies import any_config, joined, randoms, tokens_of
 from tests.support.model_files import snapshot, write_dense
 from tests.support.repositories import PYTHON, X, Y, ensemble, faults, python_model, step, write_tree
@@ -20,7 +20,7 @@ SLIPS = [
 
 def fix(root):
     """Returns whether anything was changed."""
-    repairs = plan_repairs(Scope(root), review(Scope(root)))
+    repairs = plan_fixes(Scope(root), review(Scope(root)))
     repairs.apply()
     return bool(repairs.after or repairs.new_files)
 
@@ -75,7 +75,7 @@ def test_a_config_that_two_models_share_is_not_renamed(tmp_path):
 
 def survives(root):
     result = review(Scope(root))
-    plan_repairs(Scope(root), result)
+    plan_fixes(Scope(root), result)
     texts = [reports.as_text(result.diagnostics, lambda text, _: text), reports.as_github(result.diagnostics)]
     texts += [reports.as_sarif(result.diagnostics), reports.as_json(result.diagnostics, result.models, result.passed)]
     return all(b"\x1b" not in text.encode() for text in texts)

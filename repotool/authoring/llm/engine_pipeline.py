@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from repotool.authoring.drafting import Draft
-from repotool.authoring.llm.wishes import Wishes, locate_tokenizer
+from repotool.authoring.llm.options import LlmOptions, locate_tokenizer
 from repotool.authoring.scaffolds import render_template
 from repotool.backends import ENSEMBLE, python, tensorrtllm
 from repotool.config import ModelConfig, model_config_pb2, render_config
@@ -18,17 +18,25 @@ from repotool.spelling import did_you_mean
 _DEFAULT_BATCH = 64
 
 
-class _Tensor(NamedTuple):
+class _DeclaredTensor(NamedTuple):
     data_type: str
     dims: tuple[int, ...] = (1,)
     optional: bool = False
 
 
-_TEXT = _Tensor("TYPE_STRING")
-_INTEGER = _Tensor("TYPE_INT32")
-_TOKENS = {"input_ids": _Tensor("TYPE_INT32", (-1,)), "input_lengths": _INTEGER, "end_id": _INTEGER, "pad_id": _INTEGER}
-_GENERATED = {"output_ids": _Tensor("TYPE_INT32", (-1, -1)), "sequence_length": _Tensor("TYPE_INT32", (-1,))}
-_TEXT_OUTPUT = {"text_output": _Tensor("TYPE_STRING", (-1,))}
+_TEXT = _DeclaredTensor("TYPE_STRING")
+_INTEGER = _DeclaredTensor("TYPE_INT32")
+_TOKENS = {
+    "input_ids": _DeclaredTensor("TYPE_INT32", (-1,)),
+    "input_lengths": _INTEGER,
+    "end_id": _INTEGER,
+    "pad_id": _INTEGER,
+}
+_GENERATED = {
+    "output_ids": _DeclaredTensor("TYPE_INT32", (-1, -1)),
+    "sequence_length": _DeclaredTensor("TYPE_INT32", (-1,)),
+}
+_TEXT_OUTPUT = {"text_output": _DeclaredTensor("TYPE_STRING", (-1,))}
 # What clients pass straight to the engine. The ensemble's names are those of NVIDIA's own ensemble.
 _ENGINE_NAMES = {
     "max_tokens": "request_output_len",
@@ -38,29 +46,29 @@ _ENGINE_NAMES = {
 }
 _CONTROLS = {
     "max_tokens": _INTEGER,
-    "stream": _Tensor("TYPE_BOOL", optional=True),
-    **dict.fromkeys(["min_tokens", "top_k"], _Tensor("TYPE_INT32", optional=True)),
+    "stream": _DeclaredTensor("TYPE_BOOL", optional=True),
+    **dict.fromkeys(["min_tokens", "top_k"], _DeclaredTensor("TYPE_INT32", optional=True)),
     **dict.fromkeys(
         ["temperature", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty"],
-        _Tensor("TYPE_FP32", optional=True),
+        _DeclaredTensor("TYPE_FP32", optional=True),
     ),
-    "seed": _Tensor("TYPE_UINT64", optional=True),
+    "seed": _DeclaredTensor("TYPE_UINT64", optional=True),
 }
 
 
-def draft_engine_pipeline(engine: BuiltEngine, name: str, wishes: Wishes) -> list[Draft]:
+def draft_engine_pipeline(engine: BuiltEngine, name: str, options: LlmOptions) -> list[Draft]:
     """The ensemble comes first."""
-    require_as_built(engine, wishes)
-    if wishes.tokenizer is None:
+    require_as_built(engine, options)
+    if options.tokenizer is None:
         raise RepotoolError(
             "An engine holds no tokenizer.", "Give --tokenizer the Hugging Face name or folder that it was built from."
         )
-    if unknown := sorted(set(wishes.settings) - PARAMETERS):
+    if unknown := sorted(set(options.settings) - PARAMETERS):
         raise RepotoolError(f"The backend has no parameter '{unknown[0]}'.", did_you_mean(unknown[0], PARAMETERS))
-    tokenizer = locate_tokenizer(wishes.tokenizer)
-    rows = wishes.max_sequences or engine.max_batch_size or _DEFAULT_BATCH
+    tokenizer = locate_tokenizer(options.tokenizer)
+    rows = options.max_sequences or engine.max_batch_size or _DEFAULT_BATCH
     first = _python_step(f"{name}_tokenizer", rows, {"text_input": _TEXT}, _TOKENS, tokenizer)
-    middle = _engine_step(f"{name}_engine", rows, engine, tokenizer, wishes.settings)
+    middle = _engine_step(f"{name}_engine", rows, engine, tokenizer, options.settings)
     last = _python_step(f"{name}_detokenizer", rows, _GENERATED, _TEXT_OUTPUT, tokenizer)
     notes = [f"The engine stays in {engine.folder}; the server must see it under that path."]
     if engine.gpus > 1:
@@ -77,13 +85,13 @@ def draft_engine_pipeline(engine: BuiltEngine, name: str, wishes: Wishes) -> lis
     ]
 
 
-def require_as_built(engine: BuiltEngine, wishes: Wishes) -> None:
+def require_as_built(engine: BuiltEngine, options: LlmOptions) -> None:
     weights, cache = (precision_named(each or engine.model.get("dtype")) for each in engine.quantization)
     fixed = {
-        "--precision": (wishes.precision, weights),
-        "--kv-precision": (wishes.cache_precision, cache),
-        "--tensor-parallel": (wishes.tensor_parallel, engine.tensor_parallel),
-        "--max-length": (wishes.max_length, engine.max_length),
+        "--precision": (options.precision, weights),
+        "--kv-precision": (options.cache_precision, cache),
+        "--tensor-parallel": (options.tensor_parallel, engine.tensor_parallel),
+        "--max-length": (options.max_length, engine.max_length),
     }
     for flag, (wanted, built) in fixed.items():
         if wanted not in (None, built):
@@ -93,7 +101,9 @@ def require_as_built(engine: BuiltEngine, wishes: Wishes) -> None:
             )
 
 
-def _config(name: str, rows: int, inputs: Mapping[str, _Tensor], outputs: Mapping[str, _Tensor]) -> ModelConfig:
+def _config(
+    name: str, rows: int, inputs: Mapping[str, _DeclaredTensor], outputs: Mapping[str, _DeclaredTensor]
+) -> ModelConfig:
     config = ModelConfig(name=name, max_batch_size=rows)
     for key, tensor in inputs.items():
         config.input.add(name=key, data_type=tensor.data_type, dims=tensor.dims, optional=tensor.optional)
@@ -112,7 +122,7 @@ def _on_cpu(config: ModelConfig, backend: str, parameters: Mapping[str, str]) ->
 
 
 def _python_step(
-    name: str, rows: int, inputs: Mapping[str, _Tensor], outputs: Mapping[str, _Tensor], tokenizer: str
+    name: str, rows: int, inputs: Mapping[str, _DeclaredTensor], outputs: Mapping[str, _DeclaredTensor], tokenizer: str
 ) -> ModelConfig:
     return _on_cpu(_config(name, rows, inputs, outputs), python.SPEC.name, {"tokenizer_dir": tokenizer})
 

@@ -5,7 +5,13 @@ from pathlib import Path
 import yaml
 
 from repotool.authoring.drafting import Draft
-from repotool.authoring.llm.wishes import Wishes, locate_tokenizer, location_notes, needs_quantizing, require_possible
+from repotool.authoring.llm.options import (
+    LlmOptions,
+    locate_tokenizer,
+    location_notes,
+    needs_quantizing,
+    require_possible,
+)
 from repotool.backends.tensorrtllm import ENGINE_FILE
 from repotool.config import parse_config, read_config_text, rewrite_config
 from repotool.errors import RepotoolError
@@ -23,9 +29,9 @@ _CHECKOUT_HELP = (
 _CACHE_TYPES = {Precision.FP8: "fp8", Precision.FP4: "nvfp4"}
 
 
-def draft_llm_api(checkpoint: Checkpoint, name: str, wishes: Wishes, checkout: Path | None) -> Draft:
-    require_possible(checkpoint, wishes)
-    arguments = _arguments(checkpoint, wishes)
+def draft_llm_api(checkpoint: Checkpoint, name: str, options: LlmOptions, checkout: Path | None) -> Draft:
+    require_possible(checkpoint, options)
+    arguments = _arguments(checkpoint, options)
     template = _find_template(checkout)
     text = read_config_text(template / CONFIG_FILE)
     config = parse_config(text, str(template / CONFIG_FILE))
@@ -52,8 +58,8 @@ def _find_template(checkout: Path | None) -> Path:
     raise RepotoolError(f"{checkout} holds no {_TEMPLATE}/1/model.py.", _CHECKOUT_HELP)
 
 
-def _arguments(checkpoint: Checkpoint, wishes: Wishes) -> dict[str, object]:
-    precision, cache = wishes.precision, wishes.cache_precision
+def _arguments(checkpoint: Checkpoint, options: LlmOptions) -> dict[str, object]:
+    precision, cache = options.precision, options.cache_precision
     if needs_quantizing(checkpoint, precision):
         raise RepotoolError(
             f"TensorRT-LLM takes {precision} weights only from a checkpoint that is already quantized, and "
@@ -67,12 +73,12 @@ def _arguments(checkpoint: Checkpoint, wishes: Wishes) -> dict[str, object]:
         )
     wanted = {
         "model": checkpoint.location,
-        "tokenizer": wishes.tokenizer and locate_tokenizer(wishes.tokenizer),
+        "tokenizer": options.tokenizer and locate_tokenizer(options.tokenizer),
         "backend": "pytorch",
         "dtype": precision and precision.torch_name,
-        "tensor_parallel_size": wishes.tensor_parallel or 1,
-        "max_seq_len": wishes.max_length,
-        "max_batch_size": wishes.max_sequences,
+        "tensor_parallel_size": options.tensor_parallel or 1,
+        "max_seq_len": options.max_length,
+        "max_batch_size": options.max_sequences,
         "kv_cache_config": {"free_gpu_memory_fraction": 0.9} | ({"dtype": _CACHE_TYPES[cache]} if cache else {}),
     }
-    return {key: value for key, value in wanted.items() if value} | wishes.typed_settings()
+    return {key: value for key, value in wanted.items() if value} | options.typed_settings()

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from repotool.authoring.llm.wishes import Wishes, locate_tokenizer
+from repotool.authoring.llm.options import LlmOptions, locate_tokenizer
 from repotool.config import read_config_text
 from repotool.errors import RepotoolError
 from repotool.llm.built_engine import BuiltEngine
@@ -35,7 +35,7 @@ _DEFAULTS = {
 
 
 @dataclass(frozen=True)
-class Filling:
+class FilledTemplates:
     texts: dict[Path, str]  # Of every config that has placeholders.
     defaults: dict[str, str]  # The values that nobody asked for.
     needed: dict[str, list[str]]  # Unset, and in the way of loading: for each, the models that have it.
@@ -57,11 +57,11 @@ def holds_templates(folder: Path, any_kind: bool) -> bool:
     return bool(names if any_kind else names & {*_DEFAULTS, "triton_max_batch_size", "engine_dir", "tokenizer_dir"})
 
 
-def fill_templates(templates: Mapping[Path, str], wishes: Wishes, engine: BuiltEngine | None) -> Filling:
+def fill_templates(templates: Mapping[Path, str], options: LlmOptions, engine: BuiltEngine | None) -> FilledTemplates:
     present = {name for text in templates.values() for name in _placeholders(text)}
-    if unknown := sorted(set(wishes.settings) - present):
+    if unknown := sorted(set(options.settings) - present):
         raise RepotoolError(f"No config has the placeholder ${{{unknown[0]}}}.", did_you_mean(unknown[0], present))
-    given = _given_values(wishes, engine)
+    given = _given_values(options, engine)
     defaults = {name: value for name, value in _DEFAULTS.items() if name in present and name not in given}
     texts = {path: _filled(text, defaults | given) for path, text in templates.items()}
     needed, optional = defaultdict(list), set()
@@ -71,17 +71,17 @@ def fill_templates(templates: Mapping[Path, str], wishes: Wishes, engine: BuiltE
                 optional.add(name)
             else:
                 needed[name].append(path.parent.name)
-    return Filling(texts, defaults, dict(needed), sorted(optional - set(needed)))
+    return FilledTemplates(texts, defaults, dict(needed), sorted(optional - set(needed)))
 
 
-def _given_values(wishes: Wishes, engine: BuiltEngine | None) -> dict[str, str]:
+def _given_values(options: LlmOptions, engine: BuiltEngine | None) -> dict[str, str]:
     values = {
-        "tokenizer_dir": wishes.tokenizer and locate_tokenizer(wishes.tokenizer),
-        "triton_max_batch_size": wishes.max_sequences or (engine and engine.max_batch_size),
+        "tokenizer_dir": options.tokenizer and locate_tokenizer(options.tokenizer),
+        "triton_max_batch_size": options.max_sequences or (engine and engine.max_batch_size),
         "engine_dir": engine and engine.folder,
         "batching_strategy": "v1" if engine and not engine.batches_in_flight else None,
     }
-    return {name: str(value) for name, value in values.items() if value} | dict(wishes.settings)
+    return {name: str(value) for name, value in values.items() if value} | dict(options.settings)
 
 
 def _placeholders(text: str) -> dict[str, bool]:

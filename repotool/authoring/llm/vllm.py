@@ -3,7 +3,13 @@
 import json
 
 from repotool.authoring.drafting import Draft
-from repotool.authoring.llm.wishes import Wishes, locate_tokenizer, location_notes, needs_quantizing, require_possible
+from repotool.authoring.llm.options import (
+    LlmOptions,
+    locate_tokenizer,
+    location_notes,
+    needs_quantizing,
+    require_possible,
+)
 from repotool.backends import vllm
 from repotool.config import ModelConfig, model_config_pb2, render_config
 from repotool.config.render import Comments
@@ -18,23 +24,23 @@ _DEFAULT_LENGTH = 8192
 _CACHE_TYPES = {Precision.FP8: "fp8", Precision.INT8: "int8_per_token_head", Precision.INT4: "int4_per_token_head"}
 
 
-def draft_vllm(checkpoint: Checkpoint, name: str, wishes: Wishes) -> Draft:
-    require_possible(checkpoint, wishes)
-    if unknown := sorted(set(wishes.settings) - ARGUMENTS - REMOVED):
+def draft_vllm(checkpoint: Checkpoint, name: str, options: LlmOptions) -> Draft:
+    require_possible(checkpoint, options)
+    if unknown := sorted(set(options.settings) - ARGUMENTS - REMOVED):
         raise RepotoolError(
             f"vLLM {CHECKED_RELEASE} has no engine argument '{unknown[0]}'.", did_you_mean(unknown[0], ARGUMENTS)
         )
     own_length = checkpoint.architecture.max_length
     wanted = {
         "model": checkpoint.location,
-        "tokenizer": wishes.tokenizer and locate_tokenizer(wishes.tokenizer),
-        **_precision_arguments(checkpoint, wishes),
-        "max_model_len": wishes.max_length or (own_length and min(own_length, _DEFAULT_LENGTH)),
-        "max_num_seqs": wishes.max_sequences,
-        "tensor_parallel_size": wishes.tensor_parallel,
+        "tokenizer": options.tokenizer and locate_tokenizer(options.tokenizer),
+        **_precision_arguments(checkpoint, options),
+        "max_model_len": options.max_length or (own_length and min(own_length, _DEFAULT_LENGTH)),
+        "max_num_seqs": options.max_sequences,
+        "tensor_parallel_size": options.tensor_parallel,
         "gpu_memory_utilization": 0.9,
     }
-    arguments = {key: value for key, value in wanted.items() if value} | wishes.typed_settings()
+    arguments = {key: value for key, value in wanted.items() if value} | options.typed_settings()
     notes = list(location_notes(checkpoint))
     if own_length and arguments.get("max_model_len") == _DEFAULT_LENGTH < own_length:
         notes.append(f"Sequences are limited to {_DEFAULT_LENGTH} tokens; --max-length allows up to {own_length}.")
@@ -46,8 +52,8 @@ def draft_vllm(checkpoint: Checkpoint, name: str, wishes: Wishes) -> Draft:
     return Draft(name, _config_text(name), {vllm.ENGINE_FILE: text}, tuple(notes))
 
 
-def _precision_arguments(checkpoint: Checkpoint, wishes: Wishes) -> dict[str, object]:
-    precision, cache = wishes.precision, wishes.cache_precision
+def _precision_arguments(checkpoint: Checkpoint, options: LlmOptions) -> dict[str, object]:
+    precision, cache = options.precision, options.cache_precision
     quantizes = needs_quantizing(checkpoint, precision)
     if quantizes and precision is not Precision.FP8:
         raise RepotoolError(

@@ -7,7 +7,7 @@ from repotool.repository.diagnostics import Diagnostic
 from repotool.repository.folders import list_folder
 from repotool.repository.model import Model
 from repotool.spelling import near_miss
-from repotool.validate.rule import NOTE, WARNING, Findings, Rule
+from repotool.validate.rule import NOTE, WARNING, Diagnostics, Rule
 
 BROKEN_ALTERNATIVE = Rule(
     "broken-alternative",
@@ -28,7 +28,7 @@ def alternative_names(model: Model) -> list[str]:
     return [name.removesuffix(".pbtxt") for name in files if name.endswith(".pbtxt") and name != ".pbtxt"]
 
 
-def check_fallback(model: Model) -> Findings:
+def check_fallback(model: Model) -> Diagnostics:
     chosen, names = model.options.config_name, alternative_names(model)
     if chosen and names and chosen not in names:
         near = near_miss(chosen, names)
@@ -36,7 +36,7 @@ def check_fallback(model: Model) -> Findings:
         yield CONFIG_FALLBACK.at(model, model.folder / "configs", message, f"Did you mean '{near}'?" if near else "")
 
 
-def as_alternative(name: str, errors: Iterable[Diagnostic]) -> Findings:
+def as_alternative(name: str, errors: Iterable[Diagnostic]) -> Diagnostics:
     for error in errors:
         message = f"With --model-config-name {name}: {error.message}"
         yield replace(error, code=BROKEN_ALTERNATIVE.code, severity=WARNING, message=message)

@@ -9,7 +9,7 @@ from repotool.config.schema import parameter
 from repotool.repository.folders import Listing, exists, list_folder, version_number
 from repotool.repository.model import Model
 from repotool.spelling import did_you_mean, near_miss
-from repotool.validate.rule import ERROR, NOTE, WARNING, Findings, Rule, setting
+from repotool.validate.rule import ERROR, NOTE, WARNING, Diagnostics, Rule, setting
 
 NO_BACKEND = Rule(
     "no-backend",
@@ -72,7 +72,7 @@ IGNORED_PARAMETER = Rule(
 _ALIASES = {alias: spec.name for spec in SPECS.values() for alias in spec.aliases} | PLATFORM_BACKENDS
 
 
-def check_backend(model: Model, listing: Listing) -> Findings:
+def check_backend(model: Model, listing: Listing) -> Diagnostics:
     """For a model that is no ensemble."""
     config = model.config
     if not config.backend:
@@ -100,7 +100,7 @@ def _has_library(model: Model, name: str = "") -> bool:
     return any(exists(folder / (name or f"libtriton_{model.config.backend}.so")) for folder in folders)
 
 
-def _no_backend(model: Model, listing: Listing) -> Findings:
+def _no_backend(model: Model, listing: Listing) -> Diagnostics:
     platform = model.config.platform
     if platform:
         backend = platform.lower() if platform.lower() in SPECS else _ALIASES.get(platform)
@@ -132,7 +132,7 @@ def _no_backend(model: Model, listing: Listing) -> Findings:
         yield NO_BACKEND.at(model, (), message, help)
 
 
-def _check_platform(model: Model) -> Findings:
+def _check_platform(model: Model) -> Diagnostics:
     config, spec, release = model.config, model.spec, model.options.triton_release
     platforms = [kind.platform for kind in spec.kinds if kind.platform]
     if platforms and PLATFORM_BACKENDS.get(config.platform) != config.backend:
@@ -161,7 +161,7 @@ def _check_platform(model: Model) -> Findings:
             )
 
 
-def _check_runtime(model: Model) -> Findings:
+def _check_runtime(model: Model) -> Diagnostics:
     backend, runtime = model.config.backend, model.config.runtime
     if runtime == "model.py" and model.spec.has_python_runtime:
         yield UNCHECKED_BACKEND.at(
@@ -177,7 +177,7 @@ def _check_runtime(model: Model) -> Findings:
         yield UNKNOWN_BACKEND.at(model, ("runtime",), message, "Remove the field.")
 
 
-def check_release_fields(model: Model) -> Findings:
+def check_release_fields(model: Model) -> Diagnostics:
     release = model.options.triton_release
     for path in model.document.spans if release else ():
         is_map_key = len(path) > 1 and (*path, "key") in model.document.spans
@@ -186,7 +186,7 @@ def check_release_fields(model: Model) -> Findings:
             yield NOT_IN_RELEASE.at(model, path, message, "Remove it, or use a newer Triton.")
 
 
-def check_agents(model: Model) -> Findings:
+def check_agents(model: Model) -> Diagnostics:
     agents, path = model.config.model_repository_agents.agents, ("model_repository_agents",)
     if model.config.HasField("model_repository_agents") and not agents:
         yield UNKNOWN_AGENT.at(model, path, "The block lists no agent, and Triton crashes on that.", "Remove it.")
@@ -195,7 +195,7 @@ def check_agents(model: Model) -> Findings:
             yield UNKNOWN_AGENT.at(model, (*path, "agents", index, "name"), f"Triton has no agent '{agent.name}'.")
 
 
-def check_parameters(model: Model) -> Findings:
+def check_parameters(model: Model) -> Diagnostics:
     config = model.config
     known = model.spec.parameters
     for key in sorted(config.parameters):

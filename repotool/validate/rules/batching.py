@@ -1,11 +1,11 @@
 """The batch size, the dynamic batcher, its queues, and the response cache."""
 
 from repotool.config import FieldPath
-from repotool.config.schema import Message
+from repotool.config.schema import Batcher, model_config_pb2
 from repotool.repository.model import Model
 from repotool.tensors.spec import VARIABLE
 from repotool.units import format_duration
-from repotool.validate.rule import ERROR, HINT, WARNING, Findings, Rule, quoted
+from repotool.validate.rule import ERROR, HINT, WARNING, Diagnostics, Rule, quoted
 
 INVALID_BATCH_SIZE = Rule(
     "invalid-batch-size",
@@ -72,7 +72,7 @@ LONG_QUEUE_DELAY = Rule(
 )
 
 
-def check_batching(model: Model) -> Findings:
+def check_batching(model: Model) -> Diagnostics:
     config = model.config
     may_get_batcher = model.open_ended or model.spec.always_adds_batcher or not model.spec.is_checked
     if model.written.max_batch_size < 0:
@@ -90,7 +90,7 @@ def check_batching(model: Model) -> Findings:
     yield from _check_cache_and_metrics(model)
 
 
-def check_preferred_sizes(model: Model, path: FieldPath, batcher: Message) -> Findings:
+def check_preferred_sizes(model: Model, path: FieldPath, batcher: Batcher) -> Diagnostics:
     limit = model.written.max_batch_size
     for index, size in enumerate(batcher.preferred_batch_size):
         if not 1 <= size <= limit:
@@ -106,7 +106,7 @@ def check_preferred_sizes(model: Model, path: FieldPath, batcher: Message) -> Fi
                 return  # One max_batch_size is the cause of them all.
 
 
-def _advise_batcher(model: Model) -> Findings:
+def _advise_batcher(model: Model) -> Diagnostics:
     config, batcher = model.config, model.config.dynamic_batching
     if config.max_batch_size == 0:
         if not model.open_ended and not batcher.preferred_batch_size and not _tunes_queue(batcher):
@@ -123,12 +123,12 @@ def _advise_batcher(model: Model) -> Findings:
         yield LONG_QUEUE_DELAY.at(model, ("dynamic_batching", "max_queue_delay_microseconds"), message)
 
 
-def _tunes_queue(batcher: Message) -> bool:
+def _tunes_queue(batcher: model_config_pb2.ModelDynamicBatching) -> bool:
     """The batcher also provides priorities, timeouts and ordering, which work without batches."""
     return bool(batcher.priority_levels or batcher.preserve_ordering or batcher.HasField("default_queue_policy"))
 
 
-def _check_priorities(model: Model) -> Findings:
+def _check_priorities(model: Model) -> Diagnostics:
     batcher, path = model.config.dynamic_batching, ("dynamic_batching",)
     levels = batcher.priority_levels
     if not levels:
@@ -148,9 +148,11 @@ def _check_priorities(model: Model) -> Findings:
         yield ORDERING_CONFLICT.at(model, (*path, "preserve_ordering"), message)
 
 
-def _check_queues(model: Model) -> Findings:
+def _check_queues(model: Model) -> Diagnostics:
     batcher = model.config.dynamic_batching
-    policies: dict[FieldPath, Message] = {("dynamic_batching", "default_queue_policy"): batcher.default_queue_policy}
+    policies: dict[FieldPath, model_config_pb2.ModelQueuePolicy] = {
+        ("dynamic_batching", "default_queue_policy"): batcher.default_queue_policy
+    }
     for level, policy in sorted(batcher.priority_queue_policy.items()):
         policies["dynamic_batching", "priority_queue_policy", level, "value"] = policy
     for path, policy in policies.items():
@@ -167,7 +169,7 @@ def _check_queues(model: Model) -> Findings:
             yield DELAY_PAST_TIMEOUT.at(model, (*path, "default_timeout_microseconds"), message)
 
 
-def _check_cache_and_metrics(model: Model) -> Findings:
+def _check_cache_and_metrics(model: Model) -> Diagnostics:
     config = model.config
     if config.response_cache.enable and (
         config.HasField("sequence_batching") or config.model_transaction_policy.decoupled

@@ -1,7 +1,7 @@
 """An ensemble on its own: its fields, and the flow of tensors between its steps."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from repotool.backends import ENSEMBLE
@@ -9,7 +9,7 @@ from repotool.config import FieldPath
 from repotool.repository.diagnostics import Related
 from repotool.repository.model import Model
 from repotool.spelling import did_you_mean, nearest
-from repotool.validate.rule import ERROR, WARNING, Findings, Rule, quoted, setting
+from repotool.validate.rule import ERROR, WARNING, Diagnostics, Rule, quoted, setting
 
 INVALID_ENSEMBLE = Rule(
     "invalid-ensemble",
@@ -47,7 +47,7 @@ STEPS: FieldPath = ("ensemble_scheduling", "step")
 
 
 @dataclass(frozen=True)
-class Link:
+class StepMapping:
     """One entry of a step's map."""
 
     path: FieldPath
@@ -56,19 +56,19 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Step:
+class ConfiguredStep:
     path: FieldPath
     model_name: str
-    reads: Sequence[Link]
-    writes: Sequence[Link]
+    reads: Sequence[StepMapping]
+    writes: Sequence[StepMapping]
 
 
-def read_steps(model: Model) -> list[Step]:
-    def links(path: FieldPath, entries: dict[str, str]) -> list[Link]:
-        return [Link((*path, port), port, tensor) for port, tensor in sorted(entries.items())]
+def read_steps(model: Model) -> list[ConfiguredStep]:
+    def links(path: FieldPath, entries: Mapping[str, str]) -> list[StepMapping]:
+        return [StepMapping((*path, port), port, tensor) for port, tensor in sorted(entries.items())]
 
     return [
-        Step(
+        ConfiguredStep(
             (*STEPS, at),
             step.model_name,
             links((*STEPS, at, "input_map"), step.input_map),
@@ -78,7 +78,7 @@ def read_steps(model: Model) -> list[Step]:
     ]
 
 
-def check_ensemble_fields(model: Model) -> Findings:
+def check_ensemble_fields(model: Model) -> Diagnostics:
     config = model.written
     if not config.HasField("ensemble_scheduling"):
         yield INVALID_ENSEMBLE.at(
@@ -105,7 +105,7 @@ def check_ensemble_fields(model: Model) -> Findings:
             model, (field,), f"An ensemble may have no {field}.", "Remove it.", fix=setting((field,), None)
         )
     for field in ("instance_group", "optimization", "model_warmup"):
-        if config.HasField(field) if field == "optimization" else getattr(config, field):
+        if config.HasField("optimization") if field == "optimization" else getattr(config, field):
             yield INVALID_ENSEMBLE.at(
                 model, (field,), f"An ensemble may have no {field}.", "Move it to the members' configs."
             )
@@ -121,7 +121,7 @@ def check_ensemble_fields(model: Model) -> Findings:
             )
 
 
-def check_flow(model: Model, steps: Sequence[Step]) -> Findings:
+def check_flow(model: Model, steps: Sequence[ConfiguredStep]) -> Diagnostics:
     if not steps or not all(step.reads and step.writes for step in steps):
         return  # Reported with the fields, and the cause of whatever is unconnected.
     sources: dict[str, FieldPath] = {tensor.name: ("input", at, "name") for at, tensor in enumerate(model.config.input)}
@@ -145,8 +145,8 @@ def check_flow(model: Model, steps: Sequence[Step]) -> Findings:
 
 
 def _check_loose_ends(
-    model: Model, steps: Sequence[Step], inputs: dict[str, FieldPath], written: dict[str, FieldPath]
-) -> Findings:
+    model: Model, steps: Sequence[ConfiguredStep], inputs: dict[str, FieldPath], written: dict[str, FieldPath]
+) -> Diagnostics:
     read: dict[str, FieldPath] = {}
     for link in (link for step in steps for link in step.reads):
         read.setdefault(link.tensor, (*link.path, "value"))
@@ -176,7 +176,7 @@ def _check_loose_ends(
             yield UNCONNECTED_TENSOR.at(model, path, f"No step reads '{name}', nor is it an output.", help)
 
 
-def in_running_order(model: Model, steps: Sequence[Step]) -> list[Step]:
+def in_running_order(model: Model, steps: Sequence[ConfiguredStep]) -> list[ConfiguredStep]:
     """The steps whose inputs ever become ready, each after those that feed it."""
     waiting = [{link.tensor for link in step.reads} for step in steps]
     readers = defaultdict(list)
@@ -194,7 +194,7 @@ def in_running_order(model: Model, steps: Sequence[Step]) -> list[Step]:
     return order
 
 
-def _check_cycles(model: Model, steps: Sequence[Step]) -> Findings:
+def _check_cycles(model: Model, steps: Sequence[ConfiguredStep]) -> Diagnostics:
     running = {step.path for step in in_running_order(model, steps)}
     inputs = {tensor.name for tensor in model.config.input}
     stuck = [

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from repotool.config import FieldPath, ModelConfig
-from repotool.config.schema import Message, batch_axis, enum_name, model_dims
+from repotool.config.schema import ConfigTensor, batch_axis, enum_name, model_config_pb2, model_dims
 from repotool.repository.diagnostics import ChangeConfig, Diagnostic, Related
 from repotool.repository.model import Model
 from repotool.spelling import did_you_mean
 from repotool.tensors.spec import VARIABLE, Shape, format_shape
-from repotool.validate.rule import ERROR, WARNING, Findings, Rule, follow, quoted, setting
+from repotool.validate.rule import ERROR, WARNING, Diagnostics, Rule, follow, quoted, setting
 from repotool.validate.rules.batching import CACHE_CONFLICT
-from repotool.validate.rules.ensemble_graph import Link, Step, check_flow, in_running_order, read_steps
+from repotool.validate.rules.ensemble_graph import ConfiguredStep, StepMapping, check_flow, in_running_order, read_steps
 from repotool.validate.rules.files import AUTO_COMPLETE_UNCHECKED
 from repotool.validate.rules.signatures import fits, overlaps
 from repotool.validate.rules.tensors import is_well_formed
@@ -73,13 +73,17 @@ OPTIONAL_FEEDS_REQUIRED = Rule(
 
 
 @dataclass(frozen=True)
-class _End:
+class _DescribedTensor:
     """A tensor as one config describes it."""
 
     model: Model
     path: FieldPath
-    tensor: Message
+    tensor: ConfigTensor
     dims: Shape
+
+    @property
+    def is_optional(self) -> bool:
+        return isinstance(self.tensor, model_config_pb2.ModelInput) and self.tensor.optional
 
     @property
     def shape(self) -> Shape:
@@ -88,7 +92,7 @@ class _End:
     @property
     def shapes(self) -> list[Shape]:
         """With the batch axis, and also with the one that loading may yet add."""
-        return [self.shape, *[(VARIABLE, *self.dims)] * self.model.may_gain("max_batch_size")]
+        return [self.shape, (VARIABLE, *self.dims)] if self.model.may_gain("max_batch_size") else [self.shape]
 
     @property
     def is_guessed(self) -> bool:
@@ -98,13 +102,13 @@ class _End:
         return f"{self.path[0]} '{self.tensor.name}' of '{self.model.name}'"
 
 
-def check_members(model: Model, members: Mapping[str, Model], choices: Sequence[str] = ()) -> Findings:
+def check_members(model: Model, members: Mapping[str, Model], choices: Sequence[str] = ()) -> Diagnostics:
     """`choices` are the names to suggest for a member that is missing."""
     steps = []
-    ends: dict[str, _End] = {}  # For each tensor, the first end seen: Triton compares the others with that.
+    ends: dict[str, _DescribedTensor] = {}  # For each tensor, the first end seen: Triton compares the others with that.
     for path, tensor in model.tensors():
         if is_well_formed(tensor):
-            ends.setdefault(tensor.name, _End(model, path, tensor, model_dims(tensor)))
+            ends.setdefault(tensor.name, _DescribedTensor(model, path, tensor, model_dims(tensor)))
     for step in read_steps(model):
         member = members.get(step.model_name)
         if member is None and step.model_name:
@@ -128,7 +132,7 @@ def _is_understood(member: Model) -> bool:
     return is_whole and not (member.errors and not (member.config.input and member.config.output))
 
 
-def _check_version_and_batch(model: Model, step: Step, member: Model) -> Findings:
+def _check_version_and_batch(model: Model, step: ConfiguredStep, member: Model) -> Diagnostics:
     wanted, served = follow(model.config, step.path).model_version, [version.number for version in member.versions]
     where = (*step.path, "model_version")
     if wanted != -1 and wanted not in served:
@@ -149,7 +153,7 @@ def _check_version_and_batch(model: Model, step: Step, member: Model) -> Finding
         yield MEMBER_BATCH_SIZE.at(model, ("max_batch_size",), message, related=related)
 
 
-def _unswapped(model: Model, step: Step, member: Model) -> tuple[Step, list[Diagnostic]]:
+def _unswapped(model: Model, step: ConfiguredStep, member: Model) -> tuple[ConfiguredStep, list[Diagnostic]]:
     """The step as it was meant, so that a swap is one fault and not three."""
     found, sides = [], []
     for side, links in (("input", step.reads), ("output", step.writes)):
@@ -164,7 +168,7 @@ def _unswapped(model: Model, step: Step, member: Model) -> tuple[Step, list[Diag
                 and not member.may_gain(side)
             ):
                 taken.add(link.tensor)
-                sides[-1][index] = Link(link.path, link.tensor, link.port)
+                sides[-1][index] = StepMapping(link.path, link.tensor, link.port)
                 message = f"The key and the value are swapped: '{link.tensor}' is the {side} of '{member.name}'."
                 help = f'Write key: "{link.tensor}" value: "{link.port}".'
                 related = (Related(member.place((side, ports[link.tensor], "name")), f"the {side} of '{member.name}'"),)
@@ -174,7 +178,7 @@ def _unswapped(model: Model, step: Step, member: Model) -> tuple[Step, list[Diag
     return replace(step, reads=sides[0], writes=sides[1]), found
 
 
-def _swap(link: Link) -> ChangeConfig:
+def _swap(link: StepMapping) -> ChangeConfig:
     def change(config: ModelConfig) -> None:
         entries = follow(config, link.path[:-1])
         del entries[link.port]
@@ -183,11 +187,11 @@ def _swap(link: Link) -> ChangeConfig:
     return ChangeConfig(change)
 
 
-def _check_ports(model: Model, step: Step, member: Model, ends: dict[str, _End]) -> Findings:
+def _check_ports(model: Model, step: ConfiguredStep, member: Model, ends: dict[str, _DescribedTensor]) -> Diagnostics:
     for side, links in (("input", step.reads), ("output", step.writes)):
         ports = defaultdict(list)
         for index, tensor in enumerate(getattr(member.config, side)):
-            ports[tensor.name].append(_End(member, (side, index), tensor, tuple(tensor.dims)))
+            ports[tensor.name].append(_DescribedTensor(member, (side, index), tensor, tuple(tensor.dims)))
         if "" not in ports:  # An unnamed tensor is the member's fault.
             yield from _check_keys(model, step, member, side, links)
         for link in links:
@@ -200,7 +204,9 @@ def _check_ports(model: Model, step: Step, member: Model, ends: dict[str, _End])
                 yield from _compare_ends(model, link, ends.setdefault(link.tensor, end), end)
 
 
-def _check_keys(model: Model, step: Step, member: Model, side: str, links: Sequence[Link]) -> Findings:
+def _check_keys(
+    model: Model, step: ConfiguredStep, member: Model, side: str, links: Sequence[StepMapping]
+) -> Diagnostics:
     unmapped = {tensor.name: tensor for tensor in getattr(member.config, side)}
     unknown = [link for link in links if unmapped.pop(link.port, None) is None]
     required = [name for name, tensor in unmapped.items() if side == "input" and not tensor.optional]
@@ -221,7 +227,7 @@ def _check_keys(model: Model, step: Step, member: Model, side: str, links: Seque
         yield MEMBER_TENSOR.at(model, (*step.path, "input_map"), message, "Add an input_map for each.", related=related)
 
 
-def _compare_ends(model: Model, link: Link, first: _End, second: _End) -> Findings:
+def _compare_ends(model: Model, link: StepMapping, first: _DescribedTensor, second: _DescribedTensor) -> Diagnostics:
     differences = {}
     if first.tensor.data_type != second.tensor.data_type:
         differences["data_type"] = [enum_name(end.tensor, "data_type") for end in (first, second)]
@@ -233,7 +239,7 @@ def _compare_ends(model: Model, link: Link, first: _End, second: _End) -> Findin
         message = f"'{link.tensor}' is {one} as the {first}, and {other} as the {second}."
         yield STEP_MISMATCH.at(model, (*link.path, "value"), message, related=related)
     is_fed_by_client = first.model is model and first.path[0] == second.path[0] == "input"
-    if is_fed_by_client and first.tensor.optional and not second.tensor.optional:
+    if is_fed_by_client and first.is_optional and not second.is_optional:
         yield OPTIONAL_FEEDS_REQUIRED.at(
             model, (*link.path, "value"), f"'{link.tensor}' is optional, but the {second} is not."
         )
@@ -246,7 +252,7 @@ def is_decoupled(model: Model, members: Mapping[str, Model]) -> bool:
     )
 
 
-def _check_decoupling(model: Model, steps: Sequence[Step], members: Mapping[str, Model]) -> Findings:
+def _check_decoupling(model: Model, steps: Sequence[ConfiguredStep], members: Mapping[str, Model]) -> Diagnostics:
     if not is_decoupled(model, members):
         return
     if model.config.response_cache.enable and not model.written.model_transaction_policy.decoupled:

@@ -8,7 +8,7 @@ from repotool.repository.diagnostics import Diagnostic, Place
 from repotool.repository.folders import exists
 from repotool.repository.model import Model, Version
 from repotool.spelling import near_miss
-from repotool.validate.rule import ERROR, NOTE, WARNING, Findings, Rule
+from repotool.validate.rule import ERROR, NOTE, WARNING, Diagnostics, Rule
 from repotool.validate.rules.layout import MISSING_MODEL_FILE
 from repotool.validate.rules.syntax import LIMIT_EXCEEDED
 
@@ -99,7 +99,7 @@ def file_fault(model: Model, error: errors.ModelFileError) -> Diagnostic:
     return rule.at(model, error.path, message, error.help or None)
 
 
-def check_script(model: Model, version: Version, script: PythonModel) -> Findings:
+def check_script(model: Model, version: Version, script: PythonModel) -> Diagnostics:
     assert version.file is not None
     if script.has_class is False:
         yield INVALID_SCRIPT.at(model, version.file, f"{version.file.name} defines no class {CLASS_NAME}.")
@@ -109,7 +109,7 @@ def check_script(model: Model, version: Version, script: PythonModel) -> Finding
         yield NO_EXECUTE.at(model, version.file, f"{CLASS_NAME} has no execute method.", help)
 
 
-def check_environment(model: Model) -> Findings:
+def check_environment(model: Model) -> Diagnostics:
     if not model.spec.runs_script or "EXECUTION_ENV_PATH" not in model.config.parameters:
         return
     path = model.config.parameters["EXECUTION_ENV_PATH"].string_value

@@ -8,7 +8,7 @@ from repotool.backends import vllm
 from repotool.errors import RepotoolError
 from repotool.repository.model import Model
 from repotool.units import counted
-from repotool.validate.rule import ERROR, NOTE, WARNING, Findings, Rule, quoted
+from repotool.validate.rule import ERROR, NOTE, WARNING, Diagnostics, Rule, quoted
 
 GPU_OVERSUBSCRIBED = Rule(
     "gpu-oversubscribed",
@@ -30,7 +30,7 @@ SIZE_UNKNOWN = Rule(
 )
 
 
-def check_gpu_memory(models: Sequence[Model], gpu: str | None) -> Findings:
+def check_gpu_memory(models: Sequence[Model], gpu: str | None) -> Diagnostics:
     """`gpu` names a card. Only then are checkpoints read, which may mean asking the Hugging Face Hub."""
     if gpu:
         yield from _check_fit(models, gpu)
@@ -38,7 +38,7 @@ def check_gpu_memory(models: Sequence[Model], gpu: str | None) -> Findings:
         yield from _check_shares(engines)
 
 
-def _check_shares(models: Iterable[Model]) -> Findings:
+def _check_shares(models: Iterable[Model]) -> Diagnostics:
     from repotool.llm.engine_file import read_engine_file
     from repotool.llm.sizing import vllm_serving
     from repotool.llm.tenancy import gpus_taken
@@ -59,7 +59,7 @@ def _check_shares(models: Iterable[Model]) -> Findings:
             return
 
 
-def _check_fit(models: Iterable[Model], gpu: str) -> Findings:
+def _check_fit(models: Iterable[Model], gpu: str) -> Diagnostics:
     from repotool.llm.cards import find_card
     from repotool.llm.estimate import Serving
     from repotool.llm.sizing import estimate_model

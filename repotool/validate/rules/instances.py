@@ -4,7 +4,7 @@ from repotool.backends.tensorrt import is_plan, profile_index
 from repotool.config import FieldPath
 from repotool.config.schema import InstanceGroup, enum_name
 from repotool.repository.model import Model
-from repotool.validate.rule import ERROR, WARNING, Findings, Rule
+from repotool.validate.rule import ERROR, WARNING, Diagnostics, Rule
 from repotool.validate.rules.tensors import TENSORRT_ONLY
 
 INVALID_INSTANCE_GROUP = Rule(
@@ -30,7 +30,7 @@ NO_ACTIVE_INSTANCE = Rule(
 _MOST_GPUS = 32  # Twice what NVIDIA's largest servers have.
 
 
-def check_instances(model: Model) -> Findings:
+def check_instances(model: Model) -> Diagnostics:
     groups = model.config.instance_group
     scopes: dict[str, bool] = {}
     for index, group in enumerate(groups):
@@ -46,7 +46,7 @@ def check_instances(model: Model) -> Findings:
         yield NO_ACTIVE_INSTANCE.at(model, ("instance_group", 0, "passive"), "Every instance is passive.")
 
 
-def _check_devices(model: Model, path: FieldPath, group: InstanceGroup) -> Findings:
+def _check_devices(model: Model, path: FieldPath, group: InstanceGroup) -> Diagnostics:
     kind = enum_name(group, "kind")
     if kind not in ("KIND_AUTO", *model.spec.instance_kinds):
         help = f"Write {model.spec.instance_kinds[0]}."
@@ -64,7 +64,7 @@ def _check_devices(model: Model, path: FieldPath, group: InstanceGroup) -> Findi
                 yield INVALID_INSTANCE_GROUP.at(model, (*path, "gpus", index), f"There is no GPU {gpu}.", help)
 
 
-def _check_profiles(model: Model, path: FieldPath, group: InstanceGroup) -> Findings:
+def _check_profiles(model: Model, path: FieldPath, group: InstanceGroup) -> Diagnostics:
     if group.profile and not is_plan(model.config):
         yield TENSORRT_ONLY.at(model, (*path, "profile"), "profile is only for TensorRT plans.")
         return

@@ -11,7 +11,7 @@ from repotool.llm.engine_file import EngineFile, EngineFileError, read_engine_fi
 from repotool.repository.diagnostics import Place
 from repotool.repository.folders import exists
 from repotool.repository.model import Model
-from repotool.validate.rule import ERROR, HINT, WARNING, Findings, Rule
+from repotool.validate.rule import ERROR, HINT, WARNING, Diagnostics, Rule
 
 INVALID_ENGINE_FILE = Rule(
     "invalid-engine-file",
@@ -79,7 +79,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json"
 Where = FieldPath | Place
 
 
-def read_arguments(model: Model, path: Path) -> tuple[EngineFile | None, Findings]:
+def read_arguments(model: Model, path: Path) -> tuple[EngineFile | None, Diagnostics]:
     try:
         return read_engine_file(path), iter(())
     except EngineFileError as error:
@@ -87,7 +87,7 @@ def read_arguments(model: Model, path: Path) -> tuple[EngineFile | None, Finding
         return None, iter([fault])
 
 
-def check_path(model: Model, where: Where, text: str, what: str, may_be_name: bool = True) -> Findings:
+def check_path(model: Model, where: Where, text: str, what: str, may_be_name: bool = True) -> Diagnostics:
     """Nothing is found for an absolute path that exists, or for a name on the Hub, which is not asked."""
     beside = (folder / text for folder in (model.folder, *(version.folder for version in model.versions)))
     if text.startswith("/") or "://" in text:
@@ -104,7 +104,7 @@ def local_folder(text: object) -> Path | None:
     return Path(text) if isinstance(text, str) and text.startswith("/") and exists(Path(text)) else None
 
 
-def check_checkpoint(model: Model, file: EngineFile, length_key: str) -> Findings:
+def check_checkpoint(model: Model, file: EngineFile, length_key: str) -> Diagnostics:
     """`model` and `tokenizer`, and for a folder here, what its config allows."""
     location, place = file.values.get("model"), file.place("model")
     if not (isinstance(location, str) and location):
@@ -135,7 +135,7 @@ def check_checkpoint(model: Model, file: EngineFile, length_key: str) -> Finding
         yield DOUBTFUL_ENGINE_ARGUMENT.at(model, file.place(length_key), message, f"Write at most {longest}.")
 
 
-def check_tokenizer(model: Model, where: Where, text: str) -> Findings:
+def check_tokenizer(model: Model, where: Where, text: str) -> Diagnostics:
     yield from check_path(model, where, text, "tokenizer")
     folder = local_folder(text)
     if folder and folder.is_dir() and not any(exists(folder / name) for name in (*_TOKENIZER_FILES, "tekken.json")):
@@ -146,7 +146,7 @@ def is_set(text: str | None) -> bool:
     return bool(text) and not str(text).startswith("${")
 
 
-def check_tokenizer_parameter(model: Model) -> Findings:
+def check_tokenizer_parameter(model: Model) -> Diagnostics:
     """Of the Python steps around an engine."""
     text, where = parameter(model.config, "tokenizer_dir"), ("parameters", "tokenizer_dir", "value")
     if text and is_set(text):

@@ -9,7 +9,7 @@ from repotool.repository.diagnostics import CreateFile
 from repotool.repository.folders import Listing, exists, list_folder, version_number, version_numbers
 from repotool.repository.model import CONFIG_FILE, Model, Version
 from repotool.spelling import near_miss
-from repotool.validate.rule import ERROR, WARNING, Findings, Rule, quoted, setting
+from repotool.validate.rule import ERROR, WARNING, Diagnostics, Rule, quoted, setting
 
 STRAY_FOLDER = Rule(
     "stray-folder",
@@ -92,7 +92,7 @@ _MODEL_SUFFIXES = (*(Path(kind.filename).suffix for kind in INFERRED_KINDS), ".e
 _LARGEST_LABEL_FILE = 64 << 20
 
 
-def check_listing(model: Model, listing: Listing) -> Findings:
+def check_listing(model: Model, listing: Listing) -> Diagnostics:
     if listing.failure:
         yield UNREADABLE_PATH.at(model, model.folder, f"The folder can't be read: {listing.failure}.")
     for name in listing.broken:
@@ -107,14 +107,14 @@ def is_stray(model: Model, listing: Listing) -> bool:
     return not (has_versions or any(name.endswith(_MODEL_SUFFIXES) for name in listing.files) or _near_config(listing))
 
 
-def stray_folder(model: Model, listing: Listing) -> Findings:
+def stray_folder(model: Model, listing: Listing) -> Diagnostics:
     nested = [name for name in listing.folders if exists(model.folder / name / CONFIG_FILE)]
     help = f"Models must lie directly in the repository: move {quoted(nested[:3])} up one level." if nested else None
     message = f"Triton takes '{model.name}' for a model, and fails to load it."
     yield STRAY_FOLDER.at(model, model.folder, message, help)
 
 
-def check_config_file(model: Model, listing: Listing) -> Findings:
+def check_config_file(model: Model, listing: Listing) -> Diagnostics:
     """For a model that has no config."""
     misplaced = (f"{name}/{CONFIG_FILE}" for name in listing.folders if exists(model.folder / name / CONFIG_FILE))
     near = _near_config(listing) or next(misplaced, None)
@@ -134,7 +134,7 @@ def _near_config(listing: Listing) -> str | None:
     return near_miss(CONFIG_FILE, others, least=0.72) or next(by_suffix, None)
 
 
-def check_name(model: Model) -> Findings:
+def check_name(model: Model) -> Diagnostics:
     if model.config.name != model.name:
         message = f"The config names the model '{model.config.name}', but its folder is '{model.name}'."
         help = f'Write name: "{model.name}", or rename the folder.'
@@ -144,7 +144,7 @@ def check_name(model: Model) -> Findings:
         )
 
 
-def check_versions(model: Model, listing: Listing) -> Findings:
+def check_versions(model: Model, listing: Listing) -> Diagnostics:
     present = version_numbers(listing)
     if not present:
         yield from _no_version_folder(model, listing)
@@ -155,10 +155,10 @@ def check_versions(model: Model, listing: Listing) -> Findings:
         help = "Name one of them, or write version_policy { latest { num_versions: 1 } }."
         yield NO_VERSION.at(model, ("version_policy",), message, help)
         return
-    for index, number in enumerate(policy.specific.versions):
-        if number not in present:
+    for index, wanted in enumerate(policy.specific.versions):
+        if wanted not in present:
             where = ("version_policy", "specific", "versions", index)
-            yield MISSING_VERSION.at(model, where, f"Version {number} has no folder.")
+            yield MISSING_VERSION.at(model, where, f"Version {wanted} has no folder.")
     lacking = {version.number for version in model.versions if version.folder.name not in listing.folders}
     for name in listing.folders:
         number = version_number(name)
@@ -166,7 +166,7 @@ def check_versions(model: Model, listing: Listing) -> Findings:
             yield IGNORED_VERSION.at(model, model.folder / name, f"Triton never serves what is in '{name}'.")
 
 
-def _no_version_folder(model: Model, listing: Listing) -> Findings:
+def _no_version_folder(model: Model, listing: Listing) -> Diagnostics:
     misnamed = next((name for name in listing.folders if _LOOKS_LIKE_VERSION.fullmatch(name)), None)
     loose = next((name for name in listing.files if name.endswith(_MODEL_SUFFIXES)), None)
     if model.is_ensemble and not misnamed and not exists(model.folder / "1"):
@@ -187,7 +187,7 @@ def _expected_tree(model: Model, number: int, loose: str | None = None) -> str:
     return f"Triton expects:\n  {model.name}/\n    {CONFIG_FILE}\n    {number}/\n      {name}"
 
 
-def missing_model_file(model: Model, version: Version, name: str, listing: Listing) -> Findings:
+def missing_model_file(model: Model, version: Version, name: str, listing: Listing) -> Diagnostics:
     alias = next((each for each in listing.folders if version_number(each) == version.number), "")
     if version.folder.name not in listing.folders:
         message = f"Triton takes '{alias}' for version {version.number}, and then seeks its files in {version.number}/."
@@ -224,7 +224,7 @@ def _find_misplaced(model: Model, version: Version, name: str, content: Listing,
     return _expected_tree(model, version.number)
 
 
-def check_named_files(model: Model) -> Findings:
+def check_named_files(model: Model) -> Diagnostics:
     for capability, name in model.config.cc_model_filenames.items():
         for version in model.versions:
             if version.file and not exists(version.folder / name):
@@ -235,7 +235,7 @@ def check_named_files(model: Model) -> Findings:
             yield from _check_labels(model, index)
 
 
-def _check_labels(model: Model, index: int) -> Findings:
+def _check_labels(model: Model, index: int) -> Diagnostics:
     output, where = model.config.output[index], ("output", index, "label_filename")
     name = output.label_filename
     path = model.folder / name.lstrip("/")

@@ -8,7 +8,7 @@ from repotool.backends.releases import find_release
 from repotool.config.schema import datatype_of, enum_name, model_dims
 from repotool.formats.signature import find_tensor
 from repotool.tensors.spec import VARIABLE, format_shape
-from repotool.validate.rule import HINT, Findings, Rule, quoted
+from repotool.validate.rule import HINT, Diagnostics, Rule, quoted
 from repotool.validate.rules.backend import NOT_IN_RELEASE
 from repotool.validate.rules.files import UNREAD_SIGNATURE
 from repotool.validate.rules.sequences import CORRID, FLAG_TYPES
@@ -19,7 +19,7 @@ from repotool.validate.rules.signatures import (
     TYPE_MISMATCH,
     UNKNOWN_TENSOR,
     UNSUPPORTED_TENSOR,
-    Comparison,
+    FileComparison,
     Pair,
     accepts,
     fits,
@@ -53,7 +53,7 @@ COLD_START = Rule(
 )
 
 
-def check_onnx(comparison: Comparison) -> Findings:
+def check_onnx(comparison: FileComparison) -> Diagnostics:
     model, signature = comparison.model, comparison.signature
     yield from _check_release(comparison)
     if strange := [tensor for tensor in (*signature.inputs, *signature.outputs) if tensor.unsupported]:
@@ -80,7 +80,7 @@ def check_onnx(comparison: Comparison) -> Findings:
     yield from _advise(comparison)
 
 
-def _check_release(comparison: Comparison) -> Findings:
+def _check_release(comparison: FileComparison) -> Diagnostics:
     model, signature = comparison.model, comparison.signature
     if not model.options.triton_release:
         return
@@ -101,7 +101,7 @@ def _check_release(comparison: Comparison) -> Findings:
         )
 
 
-def _check_fed_once(comparison: Comparison) -> Findings:
+def _check_fed_once(comparison: FileComparison) -> Diagnostics:
     """The backend counts inputs, controls, states and batch inputs together."""
     required, fed = {tensor.name for tensor in comparison.signature.required_inputs}, set()
     for path, name in comparison.fed_names():
@@ -112,21 +112,21 @@ def _check_fed_once(comparison: Comparison) -> Findings:
         fed.add(name)
 
 
-def _check_optional(comparison: Comparison, pair: Pair) -> Findings:
+def _check_optional(comparison: FileComparison, pair: Pair) -> Diagnostics:
     """An input may be optional only if the file has an initializer for it, and then it must be."""
     model, tensor, where = comparison.model, pair.configured, (*pair.path, "optional")
-    if tensor.optional and not pair.actual.optional:
+    if pair.is_optional and not pair.actual.optional:
         message = f"'{tensor.name}' can't be optional: {comparison.file} has no default value for it."
         yield UNSUPPORTED_TENSOR.at(model, where, message, "Remove optional.")
-    elif pair.actual.optional and not tensor.optional:
+    elif pair.actual.optional and not pair.is_optional:
         message = f"'{tensor.name}' is an initializer in {comparison.file}, not a required input."
         yield UNSUPPORTED_TENSOR.at(model, (*pair.path, "name"), message, "Remove it, or add optional: true.")
-    elif tensor.optional and (model.config.max_batch_size or tensor.allow_ragged_batch):
+    elif pair.is_optional and (model.config.max_batch_size or pair.is_ragged):
         message = f"'{tensor.name}' can't be optional in an ONNX model that takes batches."
         yield UNSUPPORTED_TENSOR.at(model, where, message, "Remove the input, or write max_batch_size: 0.")
 
 
-def _check_shapes(comparison: Comparison, pairs: list[Pair]) -> Findings:
+def _check_shapes(comparison: FileComparison, pairs: list[Pair]) -> Diagnostics:
     model, config = comparison.model, comparison.model.config
     scattered = {name for entry in config.batch_output for name in entry.target_name}
     plain = []
@@ -135,7 +135,7 @@ def _check_shapes(comparison: Comparison, pairs: list[Pair]) -> Findings:
         if shape is None:
             message = f"{comparison.file} doesn't state the shape of '{name}', so its dims were not checked."
             yield UNREAD_SIGNATURE.at(model, where, message, "Run onnx.shape_inference on the model, and save it.")
-        elif pair.is_input and pair.configured.allow_ragged_batch:
+        elif pair.is_ragged:
             if shape != (VARIABLE,):
                 message = (
                     f"A ragged input reaches the model flat, but '{name}' is {format_shape(shape)} in "
@@ -160,7 +160,7 @@ def _check_shapes(comparison: Comparison, pairs: list[Pair]) -> Findings:
             yield from comparison.check_shape(pair, accepts if pair.is_input else operator.eq)
 
 
-def _check_batch_axis(comparison: Comparison, pairs: list[Pair]) -> Findings:
+def _check_batch_axis(comparison: FileComparison, pairs: list[Pair]) -> Diagnostics:
     """Faults of `max_batch_size` alone, which would otherwise show once for every tensor."""
     model, signature = comparison.model, comparison.signature
     if model.config.max_batch_size > 0:
@@ -168,10 +168,9 @@ def _check_batch_axis(comparison: Comparison, pairs: list[Pair]) -> Findings:
         tensors = [*signature.required_inputs, *signature.outputs] if completes else [pair.actual for pair in pairs]
         if fixed := [tensor for tensor in tensors if tensor.shape is not None and tensor.shape[:1] != (VARIABLE,)]:
             example = f"'{fixed[0].name}' has the shape {format_shape(fixed[0].shape or ())}"
-            others = f", and the first axis of {quoted(tensor.name for tensor in fixed[1:4])} is fixed too" * bool(
-                fixed[1:]
-            )
-            yield CANNOT_BATCH.at(model, ("max_batch_size",), f"{comparison.file} takes no batches: {example}{others}.")
+            if fixed[1:]:
+                example += f", and the first axis of {quoted(tensor.name for tensor in fixed[1:4])} is fixed too"
+            yield CANNOT_BATCH.at(model, ("max_batch_size",), f"{comparison.file} takes no batches: {example}.")
     elif len(pairs) > 1 and can_batch(signature) and all(map(_lacks_first_axis, pairs)):
         message = f"The dims leave out the first axis that {comparison.file} has, but max_batch_size is 0."
         help = "Write max_batch_size: 8, or any size above 0, or put -1 first in every dims."
@@ -182,7 +181,7 @@ def _lacks_first_axis(pair: Pair) -> bool:
     return fits((pair.actual.shape or ())[1:], model_dims(pair.configured), accepts)
 
 
-def _check_controls(comparison: Comparison) -> Findings:
+def _check_controls(comparison: FileComparison) -> Diagnostics:
     model = comparison.model
     batched = model.config.max_batch_size > 0
     for index, tensor in enumerate(model.config.sequence_batching.control_input):
@@ -205,7 +204,7 @@ def _check_controls(comparison: Comparison) -> Findings:
             yield TYPE_MISMATCH.at(model, where, message, "Use the *_false_true list or the data_type that matches.")
 
 
-def _advise(comparison: Comparison) -> Findings:
+def _advise(comparison: FileComparison) -> Diagnostics:
     model, config = comparison.model, comparison.model.config
     tensors = [tensor for _, tensor in model.tensors()]
     is_plain = tensors and not config.WhichOneof("scheduling_choice") and config.max_batch_size == 0

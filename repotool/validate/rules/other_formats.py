@@ -1,11 +1,11 @@
 """A config against an OpenVINO model, and against a forest for FIL."""
 
 from repotool.config.schema import parameter
-from repotool.validate.rule import Findings
-from repotool.validate.rules.signatures import RUNTIME_MISMATCH, Comparison, accepts, overlaps
+from repotool.validate.rule import Diagnostics
+from repotool.validate.rules.signatures import RUNTIME_MISMATCH, FileComparison, accepts, overlaps
 
 
-def check_openvino(comparison: Comparison) -> Findings:
+def check_openvino(comparison: FileComparison) -> Diagnostics:
     """The backend converts types as needed, and sets the batch size itself."""
     config, signature = comparison.model.config, comparison.signature
     if all(tensor.name for tensor in (*signature.inputs, *signature.outputs)):
@@ -19,7 +19,7 @@ def check_openvino(comparison: Comparison) -> Findings:
                 yield from comparison.check_shape(pair, overlaps if is_lenient else accepts)
 
 
-def check_fil(comparison: Comparison) -> Findings:
+def check_fil(comparison: FileComparison) -> Diagnostics:
     model, config = comparison.model, comparison.model.config
     outputs = [entry for entry in comparison.fetched_names() if entry[1] != "treeshap_output"]
     yield from comparison.check_names("input", comparison.fed_names(), need_all=False, rule=RUNTIME_MISMATCH)

@@ -9,7 +9,7 @@ from repotool.repository.model import Model
 from repotool.spelling import did_you_mean, near_miss
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE
-from repotool.validate.rule import WARNING, Findings, Rule, quoted
+from repotool.validate.rule import WARNING, Diagnostics, Rule, quoted
 from repotool.validate.rules.files import WRONG_FORMAT
 from repotool.validate.rules.sequences import INVALID_CONTROL
 from repotool.validate.rules.signatures import (
@@ -17,7 +17,7 @@ from repotool.validate.rules.signatures import (
     RUNTIME_MISMATCH,
     UNKNOWN_TENSOR,
     UNSUPPORTED_TENSOR,
-    Comparison,
+    FileComparison,
     Pair,
     accepts,
     overlaps,
@@ -34,7 +34,7 @@ BOUND_BY_ORDER = Rule(
 _INDEXED = re.compile(r"(?:(?!__).)*__([0-9]{1,9})", re.DOTALL)
 
 
-def check_pytorch_config(model: Model) -> Findings:
+def check_pytorch_config(model: Model) -> Diagnostics:
     """What the backend asks of any config."""
     config = model.config
     if config.runtime == "model.py" or model.config_path is None:
@@ -62,7 +62,7 @@ def check_pytorch_config(model: Model) -> Findings:
             yield INVALID_CONTROL.at(model, where, message, f"End the name in its index, as in {control.name}__1.")
 
 
-def check_pytorch(comparison: Comparison) -> Findings:
+def check_pytorch(comparison: FileComparison) -> Diagnostics:
     if comparison.signature.format is ModelFormat.TORCH_EXPORT:
         message = f"{comparison.file} is a plain torch.export program, and Triton loads only AOTInductor packages."
         help = "Compile it: `repotool init FILE --compile`, or torch._inductor.aoti_compile_and_package."
@@ -74,7 +74,7 @@ def check_pytorch(comparison: Comparison) -> Findings:
         yield from _check_results(comparison)
 
 
-def _check_package(comparison: Comparison) -> Findings:
+def _check_package(comparison: FileComparison) -> Diagnostics:
     model, signature = comparison.model, comparison.signature
     if signature.inputs_known and model.config.input:
         yield from comparison.check_names("input", comparison.fed_names(), need_all=True)
@@ -98,7 +98,7 @@ def _check_package(comparison: Comparison) -> Findings:
             yield RUNTIME_MISMATCH.at(model, ("instance_group", index, "kind"), message, "Compile it for that device.")
 
 
-def _check_arguments(comparison: Comparison) -> Findings:
+def _check_arguments(comparison: FileComparison) -> Diagnostics:
     model, arguments = comparison.model, comparison.signature.inputs
     if strange := [each for each in arguments if each.unsupported and not each.unsupported.startswith("List[")]:
         message = f"forward in {comparison.file} takes '{strange[0].name}' as {strange[0].unsupported}."
@@ -125,7 +125,7 @@ def _check_arguments(comparison: Comparison) -> Findings:
     yield from _check_positions(comparison, "input", positions, arguments)
 
 
-def _check_order(comparison: Comparison, given: list[str], names: list[str]) -> Findings:
+def _check_order(comparison: FileComparison, given: list[str], names: list[str]) -> Diagnostics:
     """Names that have nothing to do with the arguments are taken to be in order on purpose."""
     meant = [near_miss(name, names, least=0.8) for name in given]
     if len(given) > 1 and any(meant):
@@ -136,7 +136,7 @@ def _check_order(comparison: Comparison, given: list[str], names: list[str]) -> 
         yield BOUND_BY_ORDER.at(comparison.model, ("input", index, "name"), message, did_you_mean(given[index], names))
 
 
-def _check_results(comparison: Comparison) -> Findings:
+def _check_results(comparison: FileComparison) -> Diagnostics:
     results, given = comparison.signature.outputs, [tensor.name for tensor in comparison.model.config.output]
     if any(result.unsupported.startswith("Dict") for result in results) and given:
         message = (
@@ -155,8 +155,8 @@ def _indices(names: list[str]) -> list[int] | None:
 
 
 def _check_positions(
-    comparison: Comparison, side: str, positions: list[int], actual: tuple[ModelTensor, ...]
-) -> Findings:
+    comparison: FileComparison, side: str, positions: list[int], actual: tuple[ModelTensor, ...]
+) -> Diagnostics:
     for index, (position, tensor) in enumerate(zip(positions, getattr(comparison.model.config, side), strict=True)):
         if position >= len(actual) or (side == "input" and position in positions[:index]):
             fault = f"it has {len(actual)}, counted from 0" if position >= len(actual) else "that one is taken"

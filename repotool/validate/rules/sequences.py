@@ -1,11 +1,11 @@
 """The sequence batcher: its control inputs and its implicit state."""
 
 from repotool.config import FieldPath
-from repotool.config.schema import Message, datatype_of, enum_name
+from repotool.config.schema import datatype_of, enum_name, model_config_pb2
 from repotool.repository.model import Model
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE, format_shape, shape_fits
-from repotool.validate.rule import ERROR, WARNING, Findings, Rule
+from repotool.validate.rule import ERROR, WARNING, Diagnostics, Rule
 from repotool.validate.rules.batching import check_preferred_sizes
 from repotool.validate.rules.warmup import data_file_fault
 
@@ -41,7 +41,7 @@ FLAG_TYPES = {"int32_false_true": DataType.INT32, "fp32_false_true": DataType.FP
 _CORRID_TYPES = (DataType.UINT64, DataType.INT64, DataType.UINT32, DataType.INT32, DataType.BYTES)
 
 
-def check_sequences(model: Model) -> Findings:
+def check_sequences(model: Model) -> Diagnostics:
     if not model.config.HasField("sequence_batching"):
         return
     yield from check_preferred_sizes(model, ("sequence_batching", "oldest"), model.written.sequence_batching.oldest)
@@ -53,7 +53,7 @@ def check_sequences(model: Model) -> Findings:
     yield from _check_states(model)
 
 
-def _check_controls(model: Model) -> Findings:
+def _check_controls(model: Model) -> Diagnostics:
     names, kinds = set(), set()
     for index, tensor in enumerate(model.config.sequence_batching.control_input):
         path = ("sequence_batching", "control_input", index)
@@ -76,7 +76,9 @@ def _check_controls(model: Model) -> Findings:
             kinds.add(kind)
 
 
-def _check_control(model: Model, path: FieldPath, control: Message) -> Findings:
+def _check_control(
+    model: Model, path: FieldPath, control: model_config_pb2.ModelSequenceBatching.Control
+) -> Diagnostics:
     kind = enum_name(control, "kind")
     lists = [name for name in FLAG_TYPES if getattr(control, name)]
     if kind == CORRID:
@@ -95,7 +97,7 @@ def _check_control(model: Model, path: FieldPath, control: Message) -> Findings:
         yield INVALID_CONTROL.at(model, (*path, lists[0]), message, "Give the value for false, then the one for true.")
 
 
-def _check_states(model: Model) -> Findings:
+def _check_states(model: Model) -> Diagnostics:
     initialized = set()
     for index, state in enumerate(model.config.sequence_batching.state):
         path = ("sequence_batching", "state", index)
@@ -111,7 +113,9 @@ def _check_states(model: Model) -> Findings:
             yield from _check_initial_state(model, (*path, "initial_state", 0), state)
 
 
-def _check_initial_state(model: Model, path: FieldPath, state: Message) -> Findings:
+def _check_initial_state(
+    model: Model, path: FieldPath, state: model_config_pb2.ModelSequenceBatching.State
+) -> Diagnostics:
     initial = state.initial_state[0]
     if not initial.name:
         yield INVALID_STATE.at(model, (*path, "name"), "The initial state has no name.", "Give it any name.")

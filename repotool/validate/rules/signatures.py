@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from repotool.config import FieldPath, ModelConfig
-from repotool.config.schema import Message, datatype_of, enum_name, model_dims
+from repotool.config.schema import ConfigTensor, Message, datatype_of, enum_name, model_config_pb2, model_dims
 from repotool.formats.signature import ModelTensor, Signature, find_tensor
 from repotool.repository.diagnostics import ChangeConfig, Diagnostic
 from repotool.repository.model import Model
 from repotool.spelling import did_you_mean
 from repotool.tensors.spec import VARIABLE, Shape, format_shape
-from repotool.validate.rule import ERROR, WARNING, Findings, Rule, follow, quoted
+from repotool.validate.rule import ERROR, WARNING, Diagnostics, Rule, follow, quoted
 from repotool.validate.rules.tensors import is_well_formed
 
 UNKNOWN_TENSOR = Rule(
@@ -89,16 +89,24 @@ class Pair:
     """One tensor, as the config and the file have it."""
 
     path: FieldPath
-    configured: Message
+    configured: ConfigTensor
     actual: ModelTensor
 
     @property
     def is_input(self) -> bool:
         return self.path[0] == "input"
 
+    @property
+    def is_optional(self) -> bool:
+        return isinstance(self.configured, model_config_pb2.ModelInput) and self.configured.optional
+
+    @property
+    def is_ragged(self) -> bool:
+        return isinstance(self.configured, model_config_pb2.ModelInput) and self.configured.allow_ragged_batch
+
 
 @dataclass(frozen=True)
-class Comparison:
+class FileComparison:
     """One served version: `model.config` is as completed for it."""
 
     model: Model
@@ -129,7 +137,7 @@ class Comparison:
         states = _named(("sequence_batching", "state"), config.sequence_batching.state, "output_name")
         return [*_named(("output",), config.output, "name"), *(states if with_state else ())]
 
-    def check_names(self, side: str, names: Named, *, need_all: bool, rule: Rule = UNKNOWN_TENSOR) -> Findings:
+    def check_names(self, side: str, names: Named, *, need_all: bool, rule: Rule = UNKNOWN_TENSOR) -> Diagnostics:
         """A misspelled name is one fault, not an unknown tensor and a missing one."""
         tensors = self.signature.inputs if side == "input" else self.signature.outputs
         given = [find_tensor(name, tensors) for _, name in names]
@@ -148,14 +156,14 @@ class Comparison:
             message = f"{self.file} has {side}s that the config lacks: {quoted(tensor.name for tensor in missing)}."
             yield MISSING_TENSOR.at(self.model, (side,), message, f"Add {'; '.join(map(self._describe, missing))}.")
 
-    def check_type(self, pair: Pair, rule: Rule = TYPE_MISMATCH) -> Findings:
+    def check_type(self, pair: Pair, rule: Rule = TYPE_MISMATCH) -> Diagnostics:
         wanted = pair.actual.datatype
         if wanted and datatype_of(pair.configured) != wanted:
             given = enum_name(pair.configured, "data_type")
             message = f"'{pair.configured.name}' is {wanted.config_name} in {self.file}, and {given} in the config."
             yield rule.at(self.model, (*pair.path, "data_type"), message, f"Write data_type: {wanted.config_name}.")
 
-    def check_shape(self, pair: Pair, test: SizeTest, rule: Rule = SHAPE_MISMATCH) -> Findings:
+    def check_shape(self, pair: Pair, test: SizeTest, rule: Rule = SHAPE_MISMATCH) -> Diagnostics:
         """Compares all but the batch axis."""
         shape, dims = pair.actual.shape, model_dims(pair.configured)
         batched = self.model.config.max_batch_size > 0
@@ -174,7 +182,7 @@ class Comparison:
             )
             yield rule.at(self.model, (*where, axis), message, help)
             return
-        given = format_shape((VARIABLE,) * batched + dims) + ", with the batch axis" * batched
+        given = f"{format_shape((VARIABLE, *dims))}, with the batch axis" if batched else format_shape(dims)
         message = f"'{name}' has the shape {format_shape(shape)} in {self.file}, and the config makes it {given}."
         if not batched and fits(shape[1:], dims, test):
             help = f"Set max_batch_size above 0, which adds the batch axis, or write dims: {_spaced(shape)}."
@@ -209,7 +217,7 @@ class Comparison:
         return f"{{ {' '.join(fields)} }}"
 
 
-def check_plainly(comparison: Comparison) -> Findings:
+def check_plainly(comparison: FileComparison) -> Diagnostics:
     """For a backend without a comparison of its own: names, types and shapes must agree, where the file has them."""
     if comparison.signature.inputs_known:
         yield from comparison.check_names("input", comparison.fed_names(), need_all=True)

@@ -8,7 +8,7 @@ from repotool.config.text import Span
 from repotool.config.tokens import find_strings
 from repotool.repository.model import Model
 from repotool.spelling import did_you_mean
-from repotool.validate.rule import WARNING, Findings, Rule
+from repotool.validate.rule import WARNING, Diagnostics, Rule
 
 UNKNOWN_CODE = Rule(
     "unknown-code",
@@ -19,7 +19,7 @@ UNKNOWN_CODE = Rule(
 _COMMENT = re.compile(r"#[ \t]*repotool:[ \t]*ignore(-file)?(?:\[([^\]\n]{0,500})\])?")
 
 
-def without_suppressed(model: Model, known: Collection[str]) -> Findings:
+def without_suppressed(model: Model, known: Collection[str]) -> Diagnostics:
     """A comment on a line of its own applies to the next line."""
     text = model.text
     by_line: dict[int | None, set[str]] = defaultdict(set)

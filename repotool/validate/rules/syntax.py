@@ -5,7 +5,7 @@ from repotool.config.tokens import PLACEHOLDER, find_strings
 from repotool.llm.tensorrtllm_arguments import OPTIONAL_PLACEHOLDERS, TEMPLATE_MARKS
 from repotool.repository.diagnostics import EditText, Related
 from repotool.repository.model import Model
-from repotool.validate.rule import ERROR, WARNING, Findings, Rule
+from repotool.validate.rule import ERROR, WARNING, Diagnostics, Rule
 
 SYNTAX_ERROR = Rule(
     "syntax-error",
@@ -78,7 +78,7 @@ _PARSER_RULES = (SYNTAX_ERROR, WRONG_ENCODING, INVALID_CHARACTER, UNKNOWN_FIELD,
 _BY_CODE = {rule.code: rule for rule in (*_PARSER_RULES, UNFILLED_PLACEHOLDER, LIMIT_EXCEEDED)}
 
 
-def check_text(model: Model) -> Findings:
+def check_text(model: Model) -> Diagnostics:
     document = model.document
     for problem in document.problems:
         fix = EditText(problem.edits) if problem.edits else None

@@ -7,8 +7,8 @@ from repotool.formats.sidecar import PlanRuntime, SidecarError, read_sidecar
 from repotool.formats.tensorrt_plan import plan_runtime
 from repotool.repository.model import Model, Version
 from repotool.tensors.spec import VARIABLE, format_shape
-from repotool.validate.rule import ERROR, NOTE, WARNING, Findings, Rule
-from repotool.validate.rules.signatures import SHAPE_MISMATCH, Comparison, Pair, overlaps
+from repotool.validate.rule import ERROR, NOTE, WARNING, Diagnostics, Rule
+from repotool.validate.rules.signatures import SHAPE_MISMATCH, FileComparison, Pair, overlaps
 
 OUTSIDE_PROFILE = Rule(
     "outside-profile",
@@ -51,7 +51,7 @@ RTX_PLAN = Rule(
 )
 
 
-def check_tensorrt(comparison: Comparison) -> Findings:
+def check_tensorrt(comparison: FileComparison) -> Diagnostics:
     yield from comparison.check_names("input", comparison.fed_names(), need_all=True)
     yield from comparison.check_names("output", comparison.fetched_names(with_state=True), need_all=True)
     yield from _check_batch_range(comparison)
@@ -61,19 +61,19 @@ def check_tensorrt(comparison: Comparison) -> Findings:
         tensor = pair.configured
         if tensor.is_shape_tensor:
             yield from _check_shape_tensor(comparison, pair)
-        elif not (tensor.name in scattered or (pair.is_input and tensor.allow_ragged_batch)):
+        elif not (tensor.name in scattered or pair.is_ragged):
             faults = list(comparison.check_shape(pair, overlaps)) if pair.actual.shape else []
             yield from faults or _check_sizes(comparison, pair)
 
 
-def _check_shape_tensor(comparison: Comparison, pair: Pair) -> Findings:
+def _check_shape_tensor(comparison: FileComparison, pair: Pair) -> Diagnostics:
     """A signature doesn't mark shape tensors, but they are only ever one list of sizes."""
     if len(shape := pair.actual.shape or ()) > 1:
         message = f"'{pair.configured.name}' is no shape tensor: it is {format_shape(shape)} in {comparison.file}."
         yield SHAPE_MISMATCH.at(comparison.model, (*pair.path, "is_shape_tensor"), message, "Remove is_shape_tensor.")
 
 
-def _check_batch_range(comparison: Comparison) -> Findings:
+def _check_batch_range(comparison: FileComparison) -> Diagnostics:
     model, config, signature = comparison.model, comparison.model.config, comparison.signature
     for index, group in enumerate(config.instance_group):
         for number, name in enumerate(group.profile):
@@ -97,7 +97,7 @@ def _check_batch_range(comparison: Comparison) -> Findings:
         yield BELOW_PROFILE.at(model, ("max_batch_size",), f"{comparison.file} takes no batch smaller than {smallest}.")
 
 
-def _check_sizes(comparison: Comparison, pair: Pair) -> Findings:
+def _check_sizes(comparison: FileComparison, pair: Pair) -> Diagnostics:
     batched, name = comparison.model.config.max_batch_size > 0, pair.configured.name
     for profile in selected_profiles(comparison.model.config, comparison.signature):
         if not pair.is_input or name not in profile:
@@ -111,7 +111,7 @@ def _check_sizes(comparison: Comparison, pair: Pair) -> Findings:
                 yield OUTSIDE_PROFILE.at(comparison.model, (*pair.path, "dims", axis), message)
 
 
-def check_plan(model: Model, version: Version) -> Findings:
+def check_plan(model: Model, version: Version) -> Diagnostics:
     """What can be told of a plan whether or not its tensors can be read."""
     plan = version.file
     assert plan is not None

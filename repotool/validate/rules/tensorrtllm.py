@@ -12,9 +12,9 @@ from repotool.llm.engine_file import EngineFile
 from repotool.llm.tenancy import device_lists
 from repotool.repository.folders import exists
 from repotool.repository.model import Model
-from repotool.spelling import is_slip, near_miss
+from repotool.spelling import is_typo, near_miss
 from repotool.units import counted
-from repotool.validate.rule import Findings, quoted, setting
+from repotool.validate.rule import Diagnostics, quoted, setting
 from repotool.validate.rules.backend import IGNORED_PARAMETER, INVALID_PARAMETER
 from repotool.validate.rules.language_models import (
     CONTINUOUS_BATCHING_OFF,
@@ -36,7 +36,7 @@ from repotool.validate.rules.language_models import (
 _POSITIVE = ("max_batch_size", "max_num_tokens", "max_seq_len", "tensor_parallel_size", "pipeline_parallel_size")
 
 
-def check_engine_model(model: Model) -> Findings:
+def check_engine_model(model: Model) -> Diagnostics:
     config = model.config
     yield from _check_parameters(model)
     yield from _check_batching(model)
@@ -58,7 +58,7 @@ def check_engine_model(model: Model) -> Findings:
             yield WRONG_FOLDER.at(model, where, getattr(error, "cause", str(error)), getattr(error, "help", None))
 
 
-def _check_parameters(model: Model) -> Findings:
+def _check_parameters(model: Model) -> Diagnostics:
     config = model.config
     lacking = [key for key in tensorrtllm.REQUIRED_PARAMETERS[1:] if key not in config.parameters]
     if lacking and not model.spec.runs_script:
@@ -79,7 +79,7 @@ def _check_parameters(model: Model) -> Findings:
             yield DOUBTFUL_ENGINE_ARGUMENT.at(model, ("parameters", key, "value"), message, help)
 
 
-def _check_batching(model: Model) -> Findings:
+def _check_batching(model: Model) -> Diagnostics:
     strategy, where = parameter(model.config, "gpt_model_type"), ("parameters", "gpt_model_type", "value")
     help = f'Write "{known.IN_FLIGHT[0]}".'
     if strategy in known.STATIC:
@@ -89,13 +89,13 @@ def _check_batching(model: Model) -> Findings:
         yield INVALID_PARAMETER.at(model, where, f"The parameter gpt_model_type {fault}.", help)
 
 
-def _check_kind(model: Model) -> Findings:
+def _check_kind(model: Model) -> Diagnostics:
     for where in gpu_groups(model):
         message = "As KIND_GPU, Triton makes an instance for every GPU, and each loads the whole engine."
         yield ENGINE_MISUSED.at(model, where, message, "Write instance_group [ { count: 1, kind: KIND_CPU } ].")
 
 
-def _check_against_engine(model: Model, engine: BuiltEngine) -> Findings:
+def _check_against_engine(model: Model, engine: BuiltEngine) -> Diagnostics:
     config, where = model.config, ("parameters", "gpt_model_path", "value")
     if engine.max_batch_size == 1 or not engine.batches_in_flight:
         fault = "with max_batch_size 1" if engine.batches_in_flight else "without a paged KV cache or packed inputs"
@@ -114,7 +114,7 @@ def _check_against_engine(model: Model, engine: BuiltEngine) -> Findings:
         yield from _check_device_lists(model, engine.gpus)
 
 
-def _check_device_lists(model: Model, span: int) -> Findings:
+def _check_device_lists(model: Model, span: int) -> Diagnostics:
     text = parameter(model.config, "gpu_device_ids")
     if is_set(text) and any(len(gpus) < span for gpus in device_lists(text) or [[]]):
         message = f"gpu_device_ids is '{text}', and each instance needs {counted(span, 'GPU')}."
@@ -122,7 +122,7 @@ def _check_device_lists(model: Model, span: int) -> Findings:
         yield ENGINE_CONFLICT.at(model, ("parameters", "gpu_device_ids", "value"), message, help)
 
 
-def check_llm_api(model: Model, file: EngineFile) -> Findings:
+def check_llm_api(model: Model, file: EngineFile) -> Diagnostics:
     yield from _check_triton_settings(model, file)
     yield from _check_arguments(model, file)
     yield from check_checkpoint(model, file, "max_seq_len")
@@ -147,7 +147,7 @@ def triton_settings(file: EngineFile) -> tuple[int, bool] | None:
     return int(table["max_batch_size"]), bool(table["decoupled"])
 
 
-def _check_triton_settings(model: Model, file: EngineFile) -> Findings:
+def _check_triton_settings(model: Model, file: EngineFile) -> Diagnostics:
     settings, config = triton_settings(file), model.written
     if settings is None:
         message = "model.yaml needs triton_config, with max_batch_size and decoupled."
@@ -171,10 +171,10 @@ def _check_triton_settings(model: Model, file: EngineFile) -> Findings:
         yield NO_STREAMING.at(model, file.place("decoupled"), "The model can't stream.", "Write decoupled: true.")
 
 
-def _check_arguments(model: Model, file: EngineFile) -> Findings:
+def _check_arguments(model: Model, file: EngineFile) -> Diagnostics:
     for key in (key for key in file.values if key not in known.LLM_ARGUMENTS):
-        slips = (name for name in sorted(known.LLM_ARGUMENTS) if is_slip(key, name))
-        if meant := known.LLM_SYNONYMS.get(key) or next(slips, None):
+        typos = (name for name in sorted(known.LLM_ARGUMENTS) if is_typo(key, name))
+        if meant := known.LLM_SYNONYMS.get(key) or next(typos, None):
             message = f"The LLM API has no argument '{key}'."
             yield UNKNOWN_ENGINE_ARGUMENT.at(model, file.place(key), message, f"Did you mean '{meant}'?")
     for key in (key for key in _POSITIVE if file.values.get(key) is not None and not file.count(key)):
@@ -190,7 +190,7 @@ def _check_arguments(model: Model, file: EngineFile) -> Findings:
         yield CONTINUOUS_BATCHING_OFF.at(model, file.place("max_batch_size"), message, "Raise it, or remove it.")
 
 
-def _check_helpers(model: Model, folder: Path) -> Findings:
+def _check_helpers(model: Model, folder: Path) -> Diagnostics:
     script = folder / "model.py"
     imports = exists(script) and re.search(rb"(?m)^(from|import) helpers\b", script.read_bytes())
     if imports and not exists(folder / "helpers.py"):

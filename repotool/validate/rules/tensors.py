@@ -12,7 +12,7 @@ from repotool.repository.model import Model
 from repotool.spelling import did_you_mean
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE, format_shape
-from repotool.validate.rule import ERROR, WARNING, Findings, Rule
+from repotool.validate.rule import ERROR, WARNING, Diagnostics, Rule
 
 INCOMPLETE_TENSOR = Rule(
     "incomplete-tensor",
@@ -59,7 +59,7 @@ INVALID_BATCH_IO = Rule(
 )
 
 
-def check_tensors(model: Model) -> Findings:
+def check_tensors(model: Model) -> Diagnostics:
     first_of_name: dict[tuple[str | int, str], FieldPath] = {}
     for path, tensor in model.tensors():
         yield from _check_tensor(model, path, tensor)
@@ -81,7 +81,7 @@ def is_well_formed(tensor: ConfigTensor) -> bool:
     return bool(tensor.name and tensor.data_type and sizes_are_valid and _reshape_fault(tensor) is None)
 
 
-def _check_tensor(model: Model, path: FieldPath, tensor: ConfigTensor) -> Findings:
+def _check_tensor(model: Model, path: FieldPath, tensor: ConfigTensor) -> Diagnostics:
     label = f"The {path[0]} '{tensor.name}'" if tensor.name else f"An {path[0]}"
     may_be_completed = model.open_ended and model.spec.completes_tensors
     for field in ("name",) if may_be_completed else ("name", "data_type", "dims"):
@@ -110,7 +110,7 @@ def _check_tensor(model: Model, path: FieldPath, tensor: ConfigTensor) -> Findin
         yield INVALID_DIMS.at(model, (*path, field), f"{label} has {len(tensor.dims)} dims, and {field} needs 3.", help)
 
 
-def _check_reshape(model: Model, path: FieldPath, tensor: ConfigTensor, label: str) -> Findings:
+def _check_reshape(model: Model, path: FieldPath, tensor: ConfigTensor, label: str) -> Diagnostics:
     where = (*path, "reshape", "shape")
     if not tensor.reshape.shape and model.config.max_batch_size == 0 and not model.open_ended:
         message = f"{label} has an empty reshape, which needs a max_batch_size above 0."
@@ -140,7 +140,7 @@ def _products(sizes: Sequence[int]) -> list[int]:
     return [element_count(sizes[start + 1 : end]) for start, end in pairwise(cuts)]
 
 
-def _check_batch_io(model: Model) -> Findings:
+def _check_batch_io(model: Model) -> Diagnostics:
     config = model.config
     for side in ("batch_input", "batch_output"):
         for index, entry in enumerate(getattr(config, side)):
@@ -160,7 +160,7 @@ def _check_batch_io(model: Model) -> Findings:
                 yield INVALID_BATCH_IO.at(model, (*path, "data_type"), message, "Write TYPE_INT32 or TYPE_FP32.")
 
 
-def _check_references(model: Model, path: FieldPath, names: Sequence[str], side: str) -> Findings:
+def _check_references(model: Model, path: FieldPath, names: Sequence[str], side: str) -> Diagnostics:
     known = [tensor.name for tensor in getattr(model.config, side)]
     for index, name in enumerate(names):
         if name not in known and not model.open_ended:

@@ -13,7 +13,7 @@ from repotool.repository.folders import exists
 from repotool.repository.model import Model
 from repotool.spelling import did_you_mean, near_miss
 from repotool.units import counted
-from repotool.validate.rule import Findings, setting
+from repotool.validate.rule import Diagnostics, setting
 from repotool.validate.rules.backend import IGNORED_PARAMETER
 from repotool.validate.rules.language_models import (
     CONTINUOUS_BATCHING_OFF,
@@ -33,7 +33,7 @@ _POSITIVE = ("max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size", "
 _OPEN_CHOICES = {"kv_cache_dtype": known.CACHE_DTYPES, "quantization": known.QUANTIZATIONS}
 
 
-def check_vllm(model: Model, path: Path | None) -> Findings:
+def check_vllm(model: Model, path: Path | None) -> Diagnostics:
     """`path` is a version's model.json, where it has one."""
     yield from _check_config(model)
     if path is None:
@@ -51,7 +51,7 @@ def check_vllm(model: Model, path: Path | None) -> Findings:
         yield from _check_adapters(model, file)
 
 
-def _check_config(model: Model) -> Findings:
+def _check_config(model: Model) -> Diagnostics:
     config = model.written
     if config.max_batch_size > 0:
         message = "vLLM batches by itself, and its backend refuses a max_batch_size above 0."
@@ -69,7 +69,7 @@ def _check_config(model: Model) -> Findings:
             yield IGNORED_PARAMETER.at(model, ("parameters", key, "key"), f"The vllm backend ignores '{key}'.", help)
 
 
-def _unknown(model: Model, file: EngineFile, key: str) -> Findings:
+def _unknown(model: Model, file: EngineFile, key: str) -> Diagnostics:
     message = f"vLLM {known.CHECKED_RELEASE} has no engine argument '{key}'."
     if key in known.REMOVED:
         help = "Older releases took it. Remove it, unless your Triton image has one of those."
@@ -81,7 +81,7 @@ def _unknown(model: Model, file: EngineFile, key: str) -> Findings:
     yield UNKNOWN_ENGINE_ARGUMENT.at(model, file.place(key), message, help)
 
 
-def _check_value(model: Model, file: EngineFile, key: str, value: object) -> Findings:
+def _check_value(model: Model, file: EngineFile, key: str, value: object) -> Diagnostics:
     if value is None:
         return
     place, message, text = file.place(key), f"{key} is {json.dumps(value)[:80]}.", str(value).lower()
@@ -113,7 +113,7 @@ def _expected(key: str, value: object) -> str | None:
     return None
 
 
-def _check_limits(model: Model, file: EngineFile) -> Findings:
+def _check_limits(model: Model, file: EngineFile) -> Diagnostics:
     sequences, tokens, length = map(file.count, ("max_num_seqs", "max_num_batched_tokens", "max_model_len"))
     if sequences == 1:
         message = "max_num_seqs is 1, so each request waits for the last token of the one before."
@@ -122,11 +122,11 @@ def _check_limits(model: Model, file: EngineFile) -> Findings:
     for key, least in (("max_num_seqs", sequences), ("max_model_len", whole_prompts)):
         if tokens and least and tokens < least:
             message = f"max_num_batched_tokens is {tokens}, below {key}, {least}."
-            help = f"Write at least {least}{', or turn on enable_chunked_prefill' * (key == 'max_model_len')}."
+            help = f"Write at least {least}{', or turn on enable_chunked_prefill' if key == 'max_model_len' else ''}."
             yield INVALID_ENGINE_ARGUMENT.at(model, file.place("max_num_batched_tokens"), message, help)
 
 
-def _check_gpus(model: Model, file: EngineFile) -> Findings:
+def _check_gpus(model: Model, file: EngineFile) -> Diagnostics:
     span = (file.count("tensor_parallel_size") or 1) * (file.count("pipeline_parallel_size") or 1)
     for where in gpu_groups(model) if span > 1 else ():
         message = f"model.json spreads the model over {span} GPUs, and the backend refuses that for KIND_GPU."
@@ -138,7 +138,7 @@ def _check_gpus(model: Model, file: EngineFile) -> Findings:
             yield ENGINE_CONFLICT.at(model, where, f"GPU_DEVICE_IDS is '{text}'.", help)
 
 
-def _check_adapters(model: Model, file: EngineFile) -> Findings:
+def _check_adapters(model: Model, file: EngineFile) -> Diagnostics:
     path = file.path.with_name(vllm.ADAPTERS_FILE)
     if not exists(path):
         message = f"enable_lora is on, and there is no {vllm.ADAPTERS_FILE} beside model.json."

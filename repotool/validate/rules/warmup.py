@@ -3,12 +3,12 @@
 import math
 
 from repotool.config import FieldPath
-from repotool.config.schema import Message, datatype_of, enum_name
+from repotool.config.schema import datatype_of, enum_name, model_config_pb2
 from repotool.repository.folders import exists
 from repotool.repository.model import Model
 from repotool.spelling import did_you_mean
 from repotool.tensors.spec import format_shape, shape_fits
-from repotool.validate.rule import ERROR, WARNING, Findings, Rule, quoted
+from repotool.validate.rule import ERROR, WARNING, Diagnostics, Rule, quoted
 from repotool.validate.rules.tensors import element_count, is_well_formed
 
 INVALID_WARMUP = Rule(
@@ -26,7 +26,12 @@ IDLE_WARMUP = Rule(
 )
 
 
-def data_file_fault(model: Model, folder: str, name: str, tensor: Message) -> str | None:
+def data_file_fault(
+    model: Model,
+    folder: str,
+    name: str,
+    tensor: model_config_pb2.ModelWarmup.Input | model_config_pb2.ModelSequenceBatching.InitialState,
+) -> str | None:
     """Why the file in one of the model's folders can't fill `tensor`."""
     path = model.folder / folder / name.lstrip("/")
     if not exists(path) or not path.is_file():
@@ -37,7 +42,7 @@ def data_file_fault(model: Model, folder: str, name: str, tensor: Message) -> st
     return f"{folder}/{name} has {size} bytes, and the tensor needs {needed}." if size < needed else None
 
 
-def check_warmup(model: Model) -> Findings:
+def check_warmup(model: Model) -> Diagnostics:
     config = model.config
     for index, sample in enumerate(config.model_warmup):
         path = ("model_warmup", index)
@@ -55,9 +60,9 @@ def check_warmup(model: Model) -> Findings:
             yield from _check_input(model, (*path, "inputs", name, "value"), name, sample.inputs[name])
 
 
-def _check_names(model: Model, path: FieldPath, sample: Message) -> Findings:
+def _check_names(model: Model, path: FieldPath, sample: model_config_pb2.ModelWarmup) -> Diagnostics:
     config, sequences = model.config, model.config.sequence_batching
-    known = {tensor.name for tensor in (*config.input, *sequences.control_input)}
+    known = {tensor.name for tensor in config.input} | {control.name for control in sequences.control_input}
     known |= {state.input_name for state in sequences.state}
     missing = [tensor.name for tensor in config.input if not tensor.optional and tensor.name not in sample.inputs]
     runs_graph = model.spec.needs_exact_inputs
@@ -75,7 +80,7 @@ def _check_names(model: Model, path: FieldPath, sample: Message) -> Findings:
         )
 
 
-def _check_input(model: Model, path: FieldPath, name: str, given: Message) -> Findings:
+def _check_input(model: Model, path: FieldPath, name: str, given: model_config_pb2.ModelWarmup.Input) -> Diagnostics:
     wanted = next((tensor for tensor in model.config.input if tensor.name == name and is_well_formed(tensor)), None)
     if any(size < 0 for size in given.dims):
         message = f"The sample gives '{name}' the dims {format_shape(given.dims)}."

@@ -12,7 +12,7 @@ from repotool.precision import Precision
 
 
 @dataclass(frozen=True)
-class Wishes:
+class LlmOptions:
     precision: Precision | None = None
     cache_precision: Precision | None = None
     tensor_parallel: int | None = None
@@ -44,26 +44,27 @@ def locate_tokenizer(text: str) -> str:
     return text
 
 
-def require_possible(checkpoint: Checkpoint, wishes: Wishes) -> None:
+def require_possible(checkpoint: Checkpoint, options: LlmOptions) -> None:
     architecture, name = checkpoint.architecture, checkpoint.location
     if not architecture.generates:
         raise RepotoolError(
             f"{name} is not a decoder that generates text: it is {checkpoint.config.get('architectures')}.",
             "Export it to ONNX, and run `repotool init` on that file.",
         )
-    if architecture.heads and architecture.heads % (wishes.tensor_parallel or 1):
+    if architecture.heads and architecture.heads % (options.tensor_parallel or 1):
         divisors = [str(count) for count in range(1, 17) if architecture.heads % count == 0]
         raise RepotoolError(
-            f"{name} has {architecture.heads} attention heads, which {wishes.tensor_parallel} GPUs can't share evenly.",
+            f"{name} has {architecture.heads} attention heads, "
+            f"which {options.tensor_parallel} GPUs can't share evenly.",
             f"Give --tensor-parallel one of: {', '.join(divisors)}.",
         )
-    if wishes.max_length and wishes.max_length > (architecture.longest_context or wishes.max_length):
+    if options.max_length and options.max_length > (architecture.longest_context or options.max_length):
         raise RepotoolError(
-            f"--max-length {wishes.max_length} is more than {name} was made for.",
+            f"--max-length {options.max_length} is more than {name} was made for.",
             f"Give at most {architecture.longest_context}.",
         )
     stored = stored_quantization(checkpoint)
-    if stored and wishes.precision not in (None, stored):
+    if stored and options.precision not in (None, stored):
         raise RepotoolError(f"{name} is already quantized to {stored}.", "Leave --precision out.")
 
 

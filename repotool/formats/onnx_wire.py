@@ -1,0 +1,52 @@
+"""ONNX's messages in the wire format. The numbers are the field numbers of onnx.proto, which never change."""
+
+from dataclasses import replace
+from enum import IntEnum
+
+from repotool.formats.protobuf_wire import ByteRange, integer, text
+from repotool.formats.signature import ModelTensor
+from repotool.tensors.datatypes import DataType
+from repotool.tensors.spec import VARIABLE
+
+ModelField = IntEnum("ModelField", {"IR_VERSION": 1, "PRODUCER": 2, "PRODUCER_VERSION": 3, "GRAPH": 7, "OPSET": 8})
+GraphField = IntEnum("GraphField", {"NODE": 1, "INITIALIZER": 5, "INPUT": 11, "OUTPUT": 12, "SPARSE_INITIALIZER": 15})
+NodeField = IntEnum("NodeField", {"ATTRIBUTE": 5})
+AttributeField = IntEnum("AttributeField", {"TENSOR": 5, "GRAPH": 6, "TENSORS": 10, "GRAPHS": 11})
+TensorField = IntEnum("TensorField", {"DIMS": 1, "TYPE": 2, "NAME": 8, "EXTERNAL_DATA": 13, "DATA_LOCATION": 14})
+
+# TensorProto.DataType: its name, and the bits in one element.
+ELEMENT_TYPES = {
+    1: ("FP32", 32), 2: ("UINT8", 8), 3: ("INT8", 8), 4: ("UINT16", 16), 5: ("INT16", 16), 6: ("INT32", 32),
+    7: ("INT64", 64), 8: ("BYTES", 0), 9: ("BOOL", 8), 10: ("FP16", 16), 11: ("FP64", 64), 12: ("UINT32", 32),
+    13: ("UINT64", 64), 14: ("complex64", 64), 15: ("complex128", 128), 16: ("BF16", 16), 17: ("float8e4m3fn", 8),
+    18: ("float8e4m3fnuz", 8), 19: ("float8e5m2", 8), 20: ("float8e5m2fnuz", 8), 21: ("uint4", 4), 22: ("int4", 4),
+    23: ("float4e2m1", 4), 24: ("float8e8m0", 8), 25: ("uint2", 2), 26: ("int2", 2),
+}  # fmt: skip
+_TENSOR_TYPE = 1
+_OTHER_TYPES = {4: "sequence", 5: "map", 7: "opaque", 8: "sparse tensor", 9: "optional"}
+EXTERNAL = 1
+_SMALL_NODE = 1024
+
+
+def may_hold_weights(node: ByteRange) -> bool:
+    """Nearly all nodes are small and name no external file. Passing over them is several times faster."""
+    return node.size >= _SMALL_NODE or b"location" in node.read()
+
+
+def read_value_info(value_info: ByteRange) -> ModelTensor:
+    values = value_info.last_values()
+    name, type_proto = text(values.get(1)), values.get(2)
+    kinds = type_proto.last_values() if isinstance(type_proto, ByteRange) else {}
+    tensor_type = kinds.get(_TENSOR_TYPE)
+    if not isinstance(tensor_type, ByteRange):
+        return ModelTensor(name, unsupported=next((_OTHER_TYPES[kind] for kind in kinds if kind in _OTHER_TYPES), ""))
+    values = tensor_type.last_values()
+    code, shape = integer(values.get(1)), values.get(2)
+    type_name, _ = ELEMENT_TYPES.get(code, (f"element type {code}" if code else "", 0))
+    datatype = DataType.__members__.get(type_name)
+    tensor = ModelTensor(name, datatype, unsupported="" if datatype else type_name)
+    if not isinstance(shape, ByteRange):
+        return tensor
+    axes = [axis.last_values() for axis in shape.parts(1)]
+    sizes = tuple(max(integer(axis.get(1, VARIABLE)), VARIABLE) for axis in axes)
+    return replace(tensor, shape=sizes, axis_names=tuple(text(axis.get(2)) for axis in axes))
