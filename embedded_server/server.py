@@ -21,6 +21,7 @@ from embedded_server.frontends.http.routes import API_ROUTES, METRICS_ROUTES, Ro
 from embedded_server.frontends.service import Service
 from embedded_server.options import ControlMode, GrpcTransport, ListenAddress, ServerOptions
 from repotool.errors import RepotoolError
+from repotool.output.progress import Progress
 
 if TYPE_CHECKING:
     from embedded_server.frontends.grpc.transport import Transport
@@ -40,12 +41,12 @@ class Server:
         self._grpc: Transport | None = None
         self._signals: asyncio.Queue[None] = asyncio.Queue()
 
-    async def run(self, on_ready: Callable[[Service], None]) -> bool:
+    async def run(self, progress: Progress, on_ready: Callable[[Service], None]) -> bool:
         """Serve until told to stop. False if models were still loading or running when time, or patience, ran out."""
         for protocol, endpoint in self._options.endpoints.items():
             _check_port(protocol, endpoint, self._options.endpoints)
         self._watch_for_stop()
-        starting = asyncio.create_task(self._start())
+        starting = asyncio.create_task(self._start(progress))
         if not await self._until_signal(starting):
             return False
         if error := starting.exception():
@@ -58,11 +59,11 @@ class Server:
         _log.info("Stopping once the requests under way are answered. Interrupt again to stop now.")
         return await self._stop()
 
-    async def _start(self) -> None:
+    async def _start(self, progress: Progress) -> None:
         # Collections stall every request, so make them few and short. Models load afterwards, to stay collectable.
         gc.freeze()
         gc.set_threshold(20_000)
-        failures = await self._models.load_at_startup()
+        failures = await self._models.load_at_startup(progress)
         if failures and self._options.exit_on_error:
             raise RepotoolError(
                 f"Could not load {', '.join(repr(name) for name in sorted(failures))}, for the reasons above.",

@@ -2,19 +2,19 @@
 
 import statistics
 import threading
-import urllib.request
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from http.client import HTTPException
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import psutil
 import pynvml
 from prometheus_client.parser import text_string_to_metric_families
 
-from perf.endpoint import Endpoint
+from perf.clients.http_client import HttpClient
+from perf.endpoint import Endpoint, Tls
 from perf.measurement import GpuUse
 from repotool.errors import RepotoolError
 from repotool.gpus import nvml_session, visible_gpus
@@ -23,11 +23,12 @@ _T = TypeVar("_T")
 _INTERVAL_S = 0.2
 _METRICS_TIMEOUT_S = 3.0
 _MIB = 1 << 20
+OWN_PROCESSES = "the server's processes"
 
 
 @dataclass(frozen=True)
 class GpuSample:
-    """Over all the GPUs: memory and power are sums, and utilization is a mean."""
+    """Of the cards that the server uses: the memory of the fullest, their mean utilization, and their summed power."""
 
     memory_bytes: float | None
     memory_source: str
@@ -38,46 +39,87 @@ class GpuSample:
 GpuProbe = Callable[[], GpuSample | None]
 
 
+@dataclass(frozen=True)
+class _CardReading:
+    """None stands for what the card doesn't report."""
+
+    used_bytes: float | None
+    utilization: float | None
+    power_watts: float | None
+    processes: dict[int, float | None]  # The bytes of each, by its id.
+
+
 class NvmlProbe:
-    """Make it before the server starts, so that it can note what the devices held when idle."""
+    """Make it before the server starts, so that it can note what the cards held when idle."""
 
     def __init__(self, server_pid: Callable[[], int | None] | None = None) -> None:
         self._gpus = visible_gpus()
         self._server_pid = server_pid
-        with nvml_session():
-            self._idle_bytes = _used_bytes(self._handles()) if server_pid else None
+        self._idle = self._read() if server_pid else []
 
     def __call__(self) -> GpuSample | None:
-        if not self._gpus:
+        cards = self._read()
+        if not cards:
             return None
+        if self._server_pid is None:
+            return _whole_device([card for card in cards if card.processes] or cards)
+        family = _process_family(self._server_pid())
+        own = [[size for pid, size in card.processes.items() if pid in family] for card in cards]
+        used = [index for index, sizes in enumerate(own) if sizes]
+        if used and not any(None in sizes for sizes in own):
+            fullest = max(sum(filter(None, sizes)) for sizes in own)
+            return _sample([cards[index] for index in used], fullest, OWN_PROCESSES)
+        used = used or self._with_unknown_newcomers(cards)
+        if not used and family and any(card.processes for card in cards):
+            return _sample([], 0, OWN_PROCESSES)
+        return self._change_from_idle(cards, used)
+
+    def _read(self) -> list[_CardReading]:
         with nvml_session():
-            handles = self._handles()
-            utilization = _total(handles, lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
-            milliwatts = _total(handles, pynvml.nvmlDeviceGetPowerUsage)
-            return GpuSample(
-                *self._memory(handles),
-                utilization=utilization and utilization / 100 / len(handles),
-                power_watts=milliwatts and milliwatts / 1000,
-            )
+            return [_read_card(pynvml.nvmlDeviceGetHandleByIndex(gpu.nvml_index)) for gpu in self._gpus]
 
-    def _handles(self) -> list[Any]:
-        return [pynvml.nvmlDeviceGetHandleByIndex(gpu.nvml_index) for gpu in self._gpus]
-
-    def _memory(self, handles: Sequence[Any]) -> tuple[float | None, str]:
-        family = _process_family(self._server_pid() if self._server_pid else None)
-        own = [
-            process.usedGpuMemory
-            for handle in handles
-            for process in _supported(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
-            if process.pid in family
+    def _with_unknown_newcomers(self, cards: Sequence[_CardReading]) -> list[int]:
+        """In a container NVML gives the host's process ids, so a new one that doesn't exist here may be the server."""
+        return [
+            index
+            for index, (card, idle) in enumerate(zip(cards, self._idle, strict=True))
+            if not all(map(psutil.pid_exists, card.processes.keys() - idle.processes.keys()))
         ]
-        if own and None not in own:
-            return sum(own), "the server's processes"
-        # In a container NVML gives the host's process ids, or none.
-        used = _used_bytes(handles)
-        if used is None or self._idle_bytes is None:
-            return used, "the whole device"
-        return max(0.0, used - self._idle_bytes), "the device's change from idle"
+
+    def _change_from_idle(self, cards: Sequence[_CardReading], used: Sequence[int]) -> GpuSample:
+        """Where NVML lists no process at all, the server's cards are taken to be those whose memory grew."""
+        growth = {
+            index: max(0.0, now - before)
+            for index in used or range(len(cards))
+            if (now := cards[index].used_bytes) is not None and (before := self._idle[index].used_bytes) is not None
+        }
+        if not growth:
+            return _whole_device([cards[index] for index in used] or cards)
+        own = [cards[index] for index in used or filter(growth.get, growth)]
+        return _sample(own, max(growth.values()), "the device's change from idle")
+
+
+def _read_card(handle: Any) -> _CardReading:
+    memory = _supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    rates = _supported(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    milliwatts = _supported(pynvml.nvmlDeviceGetPowerUsage, handle)
+    processes = _supported(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+    return _CardReading(
+        None if memory is None else memory.used,
+        None if rates is None else rates.gpu / 100,
+        None if milliwatts is None else milliwatts / 1000,
+        {process.pid: process.usedGpuMemory for process in processes},
+    )
+
+
+def _whole_device(cards: Sequence[_CardReading]) -> GpuSample:
+    fullest = max((card.used_bytes for card in cards if card.used_bytes is not None), default=None)
+    return _sample(cards, fullest, "the whole device")
+
+
+def _sample(cards: Sequence[_CardReading], memory_bytes: float | None, source: str) -> GpuSample:
+    power = [card.power_watts for card in cards if card.power_watts is not None]
+    return GpuSample(memory_bytes, source, _mean([card.utilization for card in cards]), sum(power) if power else None)
 
 
 def _supported(query: Callable[[Any], _T], handle: Any) -> _T | None:
@@ -85,15 +127,6 @@ def _supported(query: Callable[[Any], _T], handle: Any) -> _T | None:
         return query(handle)
     except pynvml.NVMLError:
         return None
-
-
-def _total(handles: Sequence[Any], query: Callable[[Any], float]) -> float | None:
-    values = [value for handle in handles if (value := _supported(query, handle)) is not None]
-    return sum(values) if values else None
-
-
-def _used_bytes(handles: Sequence[Any]) -> float | None:
-    return _total(handles, lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle).used)
 
 
 def _process_family(pid: int | None) -> set[int]:
@@ -108,36 +141,37 @@ class MetricsProbe:
 
     def __init__(self, url: str, endpoint: Endpoint) -> None:
         url = url if "://" in url else f"{'https' if endpoint.tls else 'http'}://{url}"
-        self._url = url if url.count("/") > 2 else f"{url}/metrics"
-        self._endpoint = endpoint
+        url = url if url.count("/") > 2 else f"{url}/metrics"
         try:
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname:
+                raise ValueError("that is not an HTTP address")
+            tls = (endpoint.tls or Tls()) if parts.scheme == "https" else None
+            port = parts.port or (443 if tls else 80)
+            self._client = HttpClient(Endpoint(parts.hostname, port, headers=endpoint.headers, tls=tls))
+            self._path = f"{parts.path}?{parts.query}" if parts.query else parts.path
             self._scrape()
-        except (OSError, ValueError, HTTPException) as error:
-            raise RepotoolError(f"No metrics at {self._url}: {error}.", "Triton serves them on port 8002.") from error
+        except (RepotoolError, ValueError) as error:
+            reason = (error.cause if isinstance(error, RepotoolError) else str(error)).rstrip(".")
+            raise RepotoolError(f"No metrics at {url}: {reason}.", "Triton serves them on port 8002.") from error
 
     def __call__(self) -> GpuSample | None:
         try:
             values = self._scrape()
-        except (OSError, ValueError, HTTPException):
+        except (RepotoolError, ValueError):
             return None
         memory, use, power = (values[f"nv_gpu_{name}"] for name in ("memory_used_bytes", "utilization", "power_usage"))
         if not (memory or use or power):
             return None
         return GpuSample(
-            sum(memory) if memory else None,
+            max(memory, default=None),
             "the whole device, from the server's metrics",
             _mean(use),
             sum(power) if power else None,
         )
 
     def _scrape(self) -> dict[str, list[float]]:
-        tls = self._endpoint.tls
-        direct = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls.context() if tls else None)
-        )
-        request = urllib.request.Request(self._url, headers=dict(self._endpoint.headers))
-        with direct.open(request, timeout=_METRICS_TIMEOUT_S) as response:
-            text = response.read().decode()
+        text = self._client.fetch(self._path, _METRICS_TIMEOUT_S).decode()
         values = defaultdict(list)
         for family in text_string_to_metric_families(text):
             for sample in family.samples:

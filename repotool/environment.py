@@ -20,7 +20,7 @@ import onnx.parser, onnxruntime
 model = onnx.parser.parse_model('<ir_version: 9, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Relu(x)}')
 if %(gpu)s and hasattr(onnxruntime, "preload_dlls"):
     onnxruntime.preload_dlls()
-providers = ["CUDAExecutionProvider"] * %(gpu)s + ["CPUExecutionProvider"]
+providers = ["CUDAExecutionProvider", "CPUExecutionProvider"] if %(gpu)s else ["CPUExecutionProvider"]
 session = onnxruntime.InferenceSession(model.SerializeToString(), providers=providers)
 print(session.get_providers()[0] == "CUDAExecutionProvider")
 """
@@ -66,11 +66,8 @@ def check_environment() -> Iterator[EnvironmentCheck]:
     yield _pytorch(bool(gpus))
     for distributions, extra, purpose in _OPTIONAL:
         version = next(filter(None, map(_version, distributions)), None)
-        yield (
-            EnvironmentCheck(distributions[0], State.OK, version)
-            if version
-            else _missing(distributions[0], extra, purpose)
-        )
+        name = distributions[0]
+        yield EnvironmentCheck(name, State.OK, version) if version else _missing(name, extra, purpose)
     program = shutil.which("tritonserver")
     detail = program or "on PATH, it would allow measuring Triton itself with --target triton"
     yield EnvironmentCheck("tritonserver", State.OK if program else State.MISSING, detail)

@@ -75,7 +75,7 @@ class LimitSweep:
             if count != first.max_sequences:
                 yield EngineLimits(count, first.max_batched_tokens and max(first.max_batched_tokens, count))
         stream, base = own.waves[0].stream, self._best.limits or first
-        prompt = (stream and stream.mean_prompt_tokens) or len(self.meter.prompts.asks[0].prompt.split())
+        prompt = (stream and stream.mean_prompt_tokens) or len(self.meter.prompts.requests[0].prompt.split())
         for count in choices.batched_tokens or token_limits(
             base.max_batched_tokens, prompt, self.engine.fewest_batched_tokens
         ):

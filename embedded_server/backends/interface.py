@@ -7,16 +7,17 @@ CUDA device current. None of these calls is ever made on the event loop.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 from prometheus_client import CollectorRegistry
 
 from embedded_server.messages import Request, Response
+from repotool.config import ModelConfig
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    config: Any  # A `ModelConfig`. Read it, never change it.
+    config: ModelConfig  # Read it, never change it.
     folder: Path  # The model's folder, which holds the versions.
     version: int
 
@@ -86,7 +87,7 @@ class Instance(Protocol):
 
 
 class Backend(Protocol):
-    def complete_config(self, source: ModelSource) -> Any:
+    def complete_config(self, source: ModelSource) -> ModelConfig:
         """The config with what only running the model's own code can add; most backends return `source.config`."""
 
     def load(self, source: ModelSource, placement: Placement, host: Host) -> Instance:

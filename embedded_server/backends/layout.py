@@ -9,6 +9,8 @@ from embedded_server.backends.batch_inputs import BatchInput
 from embedded_server.backends.reshape import input_reshapes, output_reshapes
 from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.messages import Request, Response
+from repotool.config import ModelConfig, model_config_pb2
+from repotool.config.schema import all_tensors
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import Shape, format_shape
 from repotool.tensors.wire import Array
@@ -19,18 +21,23 @@ Allocate = Callable[[str, Shape, np.dtype[Any]], Array]
 class BatchLayout:
     """The config is read once, here: a protobuf field costs too much to read for every batch."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self._batched = config.max_batch_size > 0
         self._input_reshapes = input_reshapes(config)
         self._output_reshapes = output_reshapes(config)
         self._ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch and self._batched}
-        self._shape_tensors = {tensor.name for tensor in (*config.input, *config.output) if tensor.is_shape_tensor}
+        self._shape_tensors = {tensor.name for tensor in all_tensors(config) if tensor.is_shape_tensor}
         self._batch_inputs = [
-            BatchInput(list(each.target_name), each.source_input[0], _enum_name(each, "kind"), _datatype(each).dtype)
+            BatchInput(
+                list(each.target_name),
+                each.source_input[0],
+                each.Kind.Name(each.kind),
+                read_datatype(each.data_type).dtype,
+            )
             for each in config.batch_input
         ]
         self._scattered_like = {name: each.source_input[0] for each in config.batch_output for name in each.target_name}
-        self._output_types = {tensor.name: _datatype(tensor) for tensor in config.output}
+        self._output_types = {tensor.name: read_datatype(tensor.data_type) for tensor in config.output}
         self._scalar_shapes = {tensor.name: (1,) * len(tensor.dims) for tensor in config.output}
 
     def gather(self, requests: Sequence[Request], allocate: Allocate) -> dict[str, Array]:
@@ -106,9 +113,6 @@ def _cut(name: str, array: Array, lengths: list[int]) -> list[Array]:
     return parts
 
 
-def _enum_name(message: Any, field: str) -> str:
-    return str(message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number[getattr(message, field)].name)
-
-
-def _datatype(tensor: Any) -> DataType:
-    return DataType.from_config_name(_enum_name(tensor, "data_type"))
+def read_datatype(data_type: "model_config_pb2.DataType.ValueType") -> DataType:
+    """The `data_type` field of any part of a valid config."""
+    return DataType.from_config_name(model_config_pb2.DataType.Name(data_type))

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter_ns
-from typing import Any
 
 from embedded_server.backends.interface import BatchResult, Host, ModelSource, Placement
 from embedded_server.backends.layout import BatchLayout
 from embedded_server.messages import Request
+from repotool.config import ModelConfig
 from repotool.runtimes.base import Runtime
 
 
@@ -34,7 +34,7 @@ class NativeInstance:
 class NativeBackend:
     open_runtime: Callable[[ModelSource, Placement], Runtime]
 
-    def complete_config(self, source: ModelSource) -> Any:
+    def complete_config(self, source: ModelSource) -> ModelConfig:
         return source.config
 
     def load(self, source: ModelSource, placement: Placement, host: Host) -> NativeInstance:

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from embedded_server.backends.interface import ModelSource, Placement
 from embedded_server.backends.settings import Settings, gpu_of, model_file
+from repotool.config import ModelConfig
+from repotool.config.schema import InstanceGroup
 from repotool.errors import RepotoolError
 from repotool.runtimes.onnx import OnnxOptions, OnnxRuntime, Optimization
 
@@ -32,7 +33,7 @@ def open_runtime(source: ModelSource, placement: Placement) -> OnnxRuntime:
     return OnnxRuntime(path / "model.onnx" if path.is_dir() else path, onnx_options(source.config, placement))
 
 
-def onnx_options(config: Any, placement: Placement) -> OnnxOptions:
+def onnx_options(config: ModelConfig, placement: Placement) -> OnnxOptions:
     settings = Settings(config)
     accelerators = config.optimization.execution_accelerators
     on_gpu = {each.name: dict(each.parameters) for each in accelerators.gpu_execution_accelerator}
@@ -57,7 +58,7 @@ def onnx_options(config: Any, placement: Placement) -> OnnxOptions:
     )
 
 
-def _instance_count(groups: Sequence[Any]) -> int:
+def _instance_count(groups: Sequence[InstanceGroup]) -> int:
     return sum(max(group.count, 1) * max(len(group.gpus), 1) for group in groups)
 
 

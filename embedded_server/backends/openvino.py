@@ -1,9 +1,8 @@
 """Triton's OpenVINO settings, as options of the runtime."""
 
-from typing import Any
-
 from embedded_server.backends.interface import ModelSource, Placement
 from embedded_server.backends.settings import Settings, model_file
+from repotool.config import ModelConfig
 from repotool.runtimes.openvino import OpenVinoOptions, OpenVinoRuntime
 from repotool.tensors.spec import VARIABLE, Shape
 
@@ -25,7 +24,7 @@ def open_runtime(source: ModelSource, placement: Placement) -> OpenVinoRuntime:
     return OpenVinoRuntime(model_file(source, "model.xml"), options)
 
 
-def _input_shapes(config: Any) -> dict[str, Shape]:
+def _input_shapes(config: ModelConfig) -> dict[str, Shape]:
     batch = (VARIABLE,) if config.max_batch_size else ()
     return {
         each.name: (*batch, *(each.reshape.shape if each.HasField("reshape") else each.dims)) for each in config.input

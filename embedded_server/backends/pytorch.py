@@ -1,9 +1,8 @@
 """Triton's PyTorch settings, as options of the runtime."""
 
-from typing import Any
-
 from embedded_server.backends.interface import ModelSource, Placement
 from embedded_server.backends.settings import Settings, gpu_of, model_file
+from repotool.config import ModelConfig
 from repotool.errors import RepotoolError
 from repotool.gpus import visible_gpus
 from repotool.runtimes.pytorch import TorchOptions, TorchRuntime
@@ -36,7 +35,7 @@ def open_runtime(source: ModelSource, placement: Placement) -> TorchRuntime:
     return TorchRuntime(model_file(source, "model.pt2" if is_archive else "model.pt", gpu), options)
 
 
-def _input_names(config: Any) -> list[str]:
+def _input_names(config: ModelConfig) -> list[str]:
     sequences = config.sequence_batching
     return [
         *(tensor.name for tensor in config.input),
@@ -46,6 +45,6 @@ def _input_names(config: Any) -> list[str]:
     ]
 
 
-def _output_names(config: Any) -> list[str]:
+def _output_names(config: ModelConfig) -> list[str]:
     names = [*(each.name for each in config.output), *(each.output_name for each in config.sequence_batching.state)]
     return list(dict.fromkeys(names))  # A state may be an output as well.

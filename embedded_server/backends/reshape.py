@@ -1,9 +1,10 @@
 """A config's `reshape`: the client's shapes on one side, the model's on the other."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from embedded_server.errors import ErrorStatus, ServerError
+from repotool.config import ModelConfig
+from repotool.config.schema import ConfigTensor
 from repotool.tensors.spec import VARIABLE, format_shape
 from repotool.tensors.wire import Array
 
@@ -29,15 +30,15 @@ class Reshape:
             ) from None
 
 
-def input_reshapes(config: Any) -> dict[str, Reshape]:
+def input_reshapes(config: ModelConfig) -> dict[str, Reshape]:
     batched = config.max_batch_size > 0
     return {each.name: Reshape(each.name, each.dims, each.reshape.shape, batched) for each in _reshaped(config.input)}
 
 
-def output_reshapes(config: Any) -> dict[str, Reshape]:
+def output_reshapes(config: ModelConfig) -> dict[str, Reshape]:
     batched = config.max_batch_size > 0
     return {each.name: Reshape(each.name, each.reshape.shape, each.dims, batched) for each in _reshaped(config.output)}
 
 
-def _reshaped(tensors: Iterable[Any]) -> list[Any]:
+def _reshaped(tensors: Iterable[ConfigTensor]) -> list[ConfigTensor]:
     return [tensor for tensor in tensors if tensor.HasField("reshape")]

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from embedded_server.backends.interface import ModelSource, Placement
+from repotool.config import ModelConfig
 from repotool.errors import RepotoolError
 from repotool.gpus import visible_gpus
 
@@ -15,7 +16,7 @@ _FLAGS = {"true": True, "on": True, "1": True, "yes": True, "false": False, "off
 class Settings:
     """A config's `parameters`, which are all strings, as typed values."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self._model = config.name
         self.values = {key: str(value.string_value) for key, value in config.parameters.items()}
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from embedded_server.backends.interface import Host, Instance, ModelSource, Placement
 from embedded_server.backends.registry import find_backend
@@ -21,6 +22,7 @@ from embedded_server.scheduling.sequence_inputs import SequenceInputs
 from embedded_server.scheduling.statistics import Statistics
 from embedded_server.scheduling.warmup import warm_up
 from embedded_server.scheduling.worker import Worker
+from repotool.backends import backend_spec
 from repotool.config import ModelConfig, copy_config, normalized
 
 
@@ -113,7 +115,9 @@ class Deployment:
         if config.HasField("sequence_batching"):
             self.sequence_inputs = SequenceInputs(config, folder)
 
-    def _identity(self, *ignored_fields: str) -> Hashable:
+    def _identity(
+        self, *ignored_fields: Literal["version_policy", "instance_group", "dynamic_batching", "response_cache"]
+    ) -> Hashable:
         config = copy_config(self.source.config)
         for name in ignored_fields:
             config.ClearField(name)
@@ -122,7 +126,7 @@ class Deployment:
     def _instance_identity(self) -> Hashable:
         """Equal where an instance loaded for one deployment is just what the other would load."""
         config = self.source.config
-        if config.backend == "python":  # Its code is shown the whole config.
+        if backend_spec(config.backend).runs_script:  # Its code is shown the whole config.
             return self._identity("version_policy", "instance_group")
         alone = len(placements(config)) == 1  # An instance with company uses its cores differently.
         return alone, self._identity("version_policy", "instance_group", "dynamic_batching", "response_cache")

@@ -20,6 +20,7 @@ from repotool.cloud import refresh_copies
 from repotool.config import config_from_json
 from repotool.errors import RepotoolError
 from repotool.gpus import Device, visible_gpus
+from repotool.output.progress import Progress
 from repotool.repository import LoadOptions, Model
 from repotool.validate import load_model
 
@@ -42,7 +43,7 @@ class ModelManager:
         )
         self._entries: dict[str, ModelEntry] = {}
         self._failures: dict[str, str] = {}
-        self._asked_for: set[str] = set()  # By name, rather than as an ensemble's member.
+        self._requested: set[str] = set()  # By name, rather than as an ensemble's member.
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @property
@@ -52,12 +53,12 @@ class ModelManager:
     def index(self, ready_only: bool) -> list[dict[str, str]]:
         return self.catalog.index(self._folders(), ready_only)
 
-    async def load_at_startup(self) -> dict[str, str]:
+    async def load_at_startup(self, progress: Progress) -> dict[str, str]:
         """The models that failed, each with its reason."""
         folders = find_folders(self._options.repositories)
         names = self._options.startup_models if self._options.control_mode is ControlMode.EXPLICIT else ("*",)
-        self._asked_for.update(folders if "*" in names else names)
-        await self._load_each(self._asked_for)
+        self._requested.update(folders if "*" in names else names)
+        await self._load_each(self._requested, progress)
         return dict(self._failures)
 
     async def load(self, name: str, config_json: str | None, files: dict[str, bytes]) -> None:
@@ -76,7 +77,7 @@ class ModelManager:
         try:
             await self._load(name, ModelOrigin(upload.folder if upload else self._folder_of(name), override, upload))
         finally:
-            self._asked_for |= {name} & self._entries.keys()
+            self._requested |= {name} & self._entries.keys()
         await self._swapper.retired(_RETIREMENT_WAIT_SECONDS)
 
     async def unload(self, name: str, *, dependents: bool) -> None:
@@ -89,9 +90,9 @@ class ModelManager:
         await asyncio.to_thread(_download_changes)
         folders = await asyncio.to_thread(self._folders)
         stamps = {name: await asyncio.to_thread(stamp_folder, folder) for name, folder in folders.items()}
-        self._asked_for.update(folders)
+        self._requested.update(folders)
         current = {name for name, entry in self._entries.items() if entry.stamp == stamps.get(name)}
-        await self._load_each(folders.keys() - (current - self._failures.keys()))
+        await self._load_each(folders.keys() - (current - self._failures.keys()), Progress())
         for name in [name for name, entry in self._entries.items() if not entry.origin.folder.exists()]:
             await self._unload(name, dependents=False)
 
@@ -126,13 +127,14 @@ class ModelManager:
             raise _unreadable(name, "the repository has no folder of that name")
         return folders[name]
 
-    async def _load_each(self, names: Iterable[str]) -> None:
+    async def _load_each(self, names: Iterable[str], progress: Progress) -> None:
         turns = asyncio.Semaphore(_CONCURRENT_LOADS)
 
         async def load(name: str) -> None:
             async with turns:
                 try:
-                    await self._load(name, ModelOrigin(self._folder_of(name)))
+                    with progress.step(f"Loading {name}"):
+                        await self._load(name, ModelOrigin(self._folder_of(name)))
                 except ServerError as error:
                     self._note_failure(name, error)
 
@@ -196,11 +198,11 @@ class ModelManager:
                 return
             entry = self._entries.pop(name)
             self._swapper.swap(entry, {})
-            self._asked_for.discard(name)
+            self._requested.discard(name)
             self._failures.pop(name, None)
         _log.info("Unloaded '%s'.", name)
         await self._recheck_ensembles_of(name, ())
-        still_used = self._asked_for.union(*[other.members for other in self._entries.values()])
+        still_used = self._requested.union(*[other.members for other in self._entries.values()])
         for member in sorted(entry.members - still_used) if dependents else []:
             await self._unload(member, dependents)
 

@@ -1,34 +1,43 @@
 """From a config's instance groups to the instances that this machine will run."""
 
-from typing import Any
+from typing import Literal
 
 from embedded_server.backends.interface import Placement
-from repotool.config import copy_config, model_config_pb2
+from repotool.backends import backend_spec
+from repotool.config import ModelConfig, copy_config
+from repotool.config.schema import InstanceGroup
 from repotool.errors import RepotoolError
 from repotool.gpus import Device
 from repotool.repository import with_instance_groups
 
-_Group = model_config_pb2.ModelInstanceGroup
+_KINDS: dict[int, Literal["CPU", "GPU", "MODEL"]] = {
+    InstanceGroup.KIND_CPU: "CPU",
+    InstanceGroup.KIND_GPU: "GPU",
+    InstanceGroup.KIND_MODEL: "MODEL",
+}
 
 
-def place_groups(config: Any, device: Device, gpu_count: int) -> Any:
+def place_groups(config: ModelConfig, device: Device, gpu_count: int) -> ModelConfig:
     """The config with each group's name, kind, count and GPUs filled in."""
     if device is Device.CPU:
-        config = copy_config(config)
+        config, engine = copy_config(config), backend_spec(config.backend).engine
         for group in config.instance_group:
-            if group.kind == _Group.KIND_GPU:  # As many instances as the named GPUs, or else one GPU, would hold.
-                group.kind, group.count = _Group.KIND_CPU, max(1, group.count) * max(1, len(group.gpus))
+            if (
+                group.kind == InstanceGroup.KIND_GPU
+            ):  # As many instances as the named GPUs, or else one GPU, would hold.
+                group.kind, group.count = InstanceGroup.KIND_CPU, max(1, group.count) * max(1, len(group.gpus))
                 group.ClearField("gpus")
-            elif group.kind == _Group.KIND_MODEL and config.backend == "vllm":  # Which would take a GPU by itself.
-                group.kind = _Group.KIND_CPU
+            elif group.kind == InstanceGroup.KIND_MODEL and engine and engine.follows_instance_group:
+                # It would take a GPU by itself.
+                group.kind = InstanceGroup.KIND_CPU
     config = with_instance_groups(config, range(gpu_count))
     for group in config.instance_group:
-        if group.kind == _Group.KIND_GPU and not gpu_count:
+        if group.kind == InstanceGroup.KIND_GPU and not gpu_count:
             raise RepotoolError(
                 f"instance group {group.name} of model {config.name} has kind KIND_GPU but no GPUs are available.",
                 "Serve it with --device cpu.",
             )
-        if group.kind == _Group.KIND_GPU and (absent := [gpu for gpu in group.gpus if not 0 <= gpu < gpu_count]):
+        if group.kind == InstanceGroup.KIND_GPU and (absent := [gpu for gpu in group.gpus if not 0 <= gpu < gpu_count]):
             raise RepotoolError(
                 f"instance group {group.name} of model {config.name} names GPU {absent[0]}, "
                 f"and this machine has GPUs 0 to {gpu_count - 1}.",
@@ -39,11 +48,11 @@ def place_groups(config: Any, device: Device, gpu_count: int) -> Any:
     return config
 
 
-def placements(config: Any) -> list[tuple[Placement, bool]]:
+def placements(config: ModelConfig) -> list[tuple[Placement, bool]]:
     """Each instance of a placed config, and whether it is passive: loaded, but sent no requests."""
     instances = []
     for group in config.instance_group:
-        kind = _Group.Kind.Name(group.kind).removeprefix("KIND_")
+        kind = _KINDS[group.kind]
         for index in range(group.count):
             for gpu in group.gpus if kind == "GPU" else [0]:
                 instances.append((Placement(f"{group.name}_{index}", kind, gpu, tuple(group.profile)), group.passive))

@@ -1,6 +1,6 @@
 """Checks a request against a model's config, with Triton's verdicts and, where clients match on it, its wording."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
@@ -8,17 +8,11 @@ import numpy as np
 
 from embedded_server.errors import invalid
 from embedded_server.messages import Request
-from repotool.config import tensor_spec
+from repotool.config import ModelConfig, tensor_spec
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import Shape, TensorSpec, shape_fits
 
 _Layout = tuple[tuple[str, np.dtype[Any], Shape], ...]
-
-
-def datatype_of(message: Any) -> DataType:
-    """The type in the `data_type` field of any part of a config."""
-    names = message.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
-    return DataType.from_config_name(names[message.data_type].name)
 
 
 def _show(shape: Iterable[int]) -> str:
@@ -26,7 +20,7 @@ def _show(shape: Iterable[int]) -> str:
 
 
 class Admission:
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self._model = config.name
         self._max_rows = config.max_batch_size
         self._ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch}

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
 
 from embedded_server.backends.reshape import input_reshapes, output_reshapes
 from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.messages import Parameters, Request, Response, discard
 from embedded_server.scheduling.model import ServedModel
 from embedded_server.scheduling.statistics import Statistics
-from repotool.config import tensor_spec
+from repotool.config import ModelConfig, tensor_spec
 from repotool.tensors.spec import TensorSpec
 from repotool.tensors.wire import Array
 
@@ -39,7 +38,7 @@ class EnsembleScheduler:
 
     pending = 0
 
-    def __init__(self, config: Any, find_model: FindModel, statistics: Statistics, decoupled: bool) -> None:
+    def __init__(self, config: ModelConfig, find_model: FindModel, statistics: Statistics, decoupled: bool) -> None:
         self.name: str = config.name
         self._batched = config.max_batch_size > 0
         self._input_names = [tensor.name for tensor in config.input]

@@ -6,7 +6,6 @@ import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.messages import Request, Response, discard
@@ -15,6 +14,7 @@ from embedded_server.scheduling.cache import ResponseCache, request_digest
 from embedded_server.scheduling.ordering import Respond, ResponseOrder
 from embedded_server.scheduling.scheduler import Scheduler
 from embedded_server.scheduling.statistics import Statistics
+from repotool.config import ModelConfig
 
 _log = logging.getLogger(__name__)
 # What a waiting request costs beyond its tensors, chiefly in gRPC's buffers. It makes the limit bind on tiny requests.
@@ -25,7 +25,7 @@ REQUEST_OVERHEAD_BYTES = 16 * 1024
 class ServedModel:
     """Used on the event loop only."""
 
-    config: Any  # The completed `ModelConfig`.
+    config: ModelConfig  # Completed.
     version: str
     scheduler: Scheduler
     statistics: Statistics

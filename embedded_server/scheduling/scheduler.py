@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.messages import Request
@@ -12,6 +12,7 @@ from embedded_server.scheduling.queue import Ticket
 from embedded_server.scheduling.settings import BatchSettings
 from embedded_server.scheduling.statistics import Statistics
 from embedded_server.scheduling.worker import Worker
+from repotool.config import ModelConfig
 
 
 class Scheduler(Protocol):
@@ -34,7 +35,7 @@ class Scheduler(Protocol):
 class DynamicScheduler:
     """The dynamic batcher; or, where the config has none, a plain queue in front of the instances."""
 
-    def __init__(self, config: Any, workers: Sequence[Worker], statistics: Statistics) -> None:
+    def __init__(self, config: ModelConfig, workers: Sequence[Worker], statistics: Statistics) -> None:
         self._dispatcher = Dispatcher(
             BatchingPolicy[Request](BatchSettings.from_config(config, len(workers))),
             workers,

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from embedded_server.errors import invalid
 from embedded_server.messages import Request, Response, discard
@@ -21,6 +20,7 @@ from embedded_server.scheduling.settings import BatchSettings
 from embedded_server.scheduling.slots import SlotPolicy
 from embedded_server.scheduling.statistics import FailureReason, Statistics
 from embedded_server.scheduling.worker import Worker
+from repotool.config import ModelConfig, model_config_pb2
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +42,9 @@ class _OpenSequence:
 
 
 class SequenceScheduler:
-    def __init__(self, config: Any, inputs: SequenceInputs, workers: Sequence[Worker], statistics: Statistics) -> None:
+    def __init__(
+        self, config: ModelConfig, inputs: SequenceInputs, workers: Sequence[Worker], statistics: Statistics
+    ) -> None:
         batching = config.sequence_batching
         self._model = config.name
         self._inputs = inputs
@@ -106,7 +108,7 @@ class SequenceScheduler:
         self.stop_waiting()
         self._seat_backlog()
 
-    def _new_policy(self, batching: Any, rows: int) -> Policy:
+    def _new_policy(self, batching: model_config_pb2.ModelSequenceBatching, rows: int) -> Policy:
         if batching.HasField("oldest"):
             oldest = batching.oldest
             delay = oldest.max_queue_delay_microseconds / 1e6

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from embedded_server.backends.layout import read_datatype
 from embedded_server.errors import invalid
 from embedded_server.messages import Request, discard
-from embedded_server.scheduling.admission import datatype_of
 from embedded_server.scheduling.constants import read_tensor_file, zeros
+from repotool.config import ModelConfig, model_config_pb2
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.wire import Array
 
@@ -24,7 +24,7 @@ class _Flag:
 
 
 class SequenceInputs:
-    def __init__(self, config: Any, folder: Path) -> None:
+    def __init__(self, config: ModelConfig, folder: Path) -> None:
         self._model = config.name
         self._batch = (1,) if config.max_batch_size else ()
         self._flags: list[_Flag] = []
@@ -33,7 +33,7 @@ class SequenceInputs:
             for control in control_input.control:
                 kind = control.Kind.Name(control.kind).removeprefix("CONTROL_SEQUENCE_")
                 if kind == "CORRID":
-                    self._id_input = control_input.name, datatype_of(control)
+                    self._id_input = control_input.name, read_datatype(control.data_type)
                 else:
                     self._flags.append(_Flag(control_input.name, kind, self._flag_values(control)))
         states = config.sequence_batching.state
@@ -80,16 +80,16 @@ class SequenceInputs:
             controls[name] = value.reshape(*self._batch, 1)
         return controls
 
-    def _flag_values(self, control: Any) -> tuple[Array, Array]:
-        choices = [(control.int32_false_true, np.int32), (control.fp32_false_true, np.float32)]
-        values, dtype = next((choice for choice in choices if choice[0]), (control.bool_false_true, np.bool_))
-        return np.full((*self._batch, 1), values[0], dtype), np.full((*self._batch, 1), values[1], dtype)
+    def _flag_values(self, control: model_config_pb2.ModelSequenceBatching.Control) -> tuple[Array, Array]:
+        false, true = control.int32_false_true or control.fp32_false_true or control.bool_false_true
+        dtype = np.int32 if control.int32_false_true else np.float32 if control.fp32_false_true else np.bool_
+        return np.full((*self._batch, 1), false, dtype), np.full((*self._batch, 1), true, dtype)
 
-    def _initial_state(self, state: Any, folder: Path) -> Array:
+    def _initial_state(self, state: model_config_pb2.ModelSequenceBatching.State, folder: Path) -> Array:
         if not state.initial_state:
-            return zeros((*self._batch, *(abs(dim) for dim in state.dims)), datatype_of(state))
+            return zeros((*self._batch, *(abs(dim) for dim in state.dims)), read_datatype(state.data_type))
         initial = state.initial_state[0]
-        shape, datatype = (*self._batch, *initial.dims), datatype_of(initial)
+        shape, datatype = (*self._batch, *initial.dims), read_datatype(initial.data_type)
         if initial.data_file:
             return read_tensor_file(folder / "initial_state" / initial.data_file, datatype, shape)
         return zeros(shape, datatype)

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+
+from repotool.config import ModelConfig, model_config_pb2
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class QueuePolicy:
     max_size: int = 0
 
     @classmethod
-    def from_config(cls, policy: Any) -> "QueuePolicy":
+    def from_config(cls, policy: model_config_pb2.ModelQueuePolicy) -> "QueuePolicy":
         return cls(
             policy.default_timeout_microseconds / 1e6,
             policy.allow_timeout_override,
@@ -36,7 +37,7 @@ class BatchSettings:
     level_queues: Mapping[int, QueuePolicy] = field(default_factory=dict)
 
     @classmethod
-    def from_config(cls, config: Any, instances: int) -> "BatchSettings":
+    def from_config(cls, config: ModelConfig, instances: int) -> "BatchSettings":
         """`config` is a `ModelConfig`."""
         if not config.HasField("dynamic_batching"):
             return cls(instances=instances)

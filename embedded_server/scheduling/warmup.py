@@ -2,13 +2,13 @@
 
 import threading
 from pathlib import Path
-from typing import Any
 
 from embedded_server.backends.interface import Instance, ModelSource
+from embedded_server.backends.layout import read_datatype
 from embedded_server.messages import Request, Response
-from embedded_server.scheduling.admission import datatype_of
 from embedded_server.scheduling.constants import random_bits, read_tensor_file, zeros
 from embedded_server.scheduling.dispatch import execute
+from repotool.config import model_config_pb2
 from repotool.errors import RepotoolError
 from repotool.tensors.spec import Shape
 from repotool.tensors.wire import Array
@@ -28,8 +28,8 @@ def warm_up(instance: Instance, source: ModelSource) -> None:
                 )
 
 
-def _tensor(setting: Any, batch: Shape, folder: Path) -> Array:
-    shape, datatype = (*batch, *setting.dims), datatype_of(setting)
+def _tensor(setting: model_config_pb2.ModelWarmup.Input, batch: Shape, folder: Path) -> Array:
+    shape, datatype = (*batch, *setting.dims), read_datatype(setting.data_type)
     if setting.input_data_file:
         return read_tensor_file(folder / "warmup" / setting.input_data_file, datatype, shape)
     return random_bits(shape, datatype) if setting.random_data else zeros(shape, datatype)

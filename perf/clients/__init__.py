@@ -1,6 +1,6 @@
-"""KServe v2 clients. gRPC is imported only where it is used, since it is slow to load."""
+"""For each protocol, a `Client` for control and a lean `Sender` for load. gRPC, slow to load, is imported on use."""
 
-from perf.clients.base import Client, OnAnswer, Sender
+from perf.clients.base import Client, OnAnswer, OnData, Sender
 from perf.endpoint import Endpoint, Protocol
 
 
@@ -14,11 +14,12 @@ def open_client(endpoint: Endpoint) -> Client:
     return HttpClient(endpoint)
 
 
-def open_sender(endpoint: Endpoint, on_answer: OnAnswer) -> Sender:
+def open_sender(endpoint: Endpoint, on_answer: OnAnswer, on_data: OnData | None = None) -> Sender:
+    """With `on_data`, the answers are streams."""
     if endpoint.protocol is Protocol.GRPC:
         from perf.clients.grpc_sender import GrpcSender
 
-        return GrpcSender(endpoint, on_answer)
+        return GrpcSender(endpoint, on_answer, on_data)
     from perf.clients.http_sender import HttpSender
 
-    return HttpSender(endpoint, on_answer)
+    return HttpSender(endpoint, on_answer, on_data)

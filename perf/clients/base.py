@@ -14,6 +14,7 @@ Parameters = Mapping[str, int | float | bool | str]
 CONTROL_TIMEOUT_S = 60.0
 ANSWER_TIMEOUT_S = 300.0
 LOAD_TIMEOUT_S = 900.0
+UNREACHABLE = "could not connect"  # How a sender's error begins when there is no server.
 
 
 class RefusedError(RepotoolError):
@@ -81,6 +82,8 @@ class Client(typing.Protocol):
 
 # Called with the request's number, and with the error's text if it failed.
 OnAnswer = Callable[[int, str | None], None]
+# Called with the request's number, and with each piece of its answer's body as that arrives.
+OnData = Callable[[int, bytes], None]
 
 
 class Sender(typing.Protocol):

@@ -20,22 +20,33 @@ from perf.clients.base import (
     UnreachableError,
 )
 from perf.clients.grpc_answers import read_response, read_stream
-from perf.clients.grpc_channel import call_metadata, open_channel
 from perf.endpoint import Endpoint
 from repotool.config import config_to_json
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import TensorSpec
 from repotool.tensors.wire import encode_tensor
 
+_OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    # A retried request would hide a failure, and a proxy from the environment would add its own latency.
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_http_proxy", 0),
+    # A server that is still starting is polled; the default pause grows to two minutes.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 200),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
 
 class GrpcClient:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._channel = open_channel(grpc, endpoint)
+        self._channel = _open_channel(endpoint)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def server_metadata(self) -> Json:
-        return _as_json(self._ask("ServerMetadata"))
+        return _as_json(self._call_with("ServerMetadata"))
 
     def is_live(self) -> bool:
         return self._affirms("ServerLive", "live")
@@ -47,16 +58,16 @@ class GrpcClient:
         return self._affirms("ModelReady", "ready", name=model, version=version)
 
     def model_metadata(self, model: str, version: str = "") -> Json:
-        return _as_json(self._ask("ModelMetadata", name=model, version=version))
+        return _as_json(self._call_with("ModelMetadata", name=model, version=version))
 
     def model_config(self, model: str, version: str = "") -> Json:
-        return config_to_json(self._ask("ModelConfig", name=model, version=version).config)
+        return config_to_json(self._call_with("ModelConfig", name=model, version=version).config)
 
     def statistics(self) -> Json:
-        return _as_json(self._ask("ModelStatistics"))
+        return _as_json(self._call_with("ModelStatistics"))
 
     def repository_index(self) -> list[Json]:
-        return list(_as_json(self._ask("RepositoryIndex"))["models"])
+        return list(_as_json(self._call_with("RepositoryIndex"))["models"])
 
     def load(self, model: str, config: Json | None = None) -> None:
         parameters = {} if config is None else {"config": {"string_param": orjson.dumps(config).decode()}}
@@ -64,13 +75,13 @@ class GrpcClient:
         self._call("RepositoryModelLoad", message, LOAD_TIMEOUT_S)
 
     def unload(self, model: str) -> None:
-        self._ask("RepositoryModelUnload", model_name=model)
+        self._call_with("RepositoryModelUnload", model_name=model)
 
     def register_region(self, name: str, key: str, size: int) -> None:
-        self._ask("SystemSharedMemoryRegister", name=name, key=key, byte_size=size)
+        self._call_with("SystemSharedMemoryRegister", name=name, key=key, byte_size=size)
 
     def unregister_region(self, name: str) -> None:
-        self._ask("SystemSharedMemoryUnregister", name=name)
+        self._call_with("SystemSharedMemoryUnregister", name=name)
 
     def infer(self, request: InferRequest) -> None:
         self._call("ModelInfer", _inference(request))
@@ -95,7 +106,7 @@ class GrpcClient:
 
     def _affirms(self, method: str, answer: str, **fields: Any) -> bool:
         try:
-            return bool(getattr(self._ask(method, **fields), answer))
+            return bool(getattr(self._call_with(method, **fields), answer))
         except (RefusedError, UnreachableError):
             return False
 
@@ -106,10 +117,10 @@ class GrpcClient:
             return Answer(error=self._refusal("ModelInfer", error))
 
     def _call_options(self, timeout: float) -> Json:
-        return {"timeout": timeout, "metadata": call_metadata(self._endpoint)}
+        return {"timeout": timeout, "metadata": [(name.lower(), value) for name, value in self._endpoint.headers]}
 
-    def _ask(self, method: str, **fields: Any) -> Any:
-        return self._call(method, getattr(service_pb2, f"{method}InferRequest")(**fields))
+    def _call_with(self, method: str, **fields: Any) -> Any:
+        return self._call(method, getattr(service_pb2, f"{method}Request")(**fields))
 
     def _call(self, method: str, message: Any, timeout: float = CONTROL_TIMEOUT_S) -> Any:
         try:
@@ -125,6 +136,15 @@ class GrpcClient:
         if silent and (method == "ServerLive" or not self.is_live()):
             raise UnreachableError(self._endpoint.address, "gRPC", details) from error
         return details
+
+
+def _open_channel(endpoint: Endpoint) -> Any:
+    tls = endpoint.tls
+    if tls is None:
+        return grpc.insecure_channel(endpoint.address, _OPTIONS)
+    files = (tls.ca_file, tls.key_file or tls.cert_file, tls.cert_file)
+    credentials = grpc.ssl_channel_credentials(*(file.read_bytes() if file else None for file in files))
+    return grpc.secure_channel(endpoint.address, credentials, _OPTIONS)
 
 
 def _as_json(message: Any) -> Json:

@@ -1,21 +1,22 @@
-"""The timed path over gRPC: unary calls on one connection, and on another whenever the server allows no more."""
+"""The timed path over gRPC: calls on one connection, and on another whenever the server allows no more."""
 
 import asyncio
 from collections import deque
 from urllib.parse import unquote
 
-from perf.clients.base import OnAnswer
+from perf.clients.base import UNREACHABLE, OnAnswer, OnData
 from perf.clients.http2 import Http2Connection, Http2Stream, encode_headers
 from perf.endpoint import Endpoint
 
-INFER_METHOD = "/inference.GRPCInferenceService/ModelInfer"
+_SERVICE = "/inference.GRPCInferenceService"
 _CONNECT_TIMEOUT_S = 5.0
 
 
 class GrpcSender:
-    def __init__(self, endpoint: Endpoint, on_answer: OnAnswer) -> None:
+    def __init__(self, endpoint: Endpoint, on_answer: OnAnswer, on_data: OnData | None = None) -> None:
         self._endpoint = endpoint
         self._on_answer = on_answer
+        self._on_data = on_data
         self._tls = endpoint.tls.context() if endpoint.tls else None
         if self._tls:
             self._tls.set_alpn_protocols(["h2"])
@@ -23,7 +24,7 @@ class GrpcSender:
             [
                 (":method", "POST"),
                 (":scheme", "https" if endpoint.tls else "http"),
-                (":path", INFER_METHOD),
+                (":path", f"{_SERVICE}/ModelStreamInfer" if on_data else f"{_SERVICE}/ModelInfer"),
                 (":authority", endpoint.address),
                 ("content-type", "application/grpc"),
                 ("te", "trailers"),
@@ -58,12 +59,12 @@ class GrpcSender:
         failure = await self._open()
         self._opening = None
         for _ in range(len(self._waiting) if failure else 0):
-            self._on_answer(self._waiting.popleft().number, f"could not connect: {failure}")
+            self._on_answer(self._waiting.popleft().number, f"{UNREACHABLE}: {failure}")
         self._send_waiting()
 
     async def _open(self) -> str | None:
         """Returns the reason, if it fails."""
-        connection, endpoint = Http2Connection(self._headers, self._on_end), self._endpoint
+        connection, endpoint = Http2Connection(self._headers, self._on_end, self._on_data), self._endpoint
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 loop = asyncio.get_running_loop()

@@ -2,7 +2,7 @@
 
 grpcio costs about 200 microseconds a request, which is more than a small model does, and on a shared machine comes out
 of the server's cores. Here the request's headers are encoded once. Neither side keeps a table of headers, so a block of
-the server's always means the same, and is decoded once too. The bodies of answers are not kept.
+the server's always means the same, and is decoded once too. Answers' bodies are passed on or dropped.
 """
 
 import asyncio
@@ -13,6 +13,8 @@ from functools import lru_cache
 from typing import cast
 
 import hpack
+
+from perf.clients.base import OnData
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _FRAME = struct.Struct(">IBI")  # Length and type in one word, flags, stream.
@@ -49,6 +51,10 @@ def _decode_headers(block: bytes) -> Mapping[str, str]:
     return {name.decode(errors="replace"): value.decode(errors="replace") for name, value, *_ in fields}
 
 
+def _unpadded(payload: bytes) -> bytes:
+    return payload[1 : len(payload) - payload[0]]
+
+
 def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
     return _FRAME.pack(len(payload) << 8 | kind, flags, stream) + payload
 
@@ -56,11 +62,12 @@ def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
 class Http2Connection(asyncio.Protocol):
     """`ready` gets None once the server's settings have come, or else why they didn't."""
 
-    def __init__(self, headers: bytes, on_end: Callable[[Http2Stream], None]) -> None:
+    def __init__(self, headers: bytes, on_end: Callable[[Http2Stream], None], on_data: OnData | None) -> None:
         self.ready: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._is_closing = False
         self._headers = headers
         self._on_end = on_end
+        self._on_body = on_data
         self._settings = dict(_DEFAULTS)
         self._window = _DEFAULTS[_STREAM_WINDOW]
         self._received = 0
@@ -118,7 +125,7 @@ class Http2Connection(asyncio.Protocol):
 
     def _on_frame(self, kind: int, flags: int, stream: int, payload: bytes) -> None:
         if kind == _DATA:
-            self._on_data(flags, stream, len(payload))
+            self._on_data(flags, stream, payload)
         elif kind in (_HEADERS, _CONTINUATION):
             self._on_headers(kind, flags, stream, payload)
         elif kind == _WINDOW_UPDATE:
@@ -140,20 +147,22 @@ class Http2Connection(asyncio.Protocol):
         elif kind == _GO_AWAY:
             self._on_go_away(*struct.unpack_from(">II", payload))
 
-    def _on_data(self, flags: int, stream: int, size: int) -> None:
-        self._received += size
+    def _on_data(self, flags: int, stream: int, payload: bytes) -> None:
+        self._received += len(payload)
         if self._received > _MOST // 2:
             self._grant(self._received)
             self._received = 0
-        if size and stream in self._open:
-            self._open[stream].has_data = True
+        if payload and (exchange := self._open.get(stream)):
+            exchange.has_data = True
+            if self._on_body:
+                self._on_body(exchange.number, _unpadded(payload) if flags & _PADDED else payload)
         if flags & _END_STREAM:
             self._end(stream)
 
     def _on_headers(self, kind: int, flags: int, stream: int, payload: bytes) -> None:
         if kind == _HEADERS:
             if flags & _PADDED:
-                payload = payload[1 : len(payload) - payload[0]]
+                payload = _unpadded(payload)
             self._block = payload[5:] if flags & _PRIORITY else payload
             self._block_ends_stream = bool(flags & _END_STREAM)
         else:

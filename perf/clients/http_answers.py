@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from perf.clients.base import Answer
+from perf.clients.events import EventParser
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import TensorSpec
 from repotool.tensors.wire import Array, decode_tensor
@@ -37,8 +38,9 @@ def read_events(response: HTTPResponse, specs: Sequence[TensorSpec]) -> Answer:
     responses: list[dict[str, Array]] = []
     version = ""
     try:
-        for line in response.read().splitlines():  # Whole, since only `read` reports a stream that was cut.
-            event = json.loads(line.removeprefix(b"data:")) if line.startswith(b"data:") else {}
+        # Whole, since only `read` reports a stream that was cut.
+        for sent in EventParser().feed(response.read() + b"\n\n"):
+            event = json.loads(sent.data)
             outputs = {spec.name: _flat(event[spec.name], spec.datatype) for spec in specs if spec.name in event}
             if "error" in event and not outputs:
                 return Answer(responses, version, str(event["error"]))

@@ -31,6 +31,17 @@ def error_text(status: int, body: bytes) -> str:
         return f"HTTP {status} {' '.join(body[:200].decode(errors='replace').split())}".rstrip()
 
 
+def encode_post(endpoint: Endpoint, path: str, body: bytes, headers: Mapping[str, str]) -> bytes:
+    """A whole request, as `HttpSender` takes it."""
+    fields = _headers(endpoint, {**headers, "Content-Length": str(len(body))})
+    return "\r\n".join([f"POST {path} HTTP/1.1", *map(": ".join, fields.items()), "", ""]).encode() + body
+
+
+def _headers(endpoint: Endpoint, own: Mapping[str, str]) -> dict[str, str]:
+    users = {name.title(): value for name, value in endpoint.headers}
+    return {"Host": endpoint.address, **users, **own}
+
+
 class HttpClient:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
@@ -45,13 +56,13 @@ class HttpClient:
         return self._succeeds("/health/ready")
 
     def is_model_ready(self, model: str, version: str = "") -> bool:
-        return self._succeeds(f"{_model_path(model, version)}/ready")
+        return self._succeeds(f"{model_path(model, version)}/ready")
 
     def model_metadata(self, model: str, version: str = "") -> Json:
-        return self._get(_model_path(model, version))
+        return self._get(model_path(model, version))
 
     def model_config(self, model: str, version: str = "") -> Json:
-        return self._get(f"{_model_path(model, version)}/config")
+        return self._get(f"{model_path(model, version)}/config")
 
     def statistics(self) -> Json:
         return self._get("/models/stats")
@@ -61,10 +72,10 @@ class HttpClient:
 
     def load(self, model: str, config: Json | None = None) -> None:
         body = {} if config is None else {"parameters": {"config": orjson.dumps(config).decode()}}
-        self._call("POST", f"/repository{_model_path(model)}/load", orjson.dumps(body), timeout=LOAD_TIMEOUT_S)
+        self._call("POST", f"/repository{model_path(model)}/load", orjson.dumps(body), timeout=LOAD_TIMEOUT_S)
 
     def unload(self, model: str) -> None:
-        self._call("POST", f"/repository{_model_path(model)}/unload", b"{}")
+        self._call("POST", f"/repository{model_path(model)}/unload", b"{}")
 
     def register_region(self, name: str, key: str, size: int) -> None:
         body = orjson.dumps({"key": key, "offset": 0, "byte_size": size})
@@ -89,10 +100,12 @@ class HttpClient:
     def close(self) -> None:
         """Nothing is held: each call has its own connection, so none can go stale between runs."""
 
+    def fetch(self, path: str, timeout: float) -> bytes:
+        """GET a path outside the protocol's own, such as /metrics."""
+        return self._request("GET", path, None, {}, timeout)
+
     def _post(self, path: str, body: bytes, headers: Mapping[str, str]) -> bytes:
-        fields = self._headers({**headers, "Content-Length": str(len(body))})
-        head = [f"POST {self._endpoint.path_prefix}/v2{path} HTTP/1.1", *map(": ".join, fields.items()), "", ""]
-        return "\r\n".join(head).encode() + body
+        return encode_post(self._endpoint, f"{self._endpoint.path_prefix}/v2{path}", body, headers)
 
     def _exchange(self, payloads: Sequence[bytes], read: Callable[[http.client.HTTPResponse], Answer]) -> list[Answer]:
         with ExitStack() as held:
@@ -126,10 +139,6 @@ class HttpClient:
         except http.client.HTTPException as error:
             raise UnreachableError(endpoint.address, "HTTP", "what it sent is not HTTP/1.1") from error
 
-    def _headers(self, own: Mapping[str, str]) -> dict[str, str]:
-        users = {name.title(): value for name, value in self._endpoint.headers}
-        return {"Host": self._endpoint.address, **users, **own}
-
     def _succeeds(self, path: str) -> bool:
         try:
             self._call("GET", path)
@@ -151,8 +160,11 @@ class HttpClient:
         headers: Mapping[str, str] | None = None,
         timeout: float = CONTROL_TIMEOUT_S,
     ) -> bytes:
+        return self._request(method, f"{self._endpoint.path_prefix}/v2{path}", body, headers or {}, timeout)
+
+    def _request(self, method: str, path: str, body: bytes | None, headers: Mapping[str, str], timeout: float) -> bytes:
         with self._connection(timeout) as connection:
-            connection.request(method, f"{self._endpoint.path_prefix}/v2{path}", body, self._headers(headers or {}))
+            connection.request(method, path, body, _headers(self._endpoint, headers))
             response = connection.getresponse()
             content = response.read()
         if response.status != 200:
@@ -160,7 +172,7 @@ class HttpClient:
         return content
 
 
-def _model_path(model: str, version: str = "") -> str:
+def model_path(model: str, version: str = "") -> str:
     return f"/models/{quote(model, safe='')}" + (f"/versions/{quote(version, safe='')}" if version else "")
 
 
@@ -188,7 +200,7 @@ def _inference(request: InferRequest) -> tuple[str, bytes, dict[str, str]]:
     headers = {"Content-Type": "application/json"}
     if blobs:
         headers = {"Content-Type": "application/octet-stream", "Inference-Header-Content-Length": str(len(head))}
-    return f"{_model_path(request.model, request.version)}/infer", b"".join([head, *blobs]), headers
+    return f"{model_path(request.model, request.version)}/infer", b"".join([head, *blobs]), headers
 
 
 def _generation(request: InferRequest) -> tuple[str, bytes, dict[str, str]]:
@@ -197,7 +209,7 @@ def _generation(request: InferRequest) -> tuple[str, bytes, dict[str, str]]:
     for name, array in request.inputs.items():
         values = _json_values(array)
         fields[name] = values[0] if len(values) == 1 else values
-    path = f"{_model_path(request.model, request.version)}/generate_stream"
+    path = f"{model_path(request.model, request.version)}/generate_stream"
     return path, orjson.dumps(fields), {"Content-Type": "application/json"}
 
 

@@ -5,16 +5,21 @@ from typing import cast
 
 import httptools
 
-from perf.clients.base import OnAnswer
+from perf.clients.base import UNREACHABLE, OnAnswer, OnData
+from perf.clients.events import CUT, error_message
 from perf.clients.http_client import error_text
 from perf.endpoint import Endpoint
 
+# Below the 5 s after which uvicorn closes an idle connection, so that no stream is sent into a closing one.
+_STREAM_KEEP_ALIVE_S = 2.0
+
 
 class HttpSender:
-    def __init__(self, endpoint: Endpoint, on_answer: OnAnswer) -> None:
+    def __init__(self, endpoint: Endpoint, on_answer: OnAnswer, on_data: OnData | None = None) -> None:
         self._endpoint = endpoint
         self._tls = endpoint.tls.context() if endpoint.tls else None
         self._opening: set[asyncio.Task[None]] = set()
+        self._on_data = on_data
         self.on_answer = on_answer
         self.idle: list[_Http1Connection] = []
         self.open: set[_Http1Connection] = set()
@@ -40,7 +45,10 @@ class HttpSender:
 
     async def _open(self) -> "_Http1Connection":
         _, connection = await asyncio.get_running_loop().create_connection(
-            lambda: _Http1Connection(self), self._endpoint.host, self._endpoint.port, ssl=self._tls
+            lambda: _StreamConnection(self, self._on_data) if self._on_data else _Http1Connection(self),
+            self._endpoint.host,
+            self._endpoint.port,
+            ssl=self._tls,
         )
         return connection
 
@@ -48,7 +56,7 @@ class HttpSender:
         try:
             connection = await self._open()
         except OSError as error:
-            self.on_answer(number, f"could not connect: {error}")
+            self.on_answer(number, f"{UNREACHABLE}: {error}")
         else:
             connection.send(number, payload)
 
@@ -96,14 +104,71 @@ class _Http1Connection(asyncio.Protocol):
         status = self._parser.get_status_code()
         if status < 200:
             return
-        body, self._error_body = self._error_body, b""
+        error = self._error(status, self._error_body)
+        self._error_body = b""
         if self._parser.should_keep_alive():
             self._sender.idle.append(self)
         else:
             self._transport.close()
-        self._answer(None if status == 200 else error_text(status, body))
+        self._answer(error)
+
+    def _error(self, status: int, body: bytes) -> str | None:
+        return None if status == 200 else error_text(status, body)
 
     def _answer(self, error: str | None) -> None:
         number, self._number = self._number, None
         if number is not None:
             self._sender.on_answer(number, error)
+
+
+class _StreamConnection(_Http1Connection):
+    """Passes on each piece of an answer as it comes."""
+
+    def __init__(self, sender: HttpSender, on_data: OnData) -> None:
+        super().__init__(sender)
+        self._on_data = on_data
+        self._headers: dict[bytes, bytes] = {}
+        self._is_streaming = False
+        self._expiry: asyncio.TimerHandle | None = None
+
+    def send(self, number: int, payload: bytes) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+        self._headers, self._is_streaming = {}, False
+        super().send(number, payload)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        # An answer with neither of these headers ends with its connection.
+        is_whole = self._headers and not (exc or self._headers.keys() & {b"content-length", b"transfer-encoding"})
+        self._answer(self._error(self._parser.get_status_code(), self._error_body) if is_whole else CUT)
+        super().connection_lost(exc)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value.lower()
+
+    def on_headers_complete(self) -> None:
+        is_json = self._headers.get(b"content-type", b"").partition(b";")[0].strip() == b"application/json"
+        self._is_streaming = self._parser.get_status_code() == 200 and not is_json
+
+    def on_body(self, body: bytes) -> None:
+        if not self._is_streaming:
+            self._error_body += body
+        elif self._number is not None:
+            self._on_data(self._number, body)
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        if self._number is None:
+            self._expiry = asyncio.get_running_loop().call_later(_STREAM_KEEP_ALIVE_S, self._expire)
+
+    def _expire(self) -> None:
+        if self in self._sender.idle:
+            self._sender.idle.remove(self)
+            self._transport.close()
+
+    def _error(self, status: int, body: bytes) -> str | None:
+        if self._is_streaming:
+            return None
+        if status == 200 and b'"error"' not in body:
+            return "the server answered in one piece, and not in a stream"
+        return f"HTTP {status}: {error_message(body)}"

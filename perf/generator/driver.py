@@ -53,8 +53,8 @@ def _permits(scripts: Sequence[Script], in_flight: int, start: int) -> deque[_Cu
 class Driver:
     def __init__(self, endpoint: Endpoint, scripts: Sequence[Sequence[Script]], plan: RunPlan) -> None:
         self._plan = plan
-        route = scripts[0][0].route
-        self._streams = StreamSender(endpoint, route, self._on_answer) if route else None
+        form = scripts[0][0].stream_format
+        self._streams = StreamSender(endpoint, form, self._on_answer) if form else None
         self._sender = self._streams or open_sender(endpoint, self._on_answer)
         random = np.random.default_rng(plan.seed)
         in_flight = plan.concurrency or MAX_IN_FLIGHT // len(scripts)

@@ -4,17 +4,16 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from perf.clients.events import CUT, error_message
 from repotool.llm.requests import ANSWER
 
-UNREACHABLE = "could not connect"
 _BROKEN_OFF = ("abort", "aborted", "error", "cancelled", "timeout")
 
 
 @dataclass(frozen=True)
-class Route:
+class StreamFormat:
     """How a worker sends a script's payloads, and reads their answers."""
 
-    path: str  # Over HTTP.
     is_openai: bool = False
     repeats_text: bool = False  # Each chunk holds all the text so far.
     fresh_prompts: bool = False  # Payloads hold a mark, to be replaced by words that no cache has seen.
@@ -38,21 +37,19 @@ class Generation:
     owes_reason: bool = False  # The stream has said that it goes on, so it must also say why it ends.
     error: str | None = None
 
-    def read(self, event: dict[str, Any], route: Route) -> None:
+    def read(self, event: dict[str, Any], form: StreamFormat) -> None:
         """`event` is an OpenAI chunk, or one response's outputs as `generate_stream` writes them."""
         if (error := event.get("error")) or event.get("object") == "error":
             self.error = self.error or error_message(error or event)
-        elif route.is_openai:
+        elif form.is_openai:
             self._read_openai(event)
         else:
-            self._read_triton(event, route)
+            self._read_triton(event, form)
 
-    def failure(self, route: Route) -> str | None:
-        """Once the server has closed the stream."""
-        if self.error:
-            return self.error
-        if (route.is_openai or self.owes_reason) and not self.finished:
-            return "the stream was cut before its end"
+    def failure(self, form: StreamFormat) -> str | None:
+        """Once the server has closed a stream in which it reported no error."""
+        if (form.is_openai or self.owes_reason) and not self.finished:
+            return CUT
         return "the stream held no token" if self.first_at is None and self.ended_at is None else None
 
     def _read_openai(self, event: dict[str, Any]) -> None:
@@ -71,9 +68,9 @@ class Generation:
             self._arrive(text)
         self._conclude(choice.get("finish_reason"), is_empty=not text)
 
-    def _read_triton(self, event: dict[str, Any], route: Route) -> None:
+    def _read_triton(self, event: dict[str, Any], form: StreamFormat) -> None:
         text, tokens = _first(event.get(ANSWER)) or "", _number(event.get("num_output_tokens"))
-        if route.repeats_text:
+        if form.repeats_text:
             self.text = self.text.rstrip("\N{REPLACEMENT CHARACTER}")
             text = text[len(self.text) :]
         if tokens is not None:
@@ -101,13 +98,6 @@ class Generation:
         elif reason and not self.finished:
             self.finished = True
             self.ended_at = time.monotonic() if is_empty else None
-
-
-def error_message(error: object) -> str:
-    """From any of the forms in which these servers report an error."""
-    while isinstance(error, dict) and (inner := error.get("error") or error.get("message") or error.get("detail")):
-        error = inner
-    return " ".join(str(error).split())[:300]
 
 
 def _first(value: Any) -> Any:

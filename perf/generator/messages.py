@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from perf.generator.generation import Generation, Route
+from perf.generator.generation import Generation, StreamFormat
 
 Times = NDArray[np.float64]
 
@@ -21,7 +21,7 @@ class Script:
 
     payloads: Sequence[bytes]
     sequence_ends: tuple[int, ...] = ()
-    route: Route | None = None  # For requests that are answered in a stream of tokens.
+    stream_format: StreamFormat | None = None  # For requests that are answered in a stream of tokens.
 
 
 @dataclass(frozen=True)

@@ -1,65 +1,73 @@
-"""The timed path of a stream: a task for each, which notes when every chunk arrives."""
+"""The timed path of a stream of tokens: the protocol's own sender, with a note of when every chunk arrives."""
 
 import asyncio
 import random
 import typing
+from collections.abc import Callable
 
+from perf.clients import open_sender
 from perf.clients.base import OnAnswer
 from perf.endpoint import Endpoint, Protocol
-from perf.generator.generation import Generation, Route
+from perf.generator.generation import Generation, StreamFormat
+from perf.generator.http_stream import HttpStreamReader
 from perf.generator.words import freshened
 
 
-class Transport(typing.Protocol):
-    async def connect(self) -> None: ...
-    async def close(self) -> None: ...
+class StreamReader(typing.Protocol):
+    """Reads one answer into its `Generation`."""
 
-    async def stream(self, payload: bytes, generation: Generation) -> None:
-        """Read the answer into `generation`, and any failure too."""
+    def feed(self, received: bytes) -> None: ...
+
+    def finish(self) -> str | None:
+        """The error, if the answer ended where it should not have."""
 
 
 class StreamSender:
-    def __init__(self, endpoint: Endpoint, route: Route, on_answer: OnAnswer) -> None:
-        self._route = route
-        self._transport = _open_transport(endpoint, route)
+    def __init__(self, endpoint: Endpoint, form: StreamFormat, on_answer: OnAnswer) -> None:
+        self._format = form
         self._on_answer = on_answer
+        self._sender = open_sender(endpoint, self._on_end, self._on_data)
+        self._new_reader: Callable[[Generation, StreamFormat], StreamReader] = HttpStreamReader
+        if endpoint.protocol is Protocol.GRPC:
+            from perf.generator.grpc_stream import GrpcStreamReader  # Slow to load.
+
+            self._new_reader = GrpcStreamReader
         self._random = random.Random()  # Unseeded, so that a repeated run can't be answered from the last one's cache.
-        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._readers: dict[int, StreamReader] = {}
         self.generations: dict[int, Generation] = {}
 
     async def connect(self, expected_in_flight: int) -> None:
-        await self._transport.connect()
+        # Over HTTP, streams open their own: an idle connection can hold one of a small server's few threads.
+        await self._sender.connect(0)
 
     def send(self, number: int, payload: bytes) -> None:
-        self._tasks[number] = asyncio.create_task(self._stream(number, payload))
+        generation = self.generations[number] = Generation()
+        self._readers[number] = self._new_reader(generation, self._format)
+        self._sender.send(number, freshened(payload, self._random) if self._format.fresh_prompts else payload)
 
     async def close(self) -> None:
-        for task in self._tasks.values():
-            task.cancel()
-        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
-        await self._transport.close()
+        await self._sender.close()
 
-    async def _stream(self, number: int, payload: bytes) -> None:
-        generation = self.generations[number] = Generation()
+    def _on_data(self, number: int, received: bytes) -> None:
         try:
-            await self._transport.stream(
-                freshened(payload, self._random) if self._route.fresh_prompts else payload, generation
-            )
+            self._readers[number].feed(received)
         except (ValueError, TypeError, LookupError, AttributeError):
-            generation.error = "a chunk of the stream is not in the form that this API has"
-        generation.error = generation.failure(self._route)
-        del self._tasks[number]
+            generation = self.generations[number]
+            generation.error = generation.error or "a chunk of the stream is not in the form that this API has"
+
+    def _on_end(self, number: int, error: str | None) -> None:
+        generation, cut = self.generations[number], self._readers.pop(number).finish()
+        generation.error = generation.error or error or cut or generation.failure(self._format)
         self._on_answer(number, generation.error)
 
 
-def generate_once(endpoint: Endpoint, route: Route, payload: bytes, timeout: float) -> Generation:
+def generate_once(endpoint: Endpoint, form: StreamFormat, payload: bytes, timeout: float) -> Generation:
     """One stream from this process, outside any run."""
 
     async def stream() -> Generation:
         answered = asyncio.Event()
-        sender = StreamSender(endpoint, route, lambda number, error: answered.set())
+        sender = StreamSender(endpoint, form, lambda number, error: answered.set())
         try:
-            await sender.connect(1)
             sender.send(0, payload)
             await asyncio.wait_for(answered.wait(), timeout)
         except TimeoutError:
@@ -69,13 +77,3 @@ def generate_once(endpoint: Endpoint, route: Route, payload: bytes, timeout: flo
         return sender.generations[0]
 
     return asyncio.run(stream())
-
-
-def _open_transport(endpoint: Endpoint, route: Route) -> Transport:
-    if endpoint.protocol is Protocol.GRPC:
-        from perf.generator.grpc_stream import GrpcTransport
-
-        return GrpcTransport(endpoint, route)
-    from perf.generator.http_stream import HttpTransport
-
-    return HttpTransport(endpoint, route)

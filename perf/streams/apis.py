@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
-from urllib.parse import quote
 
 import orjson
 
 from perf.clients import open_client
-from perf.clients.base import InferRequest, RefusedError, UnreachableError
+from perf.clients.base import UNREACHABLE, InferRequest, RefusedError, UnreachableError
+from perf.clients.http_client import encode_post, model_path
 from perf.endpoint import Endpoint, Protocol
-from perf.generator.generation import UNREACHABLE, Generation, Route
+from perf.generator.generation import Generation, StreamFormat
 from perf.generator.messages import Script
 from perf.generator.stream_sender import generate_once
 from perf.streams.prompts import Prompts
@@ -22,6 +22,13 @@ from repotool.llm.requests import GenerationRequest, can_fix_length, repeats_tex
 _TRIAL_TOKENS = 4
 _TRIAL_TIMEOUT_S = 300.0  # Some servers load a model at its first request.
 _CHAT, _COMPLETIONS = "/chat/completions", "/completions"
+# Compression would hold tokens back, and some gateways refuse a client without a name.
+_HEADERS = {
+    "Content-Type": "application/json",
+    "Accept": "*/*",
+    "Accept-Encoding": "identity",
+    "User-Agent": "repotool",
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class OpenAiModel:
 
 @dataclass(frozen=True)
 class Dialect:
-    route: Route
+    form: StreamFormat
     encode: Callable[[GenerationRequest], bytes]
     fixes_length: bool
 
@@ -48,24 +55,24 @@ class AcceptedRequests:
 
 def negotiate(endpoint: Endpoint, model: ModelInterface | OpenAiModel, prompts: Prompts) -> AcceptedRequests:
     """One short request goes first, so that a wrong name or option gives one message and not a run of errors."""
-    longest = max(prompts.asks, key=lambda ask: len(ask.prompt))
-    ask = replace(longest, max_tokens=min(longest.max_tokens, _TRIAL_TOKENS))
+    longest = max(prompts.requests, key=lambda request: len(request.prompt))
+    request = replace(longest, max_tokens=min(longest.max_tokens, _TRIAL_TOKENS))
     dialects = (
         _openai_dialects(endpoint, model) if isinstance(model, OpenAiModel) else [_triton_dialect(endpoint, model)]
     )
     error = ""
     for dialect in dialects:
-        route = replace(dialect.route, fresh_prompts=prompts.made_up)
-        trial = generate_once(endpoint, route, dialect.encode(ask), _TRIAL_TIMEOUT_S)
+        form = replace(dialect.form, fresh_prompts=prompts.made_up)
+        trial = generate_once(endpoint, form, dialect.encode(request), _TRIAL_TIMEOUT_S)
         # A stream that began was understood. If it then broke, the run shows how often that happens.
         if trial.error is None or trial.first_at is not None:
-            payloads = [dialect.encode(each) for each in prompts.asks]
-            return AcceptedRequests(Script(payloads, route=route), trial, dialect.fixes_length)
+            payloads = [dialect.encode(each) for each in prompts.requests]
+            return AcceptedRequests(Script(payloads, stream_format=form), trial, dialect.fixes_length)
         error = trial.error
         if not error.startswith(("HTTP 400", "HTTP 422")):
             break
     if error.startswith(UNREACHABLE):
-        raise UnreachableError(endpoint.address, "HTTP", error)
+        raise UnreachableError(endpoint.address, "gRPC" if endpoint.protocol is Protocol.GRPC else "HTTP", error)
     raise RefusedError(
         f"{model.name!r} failed a trial request ({prompts.description}): {error}",
         "Check the model's name, --protocol, and that a prompt and its answer fit in the model's context.",
@@ -76,33 +83,51 @@ def _openai_dialects(endpoint: Endpoint, model: OpenAiModel) -> Iterator[Dialect
     """Strict servers refuse `ignore_eos`, which is an extension, and older ones refuse `stream_options`."""
     base = endpoint.path_prefix.removesuffix(_CHAT).removesuffix(_COMPLETIONS)
     path = (base if "/v1" in base else f"{base}/v1") + (_CHAT if model.chat else _COMPLETIONS)
-    for fixes_length, asks_usage in ((True, True), (False, True), (False, False)):
+    for fixes_length, wants_usage in ((True, True), (False, True), (False, False)):
 
-        def encode(ask: GenerationRequest, fixes_length: bool = fixes_length, asks_usage: bool = asks_usage) -> bytes:
-            body: dict[str, Any] = {"model": model.name, "max_tokens": ask.max_tokens, "temperature": 0, "stream": True}
-            body |= {"messages": [{"role": "user", "content": ask.prompt}]} if model.chat else {"prompt": ask.prompt}
-            body |= {"stream_options": {"include_usage": True}} if asks_usage else {}
-            body |= {"ignore_eos": True} if fixes_length and ask.exact else {}
-            return orjson.dumps(body | dict(ask.extra))
+        def encode(
+            request: GenerationRequest, fixes_length: bool = fixes_length, wants_usage: bool = wants_usage
+        ) -> bytes:
+            body: dict[str, Any] = {
+                "model": model.name,
+                "max_tokens": request.max_tokens,
+                "temperature": 0,
+                "stream": True,
+            }
+            body |= (
+                {"messages": [{"role": "user", "content": request.prompt}]}
+                if model.chat
+                else {"prompt": request.prompt}
+            )
+            body |= {"stream_options": {"include_usage": True}} if wants_usage else {}
+            body |= {"ignore_eos": True} if fixes_length and request.exact else {}
+            return _http_request(endpoint, path, body | dict(request.extra))
 
-        yield Dialect(Route(path, is_openai=True), encode, fixes_length)
+        yield Dialect(StreamFormat(is_openai=True), encode, fixes_length)
 
 
 def _triton_dialect(endpoint: Endpoint, model: ModelInterface) -> Dialect:
     names = {spec.name for spec in model.inputs}
 
-    def encode(ask: GenerationRequest) -> bytes:
-        values = request_values(names, replace(ask, streamed=model.decoupled))
+    def encode(request: GenerationRequest) -> bytes:
+        values = request_values(names, replace(request, streamed=model.decoupled))
         if lacking := [spec.name for spec in model.inputs if not spec.optional and spec.name not in values]:
             raise RepotoolError(
                 f"{model.name!r} needs the input '{lacking[0]}'.",
                 f"""Give it with --extra '{{"{lacking[0]}": ...}}'.""",
             )
-        return _grpc_request(endpoint, model, values) if endpoint.protocol is Protocol.GRPC else orjson.dumps(values)
+        if endpoint.protocol is Protocol.GRPC:
+            return _grpc_request(endpoint, model, values)
+        path = f"{endpoint.path_prefix}/v2{model_path(model.name, model.version)}/generate_stream"
+        return _http_request(endpoint, path, values)
 
-    version = f"/versions/{quote(model.version, safe='')}" if model.version else ""
-    path = f"{endpoint.path_prefix}/v2/models/{quote(model.name, safe='')}{version}/generate_stream"
-    return Dialect(Route(path, repeats_text=repeats_text(names)), encode, can_fix_length(names))
+    return Dialect(StreamFormat(repeats_text=repeats_text(names)), encode, can_fix_length(names))
+
+
+def _http_request(endpoint: Endpoint, path: str, body: Mapping[str, Any]) -> bytes:
+    users = {name.title() for name, _ in endpoint.headers}
+    defaults = {name: value for name, value in _HEADERS.items() if name not in users}
+    return encode_post(endpoint, path, orjson.dumps(body), defaults)
 
 
 def _grpc_request(endpoint: Endpoint, model: ModelInterface, values: Mapping[str, Any]) -> bytes:
@@ -113,8 +138,6 @@ def _grpc_request(endpoint: Endpoint, model: ModelInterface, values: Mapping[str
     parameters = {
         name: value if isinstance(value, int) else str(value) for name, value in values.items() if name not in tensors
     }
-    request = InferRequest(
-        model.name, tensors, model.version, {**parameters, "triton_enable_empty_final_response": True}
-    )
+    infer = InferRequest(model.name, tensors, model.version, {**parameters, "triton_enable_empty_final_response": True})
     with closing(open_client(endpoint)) as client:
-        return client.encode(request)
+        return client.encode(infer)

@@ -118,7 +118,7 @@ class StreamSearch:
     def _patience_s(self) -> float:
         """How long a request may take before the run is hopeless: several times the longest that the SLO allows."""
         limits = {each.metric: each.limit_ms / 1e3 for each in self.meter.objectives}
-        tokens = max(ask.max_tokens for ask in self.meter.prompts.asks)
+        tokens = max(ask.max_tokens for ask in self.meter.prompts.requests)
         generating = tokens * limits[Metric.ITL] if Metric.ITL in limits else 10 * self._latency_s()
         return _PATIENCE * limits.get(Metric.LATENCY, limits.get(Metric.TTFT, self._latency_s()) + generating)
 

@@ -65,15 +65,15 @@ class StreamMeter:
             )
 
     def _doubts(self, figures: StreamFigures, records: Records) -> Iterator[str]:
-        asks = self.prompts.asks
+        requests = self.prompts.requests
         self._sent += len(records.due)
         if not self._streams:
             yield "The model is not decoupled, so its first token comes only with its last."
         if figures.tokens_counted_by is None and figures.ttft.samples:
             yield "The server reports no token counts. Give --tokenizer for inter-token latency and tokens per second."
-        wanted = sum(ask.max_tokens for ask in asks) / len(asks)
-        least = min(ask.max_tokens for ask in asks) if self._accepted.fixes_length else wanted
-        if asks[0].exact and (figures.mean_output_tokens or least) < _SHORT_ANSWERS * least:
+        wanted = sum(request.max_tokens for request in requests) / len(requests)
+        least = min(request.max_tokens for request in requests) if self._accepted.fixes_length else wanted
+        if requests[0].exact and (figures.mean_output_tokens or least) < _SHORT_ANSWERS * least:
             yield f"Answers were shorter than the {wanted:.0f} tokens asked for: this server lets the model end them."
-        if not self.prompts.made_up and self._sent > len(asks):
+        if not self.prompts.made_up and self._sent > len(requests):
             yield "Prompts were sent more than once, so a prefix cache may have shortened the time to first token."

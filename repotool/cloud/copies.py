@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -43,11 +43,10 @@ def standing_for(scratch: Path, base: str, refresh: Callable[[], None]) -> Itera
     forms = [scratch.as_uri(), str(scratch)]
     forms += [str(scratch.relative_to(Path.cwd()))] if scratch.is_relative_to(Path.cwd()) else []
     copy = _Copy(re.compile(f"(?:{'|'.join(map(re.escape, forms))})/?"), base, refresh)
-    streams = sys.stdout, sys.stderr
     _open.append(copy)
-    sys.stdout, sys.stderr = map(_Renaming, streams)
     try:
-        yield
+        with redirect_stdout(_Renaming(sys.stdout)), redirect_stderr(_Renaming(sys.stderr)):
+            yield
     except RepotoolError as error:
         error.cause, error.help = with_urls(error.cause), with_urls(error.help)
         raise
@@ -55,7 +54,6 @@ def standing_for(scratch: Path, base: str, refresh: Callable[[], None]) -> Itera
         error.filename = error.filename and with_urls(str(error.filename))
         raise
     finally:
-        sys.stdout, sys.stderr = streams
         _open.remove(copy)
 
 
@@ -66,6 +64,9 @@ class _Renaming:
     def write(self, text: str) -> int:
         self._stream.write(with_urls(text))
         return len(text)
+
+    def flush(self) -> None:
+        self._stream.flush()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

@@ -8,10 +8,12 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 from repotool.cloud.ranges import SparseFile, lazy_path
 from repotool.cloud.store import ObjectInfo, Objects, Store, StoreError
+from repotool.output.progress import Progress
 from repotool.units import format_size
 
 _PART = 16 << 20
@@ -48,10 +50,10 @@ class Mirror:
                 self._create(key, partial(_allocate, path, entry.size))
                 self._outlined[path] = SparseFile(path, entry.size, partial(self._store.read, key))
 
-    def download(self, list_objects: Callable[[], Objects]) -> None:
+    def download(self, list_objects: Callable[[], Objects], progress: Progress) -> None:
         """Make the folder hold just these objects. Nothing in it changes until all that is new has arrived."""
         with self._lock, tempfile.TemporaryDirectory(dir=self._scratch, prefix=".") as staging:
-            folders, files, staged = self._fetch_steady(list_objects, Path(staging))
+            folders, files, staged = self._fetch_steady(list_objects, Path(staging), progress)
             for path in [*self._outlined, *map(self.path, self._downloaded.keys() - files.keys())]:
                 path.unlink(missing_ok=True)
             for key in self._folders - folders:
@@ -63,7 +65,7 @@ class Mirror:
             self._downloaded = files
 
     def _fetch_steady(
-        self, list_objects: Callable[[], Objects], staging: Path
+        self, list_objects: Callable[[], Objects], staging: Path, progress: Progress
     ) -> tuple[set[str], dict[str, ObjectInfo], dict[str, Path]]:
         """An object is fetched in parts, which belong together only if it is listed the same before and after."""
         fetched: dict[tuple[str, ObjectInfo], Path] = {}
@@ -74,11 +76,11 @@ class Mirror:
                 return folders, files, {key: fetched[key, entry] for key, entry in new}
             if attempt < _ATTEMPTS:
                 targets = {each: staging / str(number) for number, each in enumerate(pending, len(fetched))}
-                self._fetch(targets)
+                self._fetch(targets, progress)
                 fetched |= targets
         raise self._store.changing(pending[0][0])
 
-    def _fetch(self, targets: dict[tuple[str, ObjectInfo], Path]) -> None:
+    def _fetch(self, targets: dict[tuple[str, ObjectInfo], Path], progress: Progress) -> None:
         needed, free = sum(entry.size for _, entry in targets), shutil.disk_usage(self._scratch).free
         if needed > free:
             raise StoreError(
@@ -90,13 +92,16 @@ class Mirror:
         for (key, entry), path in targets.items():
             _allocate(path, entry.size)
             parts += [(key, path, start, min(start + _PART, entry.size)) for start in range(0, entry.size, _PART)]
-        with ThreadPoolExecutor(_PARALLEL_PARTS) as pool:
-            list(pool.map(lambda part: self._fetch_part(*part), parts))  # An error or Ctrl-C cancels the rest.
+        step = f"Downloading {self._store.url} ({format_size(needed)})"
+        with progress.step(step), ThreadPoolExecutor(_PARALLEL_PARTS) as pool:
+            # An error or Ctrl-C cancels the rest.
+            for done in accumulate(pool.map(lambda part: self._fetch_part(*part), parts)):
+                progress.update(step, done, needed)
 
-    def _fetch_part(self, key: str, path: Path, start: int, end: int) -> None:
+    def _fetch_part(self, key: str, path: Path, start: int, end: int) -> int:
         with path.open("r+b") as file:
             file.seek(start)
-            file.write(self._store.read(key, start, end))
+            return file.write(self._store.read(key, start, end))
 
     def _make_folders(self, keys: Iterable[str]) -> None:
         for key in sorted(set(keys) - self._folders):

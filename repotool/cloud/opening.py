@@ -4,6 +4,7 @@ import posixpath
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from repotool.cloud.copies import standing_for
@@ -13,6 +14,7 @@ from repotool.cloud.urls import parse_url
 from repotool.errors import RepotoolError
 from repotool.formats.errors import ModelFileError
 from repotool.formats.reading import read_signature
+from repotool.output.progress import Progress, show_progress
 from repotool.repository.discovery import locate
 from repotool.repository.folders import list_folder
 from repotool.repository.model import CONFIG_FILE
@@ -27,10 +29,11 @@ def open_copy(argument: str, lazy: bool, models: Collection[str]) -> Iterator[Pa
         scratch = Path(name).resolve()
         mirror = Mirror(store, scratch)
         copied = _CopiedKeys(store, mirror)
-        with standing_for(scratch, store.url.base, (lambda: None) if lazy else copied.download):
+        with standing_for(scratch, store.url.base, (lambda: None) if lazy else partial(copied.download, Progress())):
             copied.choose(() if lazy else models)
             if not lazy:
-                copied.download()
+                with show_progress(log=False) as progress:
+                    copied.download(progress)
             yield mirror.lazy_path(store.url.key) if lazy else mirror.path(store.url.key)
 
 
@@ -57,8 +60,8 @@ class _CopiedKeys:
         elif root := posixpath.dirname(key):
             self._cover_surroundings(root, path)
 
-    def download(self) -> None:
-        self._mirror.download(lambda: self._list(self._keys))
+    def download(self, progress: Progress) -> None:
+        self._mirror.download(lambda: self._list(self._keys), progress)
 
     def _list(self, keys: Sequence[str]) -> Objects:
         return {name: entry for key in keys for name, entry in self._store.list(key).items()}

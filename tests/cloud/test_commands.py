@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tritonclient.http
 
-from tests.support.cli import run_repotool
+from tests.support.cli import free_port, on_a_terminal, run_repotool
 from tests.support.served_models import write_adder
 from tests.support.server import running_server, wait_until
 
@@ -83,6 +83,12 @@ def test_serve_follows_the_store_and_outlives_its_refusal(s3, bucket, url, repos
         wait_until(lambda: "were refused" in server.log())
         assert add(server, "ten") == 20
     assert not copies_in(scratch)
+
+
+def test_serve_shows_the_download_and_the_loading_on_a_terminal(url, scratch):
+    flags = [f"--http-port={free_port()}", "--allow-grpc=false", "--allow-metrics=false"]
+    drawn = on_a_terminal("serve", url, *flags, until="Ready.")
+    assert f"Downloading {url}" in drawn and "Loading ten" in drawn
 
 
 def test_export_points_triton_at_the_store(url, scratch):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as grpc
 
+from repotool.errors import RepotoolError
 from tests.support.generating import Direct, stream, streamed_text
 from tests.support.language_models import write_vllm_model
 from tests.support.server import running_server
@@ -41,6 +42,15 @@ def direct(tiny):
 def generate(server, prompt="the old man", **fields):
     status, body = server.call("/v2/models/chat/generate", {"text_input": prompt, **fields})
     return status, json.loads(body)
+
+
+def test_a_model_on_a_gpu_that_torch_cannot_use_is_refused(tiny):
+    if pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("PyTorch can use a GPU here")
+    from embedded_server.backends.vllm.transformers_model import load_model
+
+    with pytest.raises(RepotoolError, match="placed on GPU 0"):
+        load_model({"model": str(tiny)}, gpu=0)
 
 
 def test_the_log_names_the_engine_and_what_it_ignores(server):

@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from perf.clients.events import EventParser
 from perf.endpoint import Protocol, Tls, parse_endpoint
 from perf.meter import Load, MeterOptions
 from perf.slo import parse_objectives
@@ -52,8 +53,8 @@ def test_tokens_are_the_servers_count_and_an_empty_chunk_is_no_token(chat):
     assert {path for path, _ in server.requests} == {"/v1/chat/completions" if chat else "/v1/completions"}
     assert (run.errors, run.stream.mean_output_tokens, run.stream.mean_prompt_tokens) == (0, 12, 7)
     assert run.stream.ttft.latency_ms["mean"] >= 100
-    # Three chunks: two gaps hold the eight tokens after the first chunk.
-    assert run.stream.itl.latency_ms["max"] * 8 <= 2 * run.stream.longest_gap.latency_ms["max"]
+    # Three chunks: two gaps, and the chunk that ends the answer, hold the eight tokens after the first.
+    assert run.stream.itl.latency_ms["max"] * 8 <= 3 * run.stream.longest_gap.latency_ms["max"]
 
 
 def test_without_usage_tokens_come_from_the_tokenizer_or_are_not_counted(tmp_path):
@@ -89,6 +90,20 @@ def test_a_server_that_breaks_every_stream_gets_a_run_of_failures():
     with timed_openai_server(fault="dropped", every=1) as server:
         run = measure(server)
     assert (run.errors, run.throughput_rps, run.stream.ttft.latency_ms["p50"]) == (4, 0, None)
+
+
+def test_a_stream_may_end_with_its_connection():
+    with timed_openai_server(chunked=False, fault="dropped") as server:
+        run = measure(server)
+    assert (run.errors, run.stream.mean_output_tokens) == (2, 12)
+
+
+@pytest.mark.parametrize("size", [1, 3, 1000])
+def test_events_are_the_same_however_they_are_split(size):
+    body = b": hi\n\ndata: a\r\ndata: b\r\n\r\nevent: error\ndata: c\n\ndata:d\n\ndata: e"
+    parser = EventParser()
+    events = [event for start in range(0, len(body), size) for event in parser.feed(body[start : start + size])]
+    assert (events, parser.unfinished()) == ([(b"a\nb", False), (b"c", True), (b"d", False)], b"e")
 
 
 def test_a_strict_server_gets_no_extensions():

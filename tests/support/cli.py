@@ -1,9 +1,13 @@
 """Running the command as a user would."""
 
+import os
+import pty
 import shutil
 import socket
 import subprocess
 import sys
+import threading
+from contextlib import suppress
 
 import pytest
 
@@ -18,6 +22,28 @@ def run_repotool(*arguments, timeout=300, **options):
     assert "Traceback" not in process.stderr, process.stderr
     assert "error: unexpected" not in process.stderr, process.stderr
     return process
+
+
+def on_a_terminal(*arguments, until=None):
+    """What the command draws on stderr when that is a terminal. It is stopped once it has printed the line `until`."""
+    ours, theirs = pty.openpty()
+    command, environment = [*REPOTOOL, *map(str, arguments)], os.environ | {"TERM": "xterm", "COLUMNS": "200"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, text=True, env=environment) as process:
+        os.close(theirs)
+        drawn = []
+        reader = threading.Thread(target=_read_terminal, args=[ours, drawn])
+        reader.start()
+        for line in process.stdout:
+            if until and until in line:
+                process.terminate()
+    reader.join()
+    return b"".join(drawn).decode()
+
+
+def _read_terminal(descriptor, drawn):
+    with os.fdopen(descriptor, "rb", buffering=0) as terminal, suppress(OSError):  # Which is how a terminal ends.
+        while data := terminal.read(4096):
+            drawn.append(data)
 
 
 def free_port():

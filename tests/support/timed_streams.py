@@ -72,7 +72,9 @@ class _Handler(BaseHTTPRequestHandler):
             content = json.dumps({"detail": f"Unexpected fields: {refused}"}).encode()
             self.wfile.write(b"HTTP/1.1 422 No\r\nContent-Length: %d\r\n\r\n%b" % (len(content), content))
             return
-        self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
+        self.close_connection = not self.server.chunked
+        framing = b"Transfer-Encoding: chunked" if self.server.chunked else b"Connection: close"
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n%b\r\n\r\n" % framing)
         with suppress(ConnectionError):
             self.stream(body, start, **self.server.settings)
 
@@ -110,7 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.write(b"data: %b\r\n\r\n" % json.dumps(content).encode())
 
     def write(self, data):
-        self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
+        self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data) if self.server.chunked else data)
 
     def log_message(self, *arguments):
         pass
@@ -124,10 +126,11 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def timed_openai_server(**settings):
+def timed_openai_server(chunked=True, **settings):
     """Yields the server, with its `url` and the `requests` that it has had."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.settings, server.requests, server.numbers = settings, [], count()
+        server.chunked = chunked
         server.url = f"127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:

@@ -1,19 +1,18 @@
 """The Python backend."""
 
 import json
-from typing import Any
 
 from embedded_server.backends.interface import Host, ModelSource, Placement
 from embedded_server.backends.python.environment import find_interpreter
 from embedded_server.backends.python.instance import PythonInstance
 from embedded_server.backends.python.process import ModelProcess, StubCommand
 from embedded_server.backends.settings import model_file
-from repotool.config import config_from_json, config_to_json
+from repotool.config import ModelConfig, config_from_json, config_to_json
 from repotool.formats.python import read_python_model
 
 
 class PythonBackend:
-    def complete_config(self, source: ModelSource) -> Any:
+    def complete_config(self, source: ModelSource) -> ModelConfig:
         program = _program(source, source.config.name)
         if not read_python_model(program.file).auto_completes:
             return source.config  # Saves importing the model, and often PyTorch, a second time.

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import Any
 
 from embedded_server.backends.interface import BatchResult, Host, ModelSource, Placement
 from embedded_server.backends.vllm.engine import LlmEngine
@@ -15,6 +14,7 @@ from embedded_server.backends.vllm.tensors import Conversation
 from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.messages import Request, Response
 from repotool.backends import vllm
+from repotool.config import ModelConfig
 from repotool.errors import RepotoolError
 from repotool.extras import require
 from repotool.gpus import visible_gpus
@@ -26,7 +26,7 @@ _LOADING = threading.Lock()
 
 
 class VllmBackend:
-    def complete_config(self, source: ModelSource) -> Any:
+    def complete_config(self, source: ModelSource) -> ModelConfig:
         return vllm.completed(source.config)
 
     def load(self, source: ModelSource, placement: Placement, host: Host) -> "VllmInstance":

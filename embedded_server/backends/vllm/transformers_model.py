@@ -41,10 +41,15 @@ class LoadedModel:
 
 
 def load_model(arguments: dict[str, Any], gpu: int | None) -> LoadedModel:
+    if gpu is not None and not torch.cuda.is_available():
+        raise RepotoolError(
+            f"The model is placed on GPU {gpu}, and PyTorch {torch.__version__} can't use CUDA.",
+            "Install a build of PyTorch for this driver's CUDA, or serve it with --device cpu.",
+        )
     if ignored := sorted(set(arguments) - _HONOURED):
         _log.warning("without vLLM, these arguments of model.json have no effect: %s", ", ".join(ignored))
     transformers.utils.logging.disable_progress_bar()
-    device = "cpu" if gpu is None or not torch.cuda.is_available() else f"cuda:{gpu}"
+    device = "cpu" if gpu is None else f"cuda:{gpu}"
     tokenizer, model = _pretrained(arguments, device)
     architecture = Architecture(model.config.to_dict())
     longest = parse_length(arguments.get("max_model_len")) or architecture.max_length or 2048

@@ -1,14 +1,26 @@
-"""A stand-in for NVML, for machines without a GPU: one card, on which every process holds 100 MiB.
+"""A stand-in for NVML, for machines without a GPU: one card, unless a test adds to `cards`.
 
 It shows that our code handles NVML's answers, and nothing about a real driver: `pytest -m gpu` does that.
 """
 
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import psutil
 
 MIB = 1 << 20
-card = SimpleNamespace(used=500 * MIB, shows_processes=True, has_power=True)
+
+
+@dataclass
+class Card:
+    used: int = 500 * MIB
+    processes: dict | None = None  # The bytes of each, by its id. Without it, every process holds 100 MiB.
+    percent_busy: int = 40
+    has_power: bool = True
+    uuid: str = "GPU-stand-in"
+
+
+cards = [Card()]
 
 
 class NVMLError(Exception):
@@ -24,11 +36,11 @@ def nvmlShutdown():
 
 
 def nvmlDeviceGetCount():
-    return 1
+    return len(cards)
 
 
 def nvmlDeviceGetHandleByIndex(index):
-    return card
+    return cards[index]
 
 
 def nvmlDeviceGetName(handle):
@@ -36,7 +48,7 @@ def nvmlDeviceGetName(handle):
 
 
 def nvmlDeviceGetUUID(handle):
-    return "GPU-stand-in"
+    return handle.uuid
 
 
 def nvmlDeviceGetCudaComputeCapability(handle):
@@ -48,7 +60,7 @@ def nvmlDeviceGetMemoryInfo(handle):
 
 
 def nvmlDeviceGetUtilizationRates(handle):
-    return SimpleNamespace(gpu=40, memory=10)
+    return SimpleNamespace(gpu=handle.percent_busy, memory=10)
 
 
 def nvmlDeviceGetPowerUsage(handle):
@@ -58,7 +70,8 @@ def nvmlDeviceGetPowerUsage(handle):
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):
-    return [SimpleNamespace(pid=pid, usedGpuMemory=100 * MIB) for pid in psutil.pids() if handle.shows_processes]
+    held = dict.fromkeys(psutil.pids(), 100 * MIB) if handle.processes is None else handle.processes
+    return [SimpleNamespace(pid=pid, usedGpuMemory=size) for pid, size in held.items()]
 
 
 def __getattr__(name):
