@@ -1,6 +1,6 @@
 """Checks a request against a model's config, with Triton's verdicts and, where clients match on it, its wording."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from typing import Any
 
