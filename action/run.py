@@ -61,7 +61,7 @@ def _baseline(repository: str) -> str | None:
         return None
     # actions/checkout fetches one commit unless it is told otherwise. --depth would cut a full clone short.
     shallow = _git(repository, "rev-parse", "--is-shallow-repository") == "true"
-    fetch = ["fetch", "--quiet", "--no-tags", *["--depth=1"] * shallow, "origin", commit]
+    fetch = ["fetch", "--quiet", "--no-tags", *(["--depth=1"] if shallow else []), "origin", commit]
     if _git(repository, "cat-file", "-t", commit) is None and _git(repository, *fetch) is None:
         raise RepotoolError(
             f"The pull request's base, {commit}, could not be fetched.",

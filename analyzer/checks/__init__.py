@@ -1,1 +1,1 @@
-"""What `golden check`, `gate` and `drill` share: the models to check, a server for them, and verdicts."""
+"""What `golden check`, `gate` and `drill` share: the models to check, a server for them, and reports."""

@@ -1,15 +1,13 @@
-"""The verdicts of one run, which every form of output renders."""
+"""The checks of one run, which every form of output renders."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
-OnStatus = Callable[[str], None]
 
-
-class Status(StrEnum):
+class CheckStatus(StrEnum):
     PASSED = "passed"
     FAILED = "failed"
     INCONCLUSIVE = "inconclusive"
@@ -20,7 +18,7 @@ class Status(StrEnum):
 class Check:
     model: str  # Empty for a check of the whole repository or server.
     name: str
-    status: Status
+    status: CheckStatus
     summary: str
     details: Sequence[str] = ()
     figures: Mapping[str, Any] = field(default_factory=dict)
@@ -28,20 +26,20 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Report:
+class CheckReport:
     command: str
     repository: str
     target: str
     checks: Sequence[Check]
 
     @property
-    def status(self) -> Status:
+    def status(self) -> CheckStatus:
         """A run in which nothing was checked is no pass."""
         seen = {check.status for check in self.checks}
-        by_weight = (Status.FAILED, Status.INCONCLUSIVE, Status.PASSED)
-        return next((status for status in by_weight if status in seen), Status.INCONCLUSIVE)
+        by_weight = (CheckStatus.FAILED, CheckStatus.INCONCLUSIVE, CheckStatus.PASSED)
+        return next((status for status in by_weight if status in seen), CheckStatus.INCONCLUSIVE)
 
-    def count(self, status: Status) -> int:
+    def count(self, status: CheckStatus) -> int:
         return sum(check.status is status for check in self.checks)
 
 

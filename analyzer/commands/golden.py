@@ -8,16 +8,16 @@ import typer
 from typer import Option
 
 from analyzer.checks.reports import check_lines
-from analyzer.checks.result import Check, Status
+from analyzer.checks.result import Check, CheckStatus
 from analyzer.checks.selection import Selection, select_models
-from analyzer.checks.stage import Stage, open_stage
-from analyzer.commands import verdicts
-from analyzer.commands.verdicts import Verdicts, show_status, workspace
+from analyzer.checks.server import ModelServer, open_server
+from analyzer.commands import checks
+from analyzer.commands.checks import CheckReporter, print_beside_progress, workspace
 from analyzer.golden.checking import GoldenOptions, check_goldens, no_goldens, try_to_serve
 from analyzer.golden.reading import GoldenFile, find_golden_file
-from analyzer.golden.requests import DEFAULT_COUNT, RequestChoice
-from analyzer.golden.rules import Rule, parse_rule_options
-from analyzer.golden.updating import Outcome, Recorder
+from analyzer.golden.requests import DEFAULT_COUNT, RequestOptions
+from analyzer.golden.rules import OutputRule, parse_rule_options
+from analyzer.golden.updating import Recorder, RecordOutcome
 from analyzer.targets.choice import parse_target
 from perf.commands import options
 from perf.endpoint import Tls
@@ -25,8 +25,9 @@ from repotool.cloud import local_repository, refuse_url
 from repotool.data.synthetic import parse_shape_ranges
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.gpus import Device
-from repotool.output.console import stdout
 from repotool.output.formats import Format
+from repotool.output.help import GroupedHelp
+from repotool.output.progress import Progress, show_progress
 from repotool.repository import Model
 from repotool.spelling import did_you_mean
 from repotool.validate.reports import printable
@@ -44,10 +45,10 @@ Compare = Annotated[
 ]
 
 
-@golden.command("record")
+@golden.command("record", cls=GroupedHelp)
 def record_command(
-    repo: verdicts.Repo,
-    model: verdicts.Models = None,
+    repo: checks.Repo,
+    model: checks.Models = None,
     input_data: options.InputData = None,
     shape: options.Shapes = None,
     count: Annotated[
@@ -57,18 +58,22 @@ def record_command(
     compare: Compare = None,
     fresh: Annotated[bool, Option("--fresh", help="Start over, without the file's requests and comparisons.")] = False,
     force: Annotated[bool, Option("--force", help="Replace goldens that differ.")] = False,
-    target: verdicts.TargetOption = "embedded",
+    target: checks.TargetOption = "embedded",
     protocol: options.ProtocolOption = None,
-    device: verdicts.DeviceOption = Device.AUTO,
+    device: checks.DeviceOption = Device.AUTO,
     header: options.Headers = None,
     tls_ca: options.TlsCa = None,
     tls_cert: options.TlsCert = None,
     tls_key: options.TlsKey = None,
-    server_log: verdicts.ServerLog = None,
+    server_log: checks.ServerLog = None,
 ) -> None:
     """Save requests and their answers in MODEL/golden.json.
 
     Where that exists, its own requests are sent again, and what has changed is shown.
+
+    \b
+    Example:
+      repotool golden record models --model ranker --input-data samples.npz
     """
     refuse_url(repo, "golden record")
     choice = parse_target(target, protocol, device is Device.CPU, header or [], Tls(tls_ca, tls_cert, tls_key), None)
@@ -79,50 +84,50 @@ def record_command(
         raise RepotoolError(
             f"--input-data and --shape are for one model, and there are several: {listed}.", "Choose one with --model."
         )
-    requests = RequestChoice(input_data, parse_shape_ranges(shape or []), count, seed)
+    requests = RequestOptions(input_data, parse_shape_ranges(shape or []), count, seed)
     recorder = Recorder(selection, requests, rules, fresh=fresh, force=force)
     outcomes = []
-    with workspace(server_log) as (_, log), open_stage(choice, selection, log) as stage:
+    with workspace(server_log) as (_, log), open_server(choice, selection, log) as server, show_progress() as progress:
         for each in selection.models:
-            show_status(f"Recording {each.name}")
-            outcomes.append(recorder.update(stage, each))
+            with progress.step(f"Recording {each.name!r}"):
+                outcomes.append(recorder.update(server, each))
             _show(each.name, outcomes[-1])
     if any(outcome.withheld for outcome in outcomes):
         raise RepotoolError("Goldens that differ were left as they are.", "If the changes are right, add --force.")
-    if any(outcome.in_batches and outcome.in_batches.status is Status.FAILED for outcome in outcomes):
+    if any(outcome.in_batches and outcome.in_batches.status is CheckStatus.FAILED for outcome in outcomes):
         raise typer.Exit(ExitStatus.FAILED)
 
 
-def _show(name: str, outcome: Outcome) -> None:
+def _show(name: str, outcome: RecordOutcome) -> None:
     for line in (f"{name}: {outcome.summary}", *(f"  {detail}" for detail in outcome.details)):
-        stdout.print(printable(line.replace("\n", " ")))
-    if outcome.in_batches and outcome.in_batches.status is not Status.PASSED:
-        stdout.print(check_lines(outcome.in_batches))
+        print_beside_progress(printable(line.replace("\n", " ")))
+    if outcome.in_batches and outcome.in_batches.status is not CheckStatus.PASSED:
+        print_beside_progress(check_lines(outcome.in_batches))
 
 
-@golden.command("check")
+@golden.command("check", cls=GroupedHelp)
 def check_command(
-    repo: verdicts.Repo,
-    model: verdicts.Models = None,
+    repo: checks.Repo,
+    model: checks.Models = None,
     variant: Annotated[
         str | None, Option(metavar="NAME", help="Send the goldens of --model to this other build of it.")
     ] = None,
     compare: Compare = None,
-    target: verdicts.TargetOption = "embedded",
+    target: checks.TargetOption = "embedded",
     protocol: options.ProtocolOption = None,
-    device: verdicts.DeviceOption = Device.AUTO,
+    device: checks.DeviceOption = Device.AUTO,
     header: options.Headers = None,
     tls_ca: options.TlsCa = None,
     tls_cert: options.TlsCert = None,
     tls_key: options.TlsKey = None,
-    form: verdicts.FormatOption = Format.TEXT,
-    junit: verdicts.Junit = None,
-    json: verdicts.JsonFile = None,
-    markdown: verdicts.Markdown = None,
-    server_log: verdicts.ServerLog = None,
+    form: checks.FormatOption = Format.TEXT,
+    junit: checks.Junit = None,
+    json: checks.JsonFile = None,
+    markdown: checks.Markdown = None,
+    server_log: checks.ServerLog = None,
 ) -> None:
     """Check readiness and the contract, then send each golden request alone and inside concurrent batches."""
-    result, names = Verdicts("golden check", repo, form, junit, json, markdown), model or []
+    result, names = CheckReporter("golden check", repo, form, junit, json, markdown), model or []
     with result.reporting_errors(), local_repository(repo, models=() if variant else names) as path:
         choice = parse_target(
             target, protocol, device is Device.CPU, header or [], Tls(tls_ca, tls_cert, tls_key), None
@@ -135,18 +140,26 @@ def check_command(
         _check_rule_names(golden_options.rules, selection.models)
         result.add(no_goldens(name) for name, file in files.items() if name in selection.entries and not file)
         if any(files.values()):
-            with workspace(server_log) as (_, log), open_stage(choice, selection, log) as stage:
-                result.target = stage.describe()
-                result.add(_check_all(stage, files, golden_options))
+            with (
+                workspace(server_log) as (_, log),
+                open_server(choice, selection, log) as server,
+                show_progress() as progress,
+            ):
+                with progress.step("Connecting to the server"):
+                    result.target = server.describe()
+                result.add(_check_all(server, files, golden_options, progress))
     result.conclude()
 
 
-def _check_all(stage: Stage, files: Mapping[str, GoldenFile | None], options: GoldenOptions) -> Iterator[Check]:
+def _check_all(
+    server: ModelServer, files: Mapping[str, GoldenFile | None], options: GoldenOptions, progress: Progress
+) -> Iterator[Check]:
     for name, file in files.items():
         if file:
-            ready, served = try_to_serve(stage, name)
-            yield ready
-            yield from check_goldens(stage, served, file, options) if served else ()
+            with progress.step(f"Checking {name!r}"):
+                ready, served = try_to_serve(server, name)
+                yield ready
+                yield from check_goldens(server, served, file, options) if served else ()
 
 
 def _for_variant(
@@ -159,7 +172,7 @@ def _for_variant(
     return select_models(selection.root, [variant]), {variant: files[candidates[0]]}
 
 
-def _check_rule_names(rules: Mapping[str, Rule], models: Sequence[Model]) -> None:
+def _check_rule_names(rules: Mapping[str, OutputRule], models: Sequence[Model]) -> None:
     outputs = {tensor.name for model in models for tensor in model.config.output}
     if any(model.open_ended or model.errors for model in models):
         return

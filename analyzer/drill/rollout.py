@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from analyzer.targets.links import link_entry
-from repotool.config import ModelConfig, copy_config, render_config
+from repotool.config import copy_config, parse_config, read_config_text, render_config
 from repotool.repository import Model
 from repotool.repository.folders import list_folder, version_numbers
 from repotool.repository.model import CONFIG_FILE
@@ -12,21 +12,15 @@ from repotool.repository.model import CONFIG_FILE
 _KEPT_BYTES = 1 << 20
 
 
-def place_file(path: Path, text: str, staging: Path) -> None:
-    """Replaces a link, and never writes through it to the user's file."""
-    staged = staging / path.name
-    staged.write_text(text)
-    staged.replace(path)
-
-
 class Rollout:
     """Each change appears all at once, as it should in a real deployment, so that a poll can't see half of it."""
 
-    def __init__(self, model: Model, config: ModelConfig, repository: Path, staging: Path) -> None:
+    def __init__(self, model: Model, repository: Path, staging: Path) -> None:
         self.name = model.name
         self._source = model.versions[-1]
         self._folder = repository / model.name
-        self._config = config
+        path = self._folder / CONFIG_FILE  # It differs from the user's where it was moved to the CPU.
+        self._config = parse_config(read_config_text(path)) if path.exists() else model.written
         self._staging = staging
         self.original = self._source.number
         self.good = version_numbers(list_folder(self._folder))[-1] + 1
@@ -67,10 +61,16 @@ class Rollout:
         self._follow_with_policy()
 
     def break_config(self) -> None:
-        place_file(self._folder / CONFIG_FILE, self._config_text() + "\nmax_batch_size: {\n", self._staging)
+        self._write_config(self._config_text() + "\nmax_batch_size: {\n")
 
     def fix_config(self) -> None:
-        place_file(self._folder / CONFIG_FILE, self._config_text(), self._staging)
+        self._write_config(self._config_text())
+
+    def _write_config(self, text: str) -> None:
+        """Replaces a link, and never writes through it to the user's file."""
+        staged = self._staging / CONFIG_FILE
+        staged.write_text(text)
+        staged.replace(self._folder / CONFIG_FILE)
 
     def _announce(self, version: int) -> None:
         self._added.append(version)

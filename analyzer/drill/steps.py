@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from analyzer.checks.result import Check, OnStatus
-from analyzer.drill.findings import Step, Taken, judge
+from analyzer.checks.result import Check
+from analyzer.drill.findings import DrillStep, StepEvents, check_step
 from analyzer.drill.rollout import Rollout
 from analyzer.drill.watch import PROBE_INTERVAL_S, Watch
 from analyzer.targets.local import LocalTarget
 from perf.clients.base import RefusedError, UnreachableError
 from repotool.errors import RepotoolError
+from repotool.output.progress import Progress
 from repotool.units import format_duration
 
 POLL_S = 1
@@ -26,16 +27,16 @@ class Drill:
     watch: Watch
     polls: bool
     timeout_s: float
-    on_status: OnStatus
+    progress: Progress
 
     def run(self) -> Iterator[Check]:
         started = time.monotonic()
         for step in self._steps():
-            self.on_status(f"Step: {step.name}")
-            check, started = self._take(step, started)
+            with self.progress.step(f"Step: {step.name}"):
+                check, started = self._take(step, started)
             yield check
 
-    def _steps(self) -> list[Step]:
+    def _steps(self) -> list[DrillStep]:
         """Each fault is undone before the next, so that what is seen belongs to one of them."""
         rollout = self.rollout
 
@@ -43,30 +44,34 @@ class Drill:
             return f"version {version} of {rollout.name} serves"
 
         return [
-            Step("steady load", lambda: None, recovers=False),
-            Step(
+            DrillStep("steady load", lambda: None, recovers=False),
+            DrillStep(
                 "good version",
                 self._then_load(rollout.add_good_version),
                 self._serves(rollout.good),
                 serving(rollout.good),
             ),
-            Step("bad config", self._then_load(rollout.break_config), recovers=False, is_unseen=True),
-            Step("config mended", self._then_load(rollout.fix_config), self._serves(rollout.good), is_unseen=True),
-            Step(
+            DrillStep("bad config", self._then_load(rollout.break_config), recovers=False, is_unseen=True),
+            DrillStep("config mended", self._then_load(rollout.fix_config), self._serves(rollout.good), is_unseen=True),
+            DrillStep(
                 "corrupt version",
                 self._then_load(rollout.add_corrupt_version),
                 self._has_refused_corrupt,
                 f"version {rollout.corrupt} was refused",
                 recovers=False,
             ),
-            Step(
+            DrillStep(
                 "corrupt version withdrawn",
                 self._then_load(rollout.roll_back),
                 self._serves(rollout.good),
                 is_unseen=True,
             ),
-            Step("roll back", self._then_load(rollout.roll_back), self._has_rolled_back, serving(rollout.original)),
-            Step("restart", self._restart, self._serves(rollout.original), serving(rollout.original), may_lose=True),
+            DrillStep(
+                "roll back", self._then_load(rollout.roll_back), self._has_rolled_back, serving(rollout.original)
+            ),
+            DrillStep(
+                "restart", self._restart, self._serves(rollout.original), serving(rollout.original), may_lose=True
+            ),
         ]
 
     def _then_load(self, change: Callable[[], None]) -> Callable[[], None]:
@@ -93,7 +98,7 @@ class Drill:
         wanted = {"name": self.rollout.name, "version": str(self.rollout.corrupt), "state": "UNAVAILABLE"}
         return any(wanted.items() <= entry.items() for entry in self.target.client.repository_index())
 
-    def _take(self, step: Step, started: float) -> tuple[Check, float]:
+    def _take(self, step: DrillStep, started: float) -> tuple[Check, float]:
         """Steps abut, so that every reply belongs to one. Returns when this one ended."""
         notes, acted = [], time.monotonic()
         try:
@@ -107,14 +112,14 @@ class Drill:
             waited = f"{format_duration(self.timeout_s)} passed, and not yet: {step.outcome or 'the model serves'}."
             notes.append(self.target.death_notice() or waited)
         else:
-            time.sleep(_SETTLE_S + 2 * POLL_S * (self.polls and step.is_unseen))
+            time.sleep(_SETTLE_S + (2 * POLL_S if self.polls and step.is_unseen else 0))
             if step.recovers:
                 self._wait(lambda: self.target.client.is_ready() or self._is_at_rest())
             self._wait_for_news()
         ended = time.monotonic()
         replies = [reply for reply in self.watch.replies if started < reply.at <= ended]
         probes = [probe for probe in self.watch.probes if started < probe.at <= ended]
-        return judge(self.entry, step, Taken(acted, done, replies, probes, notes)), ended
+        return check_step(self.entry, step, StepEvents(acted, done, replies, probes, notes)), ended
 
     def _is_at_rest(self) -> bool:
         return not any(each.get("state") in ("LOADING", "UNLOADING") for each in self.target.client.repository_index())

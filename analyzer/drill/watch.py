@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from analyzer.checks.stage import Served
+from analyzer.checks.server import Served
 from analyzer.golden.cases import Case
 from analyzer.golden.playing import play_alone
 from perf.clients.base import UnreachableError

@@ -19,7 +19,7 @@ VOTES_TO_PASS = -2
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PairedCosts:
     """Of a cost, such as milliseconds for a request. A bound is None until there are enough pairs."""
 
     baseline: float
@@ -36,11 +36,11 @@ class Comparison:
         return self.high is not None and self.high <= 1 + slowdown
 
 
-def compare_pairs(pairs: Sequence[tuple[float, float]]) -> Comparison:
+def compare_pairs(pairs: Sequence[tuple[float, float]]) -> PairedCosts:
     """Each pair has the baseline's cost, then the candidate's."""
     ratios = sorted(candidate / baseline for baseline, candidate in pairs)
     from_bottom, from_top = (_depth(len(ratios), risk) for risk in (_LOWER_RISK, _UPPER_RISK))
-    return Comparison(
+    return PairedCosts(
         baseline=statistics.median(pair[0] for pair in pairs),
         candidate=statistics.median(pair[1] for pair in pairs),
         ratio=statistics.median(ratios),
@@ -50,7 +50,7 @@ def compare_pairs(pairs: Sequence[tuple[float, float]]) -> Comparison:
     )
 
 
-def vote(series: Sequence[Comparison], slowdown: float) -> int:
+def vote(series: Sequence[PairedCosts], slowdown: float) -> int:
     """Of one series, from each of its costs: 1 for slower, -1 for not, -2 for not by a wide margin, or 0."""
     if any(each.exceeds(slowdown) for each in series):
         return 1

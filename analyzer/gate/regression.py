@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 
-from analyzer.checks.result import Check, Status
+from analyzer.checks.result import Check, CheckStatus
 from analyzer.gate.options import GateCheck, GateLoadOptions
-from analyzer.gate.pairs import VOTES_TO_FAIL, VOTES_TO_PASS, Comparison, compare_pairs, vote
+from analyzer.gate.pairs import VOTES_TO_FAIL, VOTES_TO_PASS, PairedCosts, compare_pairs, vote
 from perf.figures import figure
 from perf.measurement import Measurement
 from perf.meter import Load, Meter
@@ -69,40 +69,43 @@ def check_regression(
             for side in (baseline, candidate):
                 side.restart()
     except _FailedUnderLoadError as error:
-        status, who = (Status.FAILED, "") if error.side is candidate else (Status.INCONCLUSIVE, "in the baseline, ")
+        status, who = (
+            (CheckStatus.FAILED, "") if error.side is candidate else (CheckStatus.INCONCLUSIVE, "in the baseline, ")
+        )
         return Check(model.name, GateCheck.REGRESSION, status, who + error.cause)
     if sum(votes) >= VOTES_TO_FAIL:
         status, summary = (
-            Status.FAILED,
+            CheckStatus.FAILED,
             f"more than {limit * 100:g}% slower than {against}, in {votes.count(1)} series of turns",
         )
     elif sum(votes) <= VOTES_TO_PASS:
-        status, summary = Status.PASSED, f"not more than {limit * 100:g}% slower than {against}"
+        status, summary = CheckStatus.PASSED, f"not more than {limit * 100:g}% slower than {against}"
     else:
-        status = Status.INCONCLUSIVE
+        status = CheckStatus.INCONCLUSIVE
         summary = f"too noisy, or too near the limit, to tell whether it is {limit * 100:g}% slower than {against}"
     details = [_describe(_TITLES[key], each) for key, each in series.items()]
-    details += ["Run it again, on a quieter machine or with a longer --budget."] * (status is Status.INCONCLUSIVE)
+    if status is CheckStatus.INCONCLUSIVE:
+        details.append("Run it again, on a quieter machine or with a longer --budget.")
     figures = {"max_slowdown": limit, "votes": votes, **{key: asdict(each) for key, each in series.items()}}
     return Check(model.name, GateCheck.REGRESSION, status, summary, details, figures)
 
 
 def _take_turns(
     model: ModelInterface, baseline: Side, candidate: Side, limit: float, deadline: float
-) -> Mapping[str, Comparison]:
+) -> Mapping[str, PairedCosts]:
     sides = (baseline, candidate)
     for side in sides:  # Warms them up.
         side.run(_TURN_S, 1)
     latency_s = max(_time_for_each(side.run(_TURN_S, 1)) for side in sides) / 1e3
-    crowd, duration = _saturating_concurrency(model, latency_s), max(_TURN_S, _REQUESTS_IN_A_TURN * latency_s)
+    concurrency, duration = _saturating_concurrency(model, latency_s), max(_TURN_S, _REQUESTS_IN_A_TURN * latency_s)
     for side in sides:
-        side.run(_TURN_S, crowd)
+        side.run(_TURN_S, concurrency)
     pairs: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for number in range(1, _MOST_PAIRS + 1):
         # Who goes first alternates, so that a drift favours neither. One seed gives both the same requests.
         order = 1 if number % 2 else -1
         alone, saturated = (
-            [side.run(duration, each, number) for side in sides[::order]][::order] for each in (1, crowd)
+            [side.run(duration, each, number) for side in sides[::order]][::order] for each in (1, concurrency)
         )
         costs: dict[str, list[float | None]] = {
             _LATENCY: [run.latency_ms["p50"] for run in alone],
@@ -124,7 +127,7 @@ def _time_for_each(run: Measurement) -> float:
     return 1e3 * run.elapsed_s / run.samples
 
 
-def _describe(title: str, each: Comparison) -> str:
+def _describe(title: str, each: PairedCosts) -> str:
     bounds = "" if each.low is None or each.high is None else f"between {each.low - 1:+.0%} and {each.high - 1:+.0%}, "
     return (
         f"{title}: {figure(each.baseline, 'ms')} before, {figure(each.candidate, 'ms')} now, "

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from analyzer.checks.result import Check, OnStatus, Status
-from analyzer.checks.stage import Served, Stage, open_stage
+from analyzer.checks.result import Check, CheckStatus
+from analyzer.checks.server import ModelServer, Served, open_server
 from analyzer.gate.baseline import Baseline
 from analyzer.gate.options import GateCheck, GateOptions
 from analyzer.gate.regression import Side, check_regression
@@ -19,6 +19,7 @@ from perf.gpu_telemetry import GpuSample, gpu_use, sampling
 from perf.meter import Load, Meter, MeterOptions
 from perf.workload import InputChoice, Workload, build_workload
 from repotool.errors import RepotoolError
+from repotool.output.progress import Progress
 from repotool.repository import Severity
 from repotool.units import format_size
 from repotool.validate.reports import summary
@@ -34,26 +35,27 @@ def check_validity(path: Path, names: list[str]) -> Check:
     result = review(scope)
     faults = [str(each) for each in result.diagnostics if each.severity in (Severity.ERROR, Severity.WARNING)]
     counts = summary(result.diagnostics, len(result.models)).partition(". ")[0].rstrip(".")
-    return Check("", GateCheck.VALIDATE, Status.PASSED if result.passed else Status.FAILED, counts, faults)
+    return Check("", GateCheck.VALIDATE, CheckStatus.PASSED if result.passed else CheckStatus.FAILED, counts, faults)
 
 
 @dataclass(frozen=True)
-class Gate:
-    stage: Stage
+class GateRun:
+    server: ModelServer
     options: GateOptions
     goldens: Mapping[str, GoldenFile | None]
     baseline: Baseline | None
     scratch: Path
-    on_status: OnStatus
+    progress: Progress
 
     def run(self) -> Iterator[Check]:
         sound: dict[str, Served] = {}
         caps_memory = self.options.max_gpu_memory is not None and GateCheck.GPU_MEMORY not in self.options.skip
         # The baseline starts only after this, since it would share the GPU.
-        with sampling(self.stage.target.gpu_probe if caps_memory else None) as samples:
-            for model in self.stage.selection.models:
+        with sampling(self.server.target.gpu_probe if caps_memory else None) as samples:
+            for model in self.server.selection.models:
                 if model.name in self.options.models or self.goldens[model.name]:
-                    yield from self._check_answers(model.name, sound)
+                    with self.progress.step(f"Checking {model.name!r}"):
+                        yield from self._check_answers(model.name, sound)
             measured = [sound[name] for name in self.options.models if name in sound]
             for served in measured:
                 yield self._check_slo(served)
@@ -64,14 +66,13 @@ class Gate:
 
     def _check_answers(self, name: str, sound: dict[str, Served]) -> Iterator[Check]:
         """Adds the model to `sound` if it can be put under load."""
-        self.on_status(f"Checking {name}")
-        ready, served = try_to_serve(self.stage, name)
+        ready, served = try_to_serve(self.server, name)
         yield ready
         if served is None:
             return
         sound[name], skip, file = served, self.options.skip, self.goldens[name]
         yield from (
-            Check(name, part, Status.SKIPPED, _ASKED)
+            Check(name, part, CheckStatus.SKIPPED, _ASKED)
             for part in (GateCheck.CONTRACT, GateCheck.GOLDENS)
             if part in skip
         )
@@ -81,30 +82,29 @@ class Gate:
         wanted = GoldenOptions(
             check_contract=GateCheck.CONTRACT not in skip, check_answers=GateCheck.GOLDENS not in skip
         )
-        for check in check_goldens(self.stage, served, file, wanted):
-            if check.status is Status.FAILED and (check.name == CONTRACT or not served.client.is_live()):
+        for check in check_goldens(self.server, served, file, wanted):
+            if check.status is CheckStatus.FAILED and (check.name == CONTRACT or not served.client.is_live()):
                 sound.pop(name, None)
             yield check
 
     def _check_slo(self, served: Served) -> Check:
         name, options = served.name, self.options.models[served.name]
         if GateCheck.SLO in self.options.skip or not options.objectives:
-            return Check(name, GateCheck.SLO, Status.SKIPPED, _ASKED if options.objectives else "none is set")
-        self.on_status(f"Measuring {name} at {options.rate:g} requests/s")
+            return Check(name, GateCheck.SLO, CheckStatus.SKIPPED, _ASKED if options.objectives else "none is set")
+        step = self.progress.step(f"Measuring {name!r} at {options.rate:g} requests/s")
         try:
-            with self._meter(self.stage, served) as meter:
+            with step, self._meter(self.server, served) as meter:
                 return check_slo(name, meter, options)
         except RepotoolError as error:
             return self._unmeasured(name, GateCheck.SLO, error)
 
     def _saturate(self, served: Served) -> str | None:
         """Memory peaks with the largest batch. Returns why that could not be brought about, if so."""
-        self.on_status(f"Saturating {served.name}")
         try:
-            with self._meter(self.stage, served) as meter:
+            with self.progress.step(f"Saturating {served.name!r}"), self._meter(self.server, served) as meter:
                 instances = max((group.count for each in served.configs for group in each.instance_group), default=1)
-                crowd = 2 * max(1, instances) * (served.interface.max_batch_size or 1)
-                run = meter.measure(Load(_SATURATION_S, concurrency=min(crowd, _MOST_IN_FLIGHT)))
+                concurrency = 2 * max(1, instances) * (served.interface.max_batch_size or 1)
+                run = meter.measure(Load(_SATURATION_S, concurrency=min(concurrency, _MOST_IN_FLIGHT)))
         except RepotoolError as error:
             return f"{served.name!r} was not put under load: {error}"
         return f"{served.name!r} failed under load: {next(iter(run.error_messages))}" if run.errors else None
@@ -112,12 +112,12 @@ class Gate:
     def _check_memory(self, samples: list[GpuSample], doubts: list[str]) -> Check:
         cap, use = self.options.max_gpu_memory, gpu_use(samples)
         if cap is None or GateCheck.GPU_MEMORY in self.options.skip:
-            return Check("", GateCheck.GPU_MEMORY, Status.SKIPPED, "no cap is set" if cap is None else _ASKED)
+            return Check("", GateCheck.GPU_MEMORY, CheckStatus.SKIPPED, "no cap is set" if cap is None else _ASKED)
         if use is None or use.memory_mib is None:
             help = "Run it on a GPU, give a running server's --metrics-url, or add --skip gpu-memory."
-            return Check("", GateCheck.GPU_MEMORY, Status.INCONCLUSIVE, "no GPU memory could be measured", [help])
+            return Check("", GateCheck.GPU_MEMORY, CheckStatus.INCONCLUSIVE, "no GPU memory could be measured", [help])
         peak = use.memory_mib * (1 << 20)
-        status = Status.FAILED if peak > cap else Status.INCONCLUSIVE if doubts else Status.PASSED
+        status = CheckStatus.FAILED if peak > cap else CheckStatus.INCONCLUSIVE if doubts else CheckStatus.PASSED
         text = f"the peak is {format_size(peak)} ({use.memory_source}), and the cap is {format_size(cap)}"
         return Check("", GateCheck.GPU_MEMORY, status, text, doubts, {"gpu_memory_mib": use.memory_mib})
 
@@ -125,35 +125,34 @@ class Gate:
         baseline = self.baseline
         if baseline is None:
             yield Check(
-                "", GateCheck.REGRESSION, Status.SKIPPED, _ASKED if self.options.baseline else "no baseline is set"
+                "", GateCheck.REGRESSION, CheckStatus.SKIPPED, _ASKED if self.options.baseline else "no baseline is set"
             )
             return
         with ExitStack() as stack:
-            other: Stage | None = None
+            other: ModelServer | None = None
             for served in measured:
                 name = served.name
                 if baseline.selection is None or name not in baseline.selection.needs:
-                    yield Check(name, GateCheck.REGRESSION, Status.SKIPPED, f"it is new since {baseline.name}")
+                    yield Check(name, GateCheck.REGRESSION, CheckStatus.SKIPPED, f"it is new since {baseline.name}")
                 elif served.interface.decoupled:
-                    yield Check(name, GateCheck.REGRESSION, Status.SKIPPED, "streams are not timed")
+                    yield Check(name, GateCheck.REGRESSION, CheckStatus.SKIPPED, "streams are not timed")
                 else:
-                    self.on_status(f"Measuring {name} and its baseline in turns")
                     log = self.scratch / "baseline.log"
-                    other = other or stack.enter_context(open_stage(baseline.target, baseline.selection, log))
+                    other = other or stack.enter_context(open_server(baseline.target, baseline.selection, log))
                     yield self._check_regression(served, other, baseline.name)
 
-    def _check_regression(self, served: Served, other: Stage, against: str) -> Check:
+    def _check_regression(self, served: Served, other: ModelServer, against: str) -> Check:
         name = served.name
-        with ExitStack() as meters:
+        with self.progress.step(f"Measuring {name!r} and its baseline in turns"), ExitStack() as meters:
 
-            def side(stage: Stage) -> Side:
-                stage.serve(name)
+            def side(server: ModelServer) -> Side:
+                server.serve(name)
                 # One process each, since a second on one side only would tilt the comparison.
-                meter = meters.enter_context(self._meter(stage, served, processes=1))
-                return Side(meter, partial(stage.restart, name))
+                meter = meters.enter_context(self._meter(server, served, processes=1))
+                return Side(meter, partial(server.restart, name))
 
             try:
-                candidate = side(self.stage)
+                candidate = side(self.server)
                 try:
                     baseline = side(other)
                 except RepotoolError as error:
@@ -162,20 +161,20 @@ class Gate:
             except RepotoolError as error:
                 return self._unmeasured(name, GateCheck.REGRESSION, error)
 
-    def _meter(self, stage: Stage, served: Served, processes: int | None = None) -> Meter:
-        return Meter(stage.target.endpoint, [self._workload(served)], MeterOptions(processes))
+    def _meter(self, server: ModelServer, served: Served, processes: int | None = None) -> Meter:
+        return Meter(server.target.endpoint, [self._workload(served)], MeterOptions(processes))
 
     def _unmeasured(self, name: str, part: GateCheck, error: RepotoolError) -> Check:
-        if notice := self.stage.target.death_notice():
-            return Check(name, part, Status.FAILED, notice)
-        return Check(name, part, Status.INCONCLUSIVE, "it could not be measured", [str(error)])
+        if notice := self.server.target.death_notice():
+            return Check(name, part, CheckStatus.FAILED, notice)
+        return Check(name, part, CheckStatus.INCONCLUSIVE, "it could not be measured", [str(error)])
 
     def _workload(self, served: Served) -> Workload:
         """The goldens' inputs, unless the settings give others."""
         model, choice, file = served.interface, self.options.models[served.name].inputs, self.goldens[served.name]
         cases = file.read(model).cases if file and choice is None and not model.decoupled else []
         if not cases:
-            needed = self.stage.selection.needs[model.name]
+            needed = self.server.selection.needs[model.name]
             limits = {} if any(each.errors for each in needed) else table_sizes(needed[0], needed)
             return build_workload(model, choice or InputChoice(), limits)
         sequences = [[step.inputs for step in case.steps] for case in cases]

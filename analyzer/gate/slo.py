@@ -1,6 +1,6 @@
 """Whether a model holds its SLO at the stated rate. One bad run on a shared machine is not enough to fail."""
 
-from analyzer.checks.result import Check, Status
+from analyzer.checks.result import Check, CheckStatus
 from analyzer.gate.options import GateCheck, GateLoadOptions
 from perf.figures import figure
 from perf.measurement import Measurement
@@ -31,12 +31,14 @@ def check_slo(name: str, meter: Meter, options: GateLoadOptions) -> Check:
     figures = {"rate_rps": rate, "runs": [{"latency_ms": run.latency_ms, "errors": run.errors} for run in runs]}
     if 2 * verdicts.count(Verdict.MET) > len(runs) and not any(run.errors for run in runs):
         summary = f"holds {asked}: {_describe(runs[-1], options)}"
-        return Check(name, GateCheck.SLO, Status.PASSED, summary, details if len(runs) > 1 else (), figures)
+        return Check(name, GateCheck.SLO, CheckStatus.PASSED, summary, details if len(runs) > 1 else (), figures)
     if set(verdicts) == {Verdict.MISSED}:
-        return Check(name, GateCheck.SLO, Status.FAILED, f"misses {asked}, in each of {_RUNS} runs", details, figures)
+        return Check(
+            name, GateCheck.SLO, CheckStatus.FAILED, f"misses {asked}, in each of {_RUNS} runs", details, figures
+        )
     doubts = list(dict.fromkeys(doubt for run in runs for doubt in run.inconclusive))[:_RUNS]
     return Check(
-        name, GateCheck.SLO, Status.INCONCLUSIVE, f"can't tell whether it holds {asked}", details + doubts, figures
+        name, GateCheck.SLO, CheckStatus.INCONCLUSIVE, f"can't tell whether it holds {asked}", details + doubts, figures
     )
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from analyzer.checks.stage import Served, Stage
-from analyzer.golden.cases import Case, Step
+from analyzer.checks.server import ModelServer, Served
+from analyzer.golden.cases import Case, CaseStep
 from analyzer.golden.playing import play_alone, play_together
 from perf.clients.base import Answer
 from perf.server_statistics import read_statistics, server_sides
@@ -40,15 +40,15 @@ class Batched:
         return [name for name in self.batchers if name not in self.largest]
 
 
-def play_in_batches(stage: Stage, served: Served, cases: Sequence[Case]) -> Batched:
+def play_in_batches(server: ModelServer, served: Served, cases: Sequence[Case]) -> Batched:
     batchers = [config for config in served.configs if _can_batch(config, served, cases)]
     result = Batched([config.name for config in batchers])
-    crowd = [*cases, *_decoys(served, cases)] if batchers else list(cases)
+    all_cases = [*cases, *_altered_copies(served, cases)] if batchers else list(cases)
     shuffler = random.Random(0)
 
     def play_round(number: int) -> None:
         before = read_statistics(served.client)
-        for burst in _bursts(served, crowd, shuffler, mixed=number % 2 == 1, filled=bool(batchers)):
+        for burst in _bursts(served, all_cases, shuffler, mixed=number % 2 == 1, filled=bool(batchers)):
             for case, answers in zip(burst, play_together(served, burst), strict=True):
                 if case.name and not any(_SHED.search(answer.error or "") for answer in answers):
                     result.answers.append((case, answers))
@@ -59,12 +59,12 @@ def play_in_batches(stage: Stage, served: Served, cases: Sequence[Case]) -> Batc
                 result.largest[name] = max(result.largest.get(name, 0), *side.batches)
 
     for number in range(_MOST_ROUNDS if batchers else 1):
-        if number >= _LEAST_ROUNDS and (stage.is_ours or not result.unbatched):
+        if number >= _LEAST_ROUNDS and (server.is_ours or not result.unbatched):
             break
         play_round(number)
-    if result.unbatched and stage.is_ours:
+    if result.unbatched and server.is_ours:
         result.held_open = True
-        with stage.holding_batches_open([config for config in batchers if config.name in result.unbatched]):
+        with server.holding_batches_open([config for config in batchers if config.name in result.unbatched]):
             for number in range(2):
                 play_round(number)
     return result
@@ -80,10 +80,10 @@ def _can_batch(config: ModelConfig, served: Served, cases: Sequence[Case]) -> bo
 
 
 def _bursts(
-    served: Served, crowd: Sequence[Case], shuffler: random.Random, *, mixed: bool, filled: bool
+    served: Served, all_cases: Sequence[Case], shuffler: random.Random, *, mixed: bool, filled: bool
 ) -> Iterator[list[Case]]:
     """Unless `mixed`, like shapes go side by side, since a batch ends at the first request of another shape."""
-    order = list(crowd) * (-(-_SMALLEST_BURST // len(crowd)) if filled else 1)
+    order = list(all_cases) * (-(-_SMALLEST_BURST // len(all_cases)) if filled else 1)
     shuffler.shuffle(order)
     if not mixed:
         order.sort(key=lambda case: str(shape_key(case.steps[0].inputs)))
@@ -93,19 +93,19 @@ def _bursts(
         yield order[start : start + size]
 
 
-def _decoys(served: Served, cases: Sequence[Case]) -> Iterator[Case]:
+def _altered_copies(served: Served, cases: Sequence[Case]) -> Iterator[Case]:
     """Company for a case that only its own copies could join, among which a leak would not show. They have no name."""
     keys = [shape_key(case.steps[0].inputs) for case in cases]
     counts = Counter(keys)
     for case in (case for case, key in zip(cases, keys, strict=True) if counts[key] == 1):
         steps = [
-            Step({name: _altered(array) for name, array in step.inputs.items()}, parameters=step.parameters)
+            CaseStep({name: _altered(array) for name, array in step.inputs.items()}, parameters=step.parameters)
             for step in case.steps
         ]
-        decoy = Case("", steps)
+        copy = Case("", steps)
         # One that the model refuses could fail the rest of its batch.
-        if all(answer.error is None for answer in play_alone(served, decoy)):
-            yield decoy
+        if all(answer.error is None for answer in play_alone(served, copy)):
+            yield copy
 
 
 def _altered(array: Array) -> Array:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from analyzer.golden.rules import Rule
+from analyzer.golden.rules import OutputRule
 from analyzer.golden.seeded import Seeded
 from perf.clients.base import Parameters
 from perf.workload import ModelInterface, Tensors
@@ -13,7 +13,7 @@ Labels = Mapping[str, Sequence[str]]  # For each output that has them, in the or
 
 
 @dataclass(frozen=True)
-class Step:
+class CaseStep:
     """One request, with tensors as they travel: batch axis and all."""
 
     inputs: Tensors
@@ -27,7 +27,7 @@ class Case:
     """One request, or the requests of one sequence."""
 
     name: str
-    steps: Sequence[Step]
+    steps: Sequence[CaseStep]
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Goldens:
     cases: Sequence[Case]
     contract: ModelInterface | None = None  # None in a file that was written by hand.
     labels: Labels = field(default_factory=dict)
-    rules: Mapping[str, Rule] = field(default_factory=dict)
-    variant_rules: Mapping[str, Rule] = field(default_factory=dict)
+    rules: Mapping[str, OutputRule] = field(default_factory=dict)
+    variant_rules: Mapping[str, OutputRule] = field(default_factory=dict)
     recorded_on: str = ""
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from analyzer.golden.cases import Case
-from analyzer.golden.rules import Rule, round_up
+from analyzer.golden.rules import OutputRule, round_up
 from perf.clients.base import Answer
 from perf.workload import Tensors
 from repotool.tensors.compare import comparable, cosines, top_k_agreement
@@ -29,7 +29,9 @@ class Mismatch:
     place: str = ""  # Within the case.
 
 
-def compare_case(case: Case, answers: Sequence[Answer], rules: Mapping[str, Rule], streams: bool) -> list[Mismatch]:
+def compare_case(
+    case: Case, answers: Sequence[Answer], rules: Mapping[str, OutputRule], streams: bool
+) -> list[Mismatch]:
     found = []
     for number, (step, answer) in enumerate(zip(case.steps, answers, strict=True), 1):
         if answer.error is not None:
@@ -58,7 +60,7 @@ def describe_mismatches(mismatches: Iterable[Mismatch]) -> list[str]:
 
 
 def _compare_responses(
-    expected: Sequence[Tensors], actual: Sequence[Tensors], rules: Mapping[str, Rule], streams: bool
+    expected: Sequence[Tensors], actual: Sequence[Tensors], rules: Mapping[str, OutputRule], streams: bool
 ) -> Iterator[Mismatch]:
     if not expected and actual:
         yield Mismatch("", "count", f"{len(actual)} responses came, and none is expected")
@@ -83,7 +85,7 @@ def _compare_responses(
             yield from compare_tensor(name, wanted[0], got[0], rule)
 
 
-def compare_tensor(name: str, expected: Array, actual: Array, rule: Rule) -> Iterator[Mismatch]:
+def compare_tensor(name: str, expected: Array, actual: Array, rule: OutputRule) -> Iterator[Mismatch]:
     if expected.shape != actual.shape:
         shapes = format_shape(actual.shape), format_shape(expected.shape)
         yield Mismatch(name, "shape", f"{name} has shape {shapes[0]}, expected {shapes[1]}")
@@ -113,7 +115,7 @@ def compare_tensor(name: str, expected: Array, actual: Array, rule: Rule) -> Ite
 
 
 def _compare_elements(
-    name: str, pair: tuple[Array, Array], left: Array, right: Array, rule: Rule
+    name: str, pair: tuple[Array, Array], left: Array, right: Array, rule: OutputRule
 ) -> Iterator[Mismatch]:
     atol, rtol = (0.0, 0.0) if rule.exact else (rule.atol or 0.0, rule.rtol or 0.0)
     errors = np.abs(left - right)
@@ -123,10 +125,10 @@ def _compare_elements(
     if beyond := int(np.count_nonzero(needed > atol)):
         where, worst = _element(name, int(needed.argmax()), *pair), float(needed.max())
         count = f"{beyond:,} of {needed.size:,} " + (
-            "differ" if rule.exact else f"are beyond {Rule(atol=atol, rtol=rtol)}"
+            "differ" if rule.exact else f"are beyond {OutputRule(atol=atol, rtol=rtol)}"
         )
         yield Mismatch(
-            name, "elements", f"{where} ({count})", worst, str(Rule(atol=round_up(worst), rtol=rtol or None))
+            name, "elements", f"{where} ({count})", worst, str(OutputRule(atol=round_up(worst), rtol=rtol or None))
         )
 
 
@@ -140,7 +142,7 @@ def _compare_directions(
         yield Mismatch(name, "cosine", f"the cosine of {name} is {lowest:.7g}, below {least:g}; {where}", -lowest, help)
 
 
-def _compare_classes(name: str, expected: Array, actual: Array, rule: Rule) -> Iterator[Mismatch]:
+def _compare_classes(name: str, expected: Array, actual: Array, rule: OutputRule) -> Iterator[Mismatch]:
     assert rule.top_k is not None
     left, right = (np.nan_to_num(np.asarray(each, np.float64), nan=-np.inf) for each in (expected, actual))
     left, right = left.reshape(-1, left.shape[-1]), right.reshape(-1, left.shape[-1])
@@ -155,7 +157,7 @@ def _compare_classes(name: str, expected: Array, actual: Array, rule: Rule) -> I
     if gaps[worst] > (rule.tie or 0.0):
         row = np.unravel_index(changed[worst], expected.shape[:-1] or (1,))
         text = f"the best classes of {name}{format_shape(map(int, row))} are {chosen[worst].tolist()}"
-        help = str(Rule(top_k=rule.top_k, tie=round_up(float(gaps[worst]))))
+        help = str(OutputRule(top_k=rule.top_k, tie=round_up(float(gaps[worst]))))
         yield Mismatch(name, "top_k", f"{text}, expected {wanted[worst].tolist()}", float(gaps[worst]), help)
 
 
@@ -188,10 +190,8 @@ def _divergence(expected: str, actual: str) -> tuple[int, str]:
     pairs = enumerate(zip(expected, actual, strict=False))
     shared = next((index for index, (left, right) in pairs if left != right), min(len(expected), len(actual)))
     start = max(0, shared - _TEXT_SHOWN // 3)
-    shown = [
-        repr("..." * bool(start) + text[start : start + _TEXT_SHOWN] + "..." * (len(text) > start + _TEXT_SHOWN))
-        for text in (actual, expected)
-    ]
+    end, lead = start + _TEXT_SHOWN, "..." if start else ""
+    shown = [repr(lead + text[start:end] + ("..." if len(text) > end else "")) for text in (actual, expected)]
     return shared, f"is {shown[0]}, expected {shown[1]}"
 
 

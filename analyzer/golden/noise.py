@@ -7,7 +7,7 @@ import numpy as np
 
 from analyzer.golden.cases import Case
 from analyzer.golden.comparing import shared_prefix
-from analyzer.golden.rules import Rule, round_up, typical_size
+from analyzer.golden.rules import OutputRule, round_up, typical_size
 from perf.clients.base import Answer
 from repotool.tensors.compare import comparable
 from repotool.tensors.datatypes import DataType
@@ -23,7 +23,7 @@ _MOST_NOISE = 0.25
 Runs = Iterable[tuple[Case, Sequence[Answer]]]
 
 
-def fit_to_noise(name: str, rule: Rule, repeats: Runs, batched: Runs) -> tuple[Rule, str | None]:
+def fit_to_noise(name: str, rule: OutputRule, repeats: Runs, batched: Runs) -> tuple[OutputRule, str | None]:
     """`rule` is the default for the output's type. Returns the fitted rule and, if it is another, why."""
     alone, together = list(_pairs(name, repeats)), list(_pairs(name, batched))
     if not alone:
@@ -31,18 +31,18 @@ def fit_to_noise(name: str, rule: Rule, repeats: Runs, batched: Runs) -> tuple[R
     varies = f"{name!r} differs from run to run, and is not compared."
     datatype = DataType.from_dtype(alone[0][0][0].dtype)
     if datatype is DataType.BYTES and any(shared_prefix(*pair) is not None for pair in alone):
-        return Rule(ignore=True), varies
+        return OutputRule(ignore=True), varies
     if rule.joins_text:
         return rule, None
     if not all(_alike(*pair) for pair in alone):
-        return Rule(ignore=True), varies
+        return OutputRule(ignore=True), varies
     if not datatype.is_float:
         same = all(np.array_equal(*arrays) for pair in alone for arrays in zip(*pair, strict=True))
-        return (rule, None) if same else (Rule(ignore=True), varies)
+        return (rule, None) if same else (OutputRule(ignore=True), varies)
     assert rule.atol is not None
     noise = _excess(alone, rule)
     if noise > _MOST_NOISE * typical_size([array for expected, _ in alone for array in expected]):
-        return Rule(ignore=True), varies
+        return OutputRule(ignore=True), varies
     batch_noise = _excess([pair for pair in together if _alike(*pair)], rule)
     if batch_noise <= _MOST_BATCH_NOISE * max(rule.atol, noise):
         noise = max(noise, batch_noise)
@@ -65,7 +65,7 @@ def _alike(expected: Sequence[Array], actual: Sequence[Array]) -> bool:
     return [array.shape for array in expected] == [array.shape for array in actual]
 
 
-def _excess(pairs: Sequence[tuple[list[Array], list[Array]]], rule: Rule) -> float:
+def _excess(pairs: Sequence[tuple[list[Array], list[Array]]], rule: OutputRule) -> float:
     """The largest error beyond what the relative tolerance covers with headroom."""
     worst, share = 0.0, (rule.rtol or 0.0) / _HEADROOM
     for left, right in (comparable(*arrays) for pair in pairs for arrays in zip(*pair, strict=True)):

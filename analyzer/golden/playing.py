@@ -4,8 +4,8 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
-from analyzer.checks.stage import Served
-from analyzer.golden.cases import Case, Step
+from analyzer.checks.server import Served
+from analyzer.golden.cases import Case, CaseStep
 from perf.clients.base import Answer, InferRequest
 from repotool.config import model_config_pb2
 from repotool.tensors.datatypes import DataType
@@ -72,7 +72,7 @@ def _requests(served: Served, case: Case) -> list[InferRequest]:
     ]
 
 
-def _request(served: Served, step: Step) -> InferRequest:
+def _request(served: Served, step: CaseStep) -> InferRequest:
     """A variant may take narrower types than those recorded."""
     types = {spec.name: spec.datatype for spec in served.interface.inputs if spec.datatype is not DataType.BYTES}
     inputs = {

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from analyzer.golden.cases import Case, Step
+from analyzer.golden.cases import Case, CaseStep
 from perf.workload import ModelInterface
 from repotool.data.prompts import read_prompts
 from repotool.llm.requests import GenerationRequest, generates_text, repeats_text, request_tensors, request_values
@@ -35,7 +35,7 @@ def greedy_cases(model: ModelInterface, path: Path | None, count: int | None) ->
         values = request_values(names, GenerationRequest(prompt, limit or _TOKENS, streamed))
         inputs = request_tensors(model.inputs, values)
         parameters = {name: value for name, value in values.items() if name not in inputs}
-        yield Case(f"{path.stem if path else 'prompt'} {number}", [Step(inputs, parameters=parameters)])
+        yield Case(f"{path.stem if path else 'prompt'} {number}", [CaseStep(inputs, parameters=parameters)])
 
 
 def _own_prompts(count: int | None) -> Iterator[tuple[str, None]]:

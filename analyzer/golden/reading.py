@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from analyzer.golden.cases import Case, Goldens, Step
-from analyzer.golden.rules import Rule, check_rules, read_rule
+from analyzer.golden.cases import Case, CaseStep, Goldens
+from analyzer.golden.rules import OutputRule, check_rules, read_rule
 from analyzer.golden.seeded import Seeded
 from analyzer.golden.values import MAX_BYTES, from_json
 from perf.clients.base import Json
@@ -14,7 +14,7 @@ from perf.workload import ModelInterface
 from repotool.errors import RepotoolError
 from repotool.files import open_text
 from repotool.repository import Model
-from repotool.settings import check_keys
+from repotool.settings import check_format_version, check_keys
 from repotool.spelling import did_you_mean
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import TensorSpec, format_shape, shape_fits
@@ -54,7 +54,7 @@ def archive_path(path: Path) -> Path:
 
 
 class GoldenFile:
-    """Opened before a server starts, so that a slip is reported at once."""
+    """Opened before a server starts, so that a mistake is reported at once."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -78,9 +78,9 @@ class GoldenFile:
         labels, recorded_on = self._document.get("labels", {}), self._document.get("recorded_on", "")
         return Goldens(list(cases.values()), self.contract, labels, self._rules, self._variant_rules, recorded_on)
 
-    def _read_rules(self, key: str) -> dict[str, Rule]:
+    def _read_rules(self, key: str) -> dict[str, OutputRule]:
         entries = self._document.get(key, {}).items()
-        return {name: read_rule(settings, f"{self.path}: {key} of {name!r}") for name, settings in entries}
+        return {name: read_rule(tests, f"{self.path}: {key} of {name!r}") for name, tests in entries}
 
     def _read_contract(self, entry: Json) -> ModelInterface:
         where = f"{self.path}: the contract"
@@ -105,7 +105,7 @@ class GoldenFile:
             steps.append(self._read_step(step, model, f"{where}, step {position}"))
         return Case(name, steps)
 
-    def _read_step(self, entry: Json, model: ModelInterface, where: str) -> Step:
+    def _read_step(self, entry: Json, model: ModelInterface, where: str) -> CaseStep:
         inputs, seeded = self._read_tensors(entry.get("inputs", {}), model.inputs, f"{where}: input")
         for spec in model.inputs:
             if spec.name not in inputs and not spec.optional:
@@ -127,7 +127,7 @@ class GoldenFile:
             raise RepotoolError(f"{where} has {fault}.", 'A stream has "responses", and any other answer "outputs".')
         written = entry.get("responses", [entry["outputs"]] if entry.get("outputs") else None)
         responses = written and [self._read_tensors(each, model.outputs, f"{where}: output")[0] for each in written]
-        return Step(inputs, responses, entry.get("parameters", {}), seeded)
+        return CaseStep(inputs, responses, entry.get("parameters", {}), seeded)
 
     def _read_tensors(
         self, entries: Mapping[str, Any], specs: Sequence[TensorSpec], where: str
@@ -186,10 +186,6 @@ def _read_document(path: Path) -> Json:
         raise RepotoolError(f"{path} can't be read as JSON: {error}.") from error
     if not isinstance(document, dict):
         raise RepotoolError(f"{path} is not a golden file.", 'Write {"cases": [{"inputs": {...}, "outputs": {...}}]}.')
-    version = document.get("format_version", FORMAT_VERSION)
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise RepotoolError(
-            f"{path} has format_version {version}, and this repotool reads {FORMAT_VERSION}.", "Upgrade repotool."
-        )
+    check_format_version(document, FORMAT_VERSION, path)
     check_keys(document, _FILE_KEYS, str(path))
     return document

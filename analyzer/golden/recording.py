@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from analyzer.checks.result import Check
-from analyzer.checks.stage import Served, Stage
+from analyzer.checks.server import ModelServer, Served
 from analyzer.golden.batches import play_in_batches
 from analyzer.golden.cases import Case, Goldens, expected_tensors
-from analyzer.golden.checking import judge_batches
+from analyzer.golden.checking import check_batches
 from analyzer.golden.noise import fit_to_noise
 from analyzer.golden.playing import fetch_labels, play_alone
-from analyzer.golden.requests import DEFAULT_COUNT, RequestChoice, cases_from_file, synthetic_cases
-from analyzer.golden.rules import Rule, applicable, complete_rules
+from analyzer.golden.requests import DEFAULT_COUNT, RequestOptions, cases_from_file, synthetic_cases
+from analyzer.golden.rules import OutputRule, applicable, complete_rules
 from analyzer.subject import table_sizes
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
@@ -38,7 +38,11 @@ class Recording:
 
 
 def record(
-    stage: Stage, served: Served, choice: RequestChoice | None, old: Goldens | None, options: Mapping[str, Rule]
+    server: ModelServer,
+    served: Served,
+    choice: RequestOptions | None,
+    old: Goldens | None,
+    options: Mapping[str, OutputRule],
 ) -> Recording:
     """Without a `choice`, the requests of `old` are sent again."""
     outputs = served.interface.outputs
@@ -48,14 +52,14 @@ def record(
         help = "Fix the file's requests, or record new ones with --fresh."
         cases = [_answered(served, _retyped(case, served), given, help) for case in old.cases]
     else:
-        cases = _new_cases(stage, served, choice, given)
+        cases = _new_cases(server, served, choice, given)
     repeats = [(case, play_alone(served, case)) for case in cases * _REPEATS]
-    batched = play_in_batches(stage, served, cases)
+    batched = play_in_batches(server, served, cases)
     rules, notes = complete_rules(given, expected_tensors(cases)), []
-    for spec in (spec for spec in outputs if spec.name in rules and given.get(spec.name, Rule()).is_blank):
+    for spec in (spec for spec in outputs if spec.name in rules and given.get(spec.name, OutputRule()).is_blank):
         # Where a stream is cut into responses depends on timing.
         is_text = served.interface.decoupled and spec.datatype is DataType.BYTES
-        default = Rule(text=True) if is_text else rules[spec.name]
+        default = OutputRule(text=True) if is_text else rules[spec.name]
         rules[spec.name], note = fit_to_noise(spec.name, default, repeats, batched.answers)
         notes += [note] if note else []
     if all(rule.ignore for rule in rules.values()):
@@ -65,16 +69,16 @@ def record(
         )
     rules = {spec.name: rules[spec.name] for spec in outputs if spec.name in rules}
     variant_rules = _suitable(old.variant_rules, served) if old else {}
-    goldens = Goldens(cases, served.interface, fetch_labels(served, cases[0]), rules, variant_rules, stage.describe())
-    return Recording(goldens, notes, judge_batches(served, batched, rules, len(cases)))
+    goldens = Goldens(cases, served.interface, fetch_labels(served, cases[0]), rules, variant_rules, server.describe())
+    return Recording(goldens, notes, check_batches(served, batched, rules, len(cases)))
 
 
-def _suitable(rules: Mapping[str, Rule], served: Served) -> dict[str, Rule]:
+def _suitable(rules: Mapping[str, OutputRule], served: Served) -> dict[str, OutputRule]:
     types = {spec.name: spec.datatype for spec in served.interface.outputs}
     return {name: rule for name, rule in rules.items() if name in types and rule.suits(types[name])}
 
 
-def _kept_rules(old: Goldens | None, served: Served, *, same_requests: bool) -> dict[str, Rule]:
+def _kept_rules(old: Goldens | None, served: Served, *, same_requests: bool) -> dict[str, OutputRule]:
     """The user may have chosen them. A plain tolerance belongs to the values and the type that it was set for."""
     if old is None:
         return {}
@@ -83,7 +87,7 @@ def _kept_rules(old: Goldens | None, served: Served, *, same_requests: bool) -> 
     return {
         name: rule
         for name, rule in _suitable(old.rules, served).items()
-        if (same_requests and name not in retyped) or rule.settings.keys() - {"atol", "rtol"}
+        if (same_requests and name not in retyped) or rule.tests.keys() - {"atol", "rtol"}
     }
 
 
@@ -101,7 +105,9 @@ def _retyped(case: Case, served: Served) -> Case:
     return replace(case, steps=steps)
 
 
-def _new_cases(stage: Stage, served: Served, choice: RequestChoice, rules: Mapping[str, Rule]) -> list[Case]:
+def _new_cases(
+    server: ModelServer, served: Served, choice: RequestOptions, rules: Mapping[str, OutputRule]
+) -> list[Case]:
     def take(cases: Iterable[Case], help: str) -> list[Case]:
         taken, size = [], 0
         for case in itertools.islice(cases, choice.count or DEFAULT_COUNT):
@@ -113,7 +119,7 @@ def _new_cases(stage: Stage, served: Served, choice: RequestChoice, rules: Mappi
 
     if choice.path:
         return take(cases_from_file(served.interface, choice), "Check that the data is meant for this model.")
-    needed = stage.selection.needs[served.name]
+    needed = server.selection.needs[served.name]
     limits = {} if any(model.errors for model in needed) else table_sizes(needed[0], needed)
     help = "Give real inputs with --input-data, or other sizes with --shape."
     try:
@@ -128,14 +134,14 @@ def _stored_size(case: Case) -> int:
     return sum(len(encode_tensor(array)) for array in itertools.chain(inputs, outputs))
 
 
-def _answered(served: Served, case: Case, rules: Mapping[str, Rule], help: str) -> Case:
+def _answered(served: Served, case: Case, rules: Mapping[str, OutputRule], help: str) -> Case:
     answers = play_alone(served, case)
     if error := next((answer.error for answer in answers if answer.error is not None), None):
         raise UnrecordableError(f"{served.name!r} refused {case.name!r}: {error}", help)
     steps = [replace(step, responses=answer.responses) for step, answer in zip(case.steps, answers, strict=True)]
     answered = replace(case, steps=steps)
     for name, arrays in expected_tensors([answered]).items():
-        rule = rules.get(name, Rule())
+        rule = rules.get(name, OutputRule())
         if arrays[0].dtype != object and not (rule.allow_nan or rule.ignore) and any(np.isnan(a).any() for a in arrays):
             raise UnrecordableError(
                 f"{served.name!r} answered {case.name!r} with NaN in {name!r}.",

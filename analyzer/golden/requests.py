@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from analyzer.golden.cases import Case, Step
+from analyzer.golden.cases import Case, CaseStep
 from analyzer.golden.prompts import greedy_cases, is_language_model
 from analyzer.golden.seeded import Seeded
 from perf.workload import ModelInterface, Tensors
@@ -39,14 +39,14 @@ _TEXTS = (
 
 
 @dataclass(frozen=True)
-class RequestChoice:
+class RequestOptions:
     path: Path | None = None
     shapes: Mapping[str, SampleShapeRange] = field(default_factory=dict)
     count: int | None = None
     seed: int | None = None
 
 
-def cases_from_file(model: ModelInterface, choice: RequestChoice) -> Iterator[Case]:
+def cases_from_file(model: ModelInterface, choice: RequestOptions) -> Iterator[Case]:
     assert choice.path is not None
     if is_language_model(model):
         yield from greedy_cases(model, choice.path, choice.count)
@@ -57,11 +57,11 @@ def cases_from_file(model: ModelInterface, choice: RequestChoice) -> Iterator[Ca
     else:
         groups = ([each] for each in read_samples(choice.path, model.inputs, batched=model.batched, shapes=shapes))
     for number, samples in enumerate(groups, 1):
-        yield Case(f"{choice.path.stem} {number}", [Step(_as_request(sample, model)) for sample in samples])
+        yield Case(f"{choice.path.stem} {number}", [CaseStep(_as_request(sample, model)) for sample in samples])
 
 
 def synthetic_cases(
-    model: ModelInterface, choice: RequestChoice, index_limits: Mapping[str, int], *, signed: bool
+    model: ModelInterface, choice: RequestOptions, index_limits: Mapping[str, int], *, signed: bool
 ) -> Iterator[Case]:
     """Endless. With `signed`, every other case has negative floats too, which wake units that the rest leave off."""
     if is_language_model(model):  # The exception: its generations are slow, so it gets only a few.
@@ -86,7 +86,7 @@ def synthetic_cases(
                 elif "mask" not in name.lower() and (datatype.is_float or _is_pixels(array)):
                     seeded[name] = Seeded(array.shape, next(seeds), *((low, high) if datatype.is_float else (0, 256)))
                     inputs[name] = seeded[name].values(datatype)
-            steps.append(Step(inputs, seeded=seeded))
+            steps.append(CaseStep(inputs, seeded=seeded))
         yield Case(f"synthetic {number + 1}", steps)
 
 

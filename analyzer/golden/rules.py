@@ -31,7 +31,7 @@ _FOR_ANY = {"exact", "ignore"}
 
 
 @dataclass(frozen=True)
-class Rule:
+class OutputRule:
     """Every test that is set must hold."""
 
     exact: bool = False
@@ -46,7 +46,7 @@ class Rule:
     allow_nan: bool = False
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def tests(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {key: value for key, value in values.items() if value is not None and value is not False}
 
@@ -56,47 +56,47 @@ class Rule:
 
     @property
     def is_blank(self) -> bool:
-        return not self.settings.keys() - {"allow_nan", "tie"}
+        return not self.tests.keys() - {"allow_nan", "tie"}
 
     def suits(self, datatype: DataType) -> bool:
-        keys = self.settings.keys() - _FOR_ANY
+        keys = self.tests.keys() - _FOR_ANY
         return keys <= _FOR_STRINGS if datatype is DataType.BYTES else not keys & _FOR_STRINGS
 
     def __str__(self) -> str:
-        return ",".join(key if value is True else f"{key}={value:g}" for key, value in self.settings.items())
+        return ",".join(key if value is True else f"{key}={value:g}" for key, value in self.tests.items())
 
 
-def read_rule(settings: Mapping[str, Any], where: str) -> Rule:
-    check_keys(settings, _KEYS, where)
-    for key, value in settings.items():
+def read_rule(tests: Mapping[str, Any], where: str) -> OutputRule:
+    check_keys(tests, _KEYS, where)
+    for key, value in tests.items():
         if key == "cosine" and not 0 < value <= 1:
             raise RepotoolError(
                 f"{where} gives cosine = {value}.", "Write a number above 0 and up to 1, such as 0.999."
             )
-        if _KEYS[key] is not bool and not (_KEYS[key] is int) <= value < math.inf:
-            least = "1" if _KEYS[key] is int else "0"
+        least = 1 if _KEYS[key] is int else 0
+        if not least <= value < math.inf:
             raise RepotoolError(f"{where} gives {key} = {value}.", f"Write a finite number, {least} or more.")
-    return Rule(**settings)
+    return OutputRule(**tests)
 
 
-def parse_rule_options(options: Sequence[str]) -> dict[str, Rule]:
+def parse_rule_options(options: Sequence[str]) -> dict[str, OutputRule]:
     """Read `[OUTPUT:]KEY=VALUE,KEY` options. The rule that names no output is under the empty name."""
     rules = {}
     for option in options:
         name, _, text = option.rpartition(":")
-        settings = {}
+        tests = {}
         for key, _, value in (part.strip().partition("=") for part in text.split(",")):
             try:
-                settings[key.replace("-", "_")] = json.loads(re.sub(r"^\.", "0.", value) or "true")
+                tests[key.replace("-", "_")] = json.loads(re.sub(r"^\.", "0.", value) or "true")
             except ValueError:
                 raise RepotoolError(
                     f"--compare {option!r} is not understood.", "Write, for example, logits:cosine=0.999,top_k=1."
                 ) from None
-        rules[name] = read_rule(settings, f"--compare {option!r}")
+        rules[name] = read_rule(tests, f"--compare {option!r}")
     return rules
 
 
-def check_rules(rules: Mapping[str, Rule], outputs: Sequence[TensorSpec], where: str) -> None:
+def check_rules(rules: Mapping[str, OutputRule], outputs: Sequence[TensorSpec], where: str) -> None:
     types = {spec.name: spec.datatype for spec in outputs}
     for name, rule in rules.items():
         if name not in types:
@@ -108,7 +108,7 @@ def check_rules(rules: Mapping[str, Rule], outputs: Sequence[TensorSpec], where:
             )
 
 
-def applicable(options: Mapping[str, Rule], outputs: Sequence[TensorSpec]) -> dict[str, Rule]:
+def applicable(options: Mapping[str, OutputRule], outputs: Sequence[TensorSpec]) -> dict[str, OutputRule]:
     """`--compare` for one model. A rule without a name is for each float or string output that it suits."""
     names = {spec.name for spec in outputs}
     named = {name: rule for name, rule in options.items() if name in names}
@@ -119,32 +119,36 @@ def applicable(options: Mapping[str, Rule], outputs: Sequence[TensorSpec]) -> di
 
 
 def complete_rules(
-    given: Mapping[str, Rule], expected: Mapping[str, Sequence[Array]], *, for_variant: bool = False
-) -> dict[str, Rule]:
+    given: Mapping[str, OutputRule], expected: Mapping[str, Sequence[Array]], *, for_variant: bool = False
+) -> dict[str, OutputRule]:
     """A rule for each output in `expected`."""
     rules = {}
     for name, arrays in expected.items():
-        rule = given.get(name, Rule())
+        rule = given.get(name, OutputRule())
         default = _variant_rule(name, arrays) if for_variant else _default_rule(arrays)
         rules[name] = replace(default, allow_nan=rule.allow_nan) if rule.is_blank else rule
     return rules
 
 
-def _default_rule(arrays: Sequence[Array]) -> Rule:
+def _default_rule(arrays: Sequence[Array]) -> OutputRule:
     relative = RELATIVE_TOLERANCE.get(DataType.from_dtype(arrays[0].dtype))
     if relative is None:
-        return Rule(exact=True)
-    return Rule(atol=round_up(relative * typical_size(arrays)), rtol=relative)
+        return OutputRule(exact=True)
+    return OutputRule(atol=round_up(relative * typical_size(arrays)), rtol=relative)
 
 
-def _variant_rule(name: str, arrays: Sequence[Array]) -> Rule:
+def _variant_rule(name: str, arrays: Sequence[Array]) -> OutputRule:
     """A quantized build moves every value. A cosine alone can stay high while a classifier's answers change."""
     if not DataType.from_dtype(arrays[0].dtype).is_float:
-        return Rule(exact=True)
+        return OutputRule(exact=True)
     slack = round_up(_VARIANT_TOLERANCE * typical_size(arrays))
     if any(array.shape[-1:] in ((), (1,)) for array in arrays):
-        return Rule(atol=slack, rtol=_VARIANT_TOLERANCE)
-    return Rule(cosine=_VARIANT_COSINE, top_k=1, tie=slack) if _SCORES.search(name) else Rule(cosine=_VARIANT_COSINE)
+        return OutputRule(atol=slack, rtol=_VARIANT_TOLERANCE)
+    return (
+        OutputRule(cosine=_VARIANT_COSINE, top_k=1, tie=slack)
+        if _SCORES.search(name)
+        else OutputRule(cosine=_VARIANT_COSINE)
+    )
 
 
 def typical_size(arrays: Sequence[Array]) -> float:

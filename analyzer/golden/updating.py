@@ -7,12 +7,12 @@ from typing import TypeVar
 
 from analyzer.checks.result import Check
 from analyzer.checks.selection import Selection
-from analyzer.checks.stage import Stage
+from analyzer.checks.server import ModelServer
 from analyzer.golden.changes import describe_changes
 from analyzer.golden.reading import find_golden_file, golden_path
 from analyzer.golden.recording import UnrecordableError, record
-from analyzer.golden.requests import RequestChoice
-from analyzer.golden.rules import Rule
+from analyzer.golden.requests import RequestOptions
+from analyzer.golden.rules import OutputRule
 from analyzer.golden.writing import write_goldens
 from repotool.errors import RepotoolError
 from repotool.repository import Model
@@ -22,7 +22,7 @@ _Read = TypeVar("_Read")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RecordOutcome:
     summary: str
     details: Sequence[str] = ()
     in_batches: Check | None = None
@@ -31,7 +31,13 @@ class Outcome:
 
 class Recorder:
     def __init__(
-        self, selection: Selection, requests: RequestChoice, rules: Mapping[str, Rule], *, fresh: bool, force: bool
+        self,
+        selection: Selection,
+        requests: RequestOptions,
+        rules: Mapping[str, OutputRule],
+        *,
+        fresh: bool,
+        force: bool,
     ) -> None:
         self._entries = selection.entries
         self._requests = requests
@@ -40,29 +46,30 @@ class Recorder:
         self._force = force
         self._files = {model.name: self._if_readable(partial(find_golden_file, model)) for model in selection.models}
 
-    def update(self, stage: Stage, model: Model) -> Outcome:
+    def update(self, server: ModelServer, model: Model) -> RecordOutcome:
         """A model that others call may need inputs that only they can make, so it is recorded only if it can be."""
-        served, file, path = stage.serve(model.name), self._files[model.name], golden_path(model)
+        served, file, path = server.serve(model.name), self._files[model.name], golden_path(model)
         is_entry = model.name in self._entries
         requests = self._requests if is_entry else replace(self._requests, path=None, shapes={})
         old = self._if_readable(partial(file.read, served.interface)) if file else None
         kept = None if self._fresh else old
         try:
-            resend = kept is not None and kept.cases and requests == RequestChoice()
-            recording = record(stage, served, None if resend else requests, kept, self._rules)
+            resend = kept is not None and kept.cases and requests == RequestOptions()
+            recording = record(server, served, None if resend else requests, kept, self._rules)
         except UnrecordableError as error:
             if is_entry or file:
                 raise
-            return Outcome("not recorded, so it is checked only through its callers.", [error.cause])
-        changes = describe_changes(old, recording.goldens) if old else ["The file there can't be read."] * path.exists()
+            return RecordOutcome("not recorded, so it is checked only through its callers.", [error.cause])
+        unreadable = ["The file there can't be read."] if path.exists() else []
+        changes = describe_changes(old, recording.goldens) if old else unreadable
         if old and not changes:
-            return Outcome("unchanged.", (), recording.in_batches)
+            return RecordOutcome("unchanged.", (), recording.in_batches)
         if changes and not self._force:
-            return Outcome(f"differs from {path}.", changes, recording.in_batches, withheld=True)
+            return RecordOutcome(f"differs from {path}.", changes, recording.in_batches, withheld=True)
         written = write_goldens(path, recording.goldens)
         cases, size = counted(len(recording.goldens.cases), "case"), sum(each.stat().st_size for each in written)
         summary = f"{cases} in {' and '.join(map(str, written))} ({format_size(size)})."
-        return Outcome(summary, [*changes, *recording.notes], recording.in_batches)
+        return RecordOutcome(summary, [*changes, *recording.notes], recording.in_batches)
 
     def _if_readable(self, read: Callable[[], _Read]) -> _Read | None:
         try:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from analyzer.golden.cases import Case, Goldens, Step
+from analyzer.golden.cases import Case, CaseStep, Goldens
 from analyzer.golden.reading import FORMAT_VERSION, archive_path
 from analyzer.golden.values import MAX_BYTES, seeded_to_json, to_json, write_archive
 from perf.clients.base import Json
@@ -50,8 +50,8 @@ def _document(goldens: Goldens, archive: dict[str, bytes]) -> Json:
         "format_version": FORMAT_VERSION,
         "recorded_on": goldens.recorded_on,
         "contract": {key: value for key, value in contract.items() if value is not None},
-        "compare": {name: rule.settings for name, rule in goldens.rules.items()},
-        "compare_variants": {name: rule.settings for name, rule in goldens.variant_rules.items()},
+        "compare": {name: rule.tests for name, rule in goldens.rules.items()},
+        "compare_variants": {name: rule.tests for name, rule in goldens.variant_rules.items()},
         "cases": [_case(case, model, archive) for case in goldens.cases],
         "labels": {name: list(labels) for name, labels in goldens.labels.items()},
     }
@@ -68,7 +68,7 @@ def _case(case: Case, model: ModelInterface, archive: dict[str, bytes]) -> Json:
     return {"name": case.name, **({"steps": steps} if model.stateful else steps[0])}
 
 
-def _step(step: Step, model: ModelInterface, archive: dict[str, bytes]) -> Json:
+def _step(step: CaseStep, model: ModelInterface, archive: dict[str, bytes]) -> Json:
     inputs = {
         name: seeded_to_json(step.seeded[name])
         if name in step.seeded

@@ -26,10 +26,11 @@ from repotool.quantize.options import QuantizeOptions
 from repotool.units import format_size, parse_size
 
 if TYPE_CHECKING:
-    from repotool.engine.build import BuildOutcome, BuildRequest
+    from repotool.engine.build import BuildOptions, BuildOutcome
 
 FORMAT_VERSION = 1
 _SHAPES = "NAME:D0xD1,..."
+_BUILDER, _PROFILE = "TensorRT", "Shapes"
 
 
 def build_engine(
@@ -41,27 +42,54 @@ def build_engine(
     int4: shared.Int4 = False,
     fp16: shared.Fp16 = False,
     bf16: shared.Bf16 = False,
-    fp32: Annotated[bool, Option("--fp32", help="Build the graph as it is. The default.")] = False,
+    fp32: shared.Fp32 = False,
     calibration: shared.Calibration = None,
     synthetic: shared.Synthetic = False,
-    runtime: Annotated[PlanRuntime, Option(help="rtx needs no GPU to build.")] = PlanRuntime.TENSORRT,
-    sm: Annotated[list[str] | None, Option(metavar="89", help="The GPU to build for [default: this one].")] = None,
+    runtime: Annotated[
+        PlanRuntime, Option(help="rtx needs no GPU to build.", rich_help_panel=_BUILDER)
+    ] = PlanRuntime.TENSORRT,
+    sm: Annotated[
+        list[str] | None,
+        Option(metavar="89", help="The GPU to build for [default: this one].", rich_help_panel=_BUILDER),
+    ] = None,
     min_shapes: Annotated[
         list[str] | None,
-        Option("--min-shapes", "--minShapes", metavar=_SHAPES, help="With the batch axis, as trtexec."),
+        Option(
+            "--min-shapes",
+            "--minShapes",
+            metavar=_SHAPES,
+            help="With the batch axis, as trtexec.",
+            rich_help_panel=_PROFILE,
+        ),
     ] = None,
     opt_shapes: Annotated[
-        list[str] | None, Option("--opt-shapes", "--optShapes", metavar=_SHAPES, help="The shapes to tune for.")
+        list[str] | None,
+        Option(
+            "--opt-shapes", "--optShapes", metavar=_SHAPES, help="The shapes to tune for.", rich_help_panel=_PROFILE
+        ),
     ] = None,
     max_shapes: Annotated[
-        list[str] | None, Option("--max-shapes", "--maxShapes", metavar=_SHAPES, help="The largest shapes.")
+        list[str] | None,
+        Option("--max-shapes", "--maxShapes", metavar=_SHAPES, help="The largest shapes.", rich_help_panel=_PROFILE),
     ] = None,
-    max_batch_size: Annotated[int | None, Option(min=1, help="[default: the config's, or 32]")] = None,
+    max_batch_size: Annotated[
+        int | None, Option(min=1, help="[default: the config's, or 32]", rich_help_panel=_PROFILE)
+    ] = None,
     inputs: Annotated[
-        list[str] | None, Option("--input", metavar="NAME:TYPE:DIMS", help="For TorchScript that doesn't record it.")
+        list[str] | None,
+        Option(
+            "--input",
+            metavar="NAME:TYPE:DIMS",
+            help="For TorchScript that doesn't record it.",
+            rich_help_panel=_PROFILE,
+        ),
     ] = None,
-    workspace: Annotated[str | None, Option(metavar="SIZE", help="Limit a layer's scratch memory, as in 2GiB.")] = None,
-    timing_cache: Annotated[Path | None, Option(metavar="FILE", help="Reuse and update kernel timings.")] = None,
+    workspace: Annotated[
+        str | None, Option(metavar="SIZE", help="Limit a layer's scratch memory, as in 2GiB.", rich_help_panel=_BUILDER)
+    ] = None,
+    timing_cache: Annotated[
+        Path | None, Option(metavar="FILE", help="Reuse and update kernel timings.", rich_help_panel=_BUILDER)
+    ] = None,
     max_samples: shared.MaxSamples = QuantizeOptions.max_samples,
     method: shared.CalibrationMethod = QuantizeOptions.method,
     percentile: shared.Percentile = QuantizeOptions.percentile,
@@ -78,25 +106,42 @@ def build_engine(
     """Build a TensorRT engine and install it with its config, or refuse because the accuracy is gone.
 
     A rebuild adds a version, unless nothing has changed. Exits 1 if the accuracy gate refuses.
-    """
-    options = shared.read_settings(locals())
-    refuse_url(repo, "build-engine")
-    from repotool.engine.build import BuildRequest, BuildStatus, build_and_install
 
-    request = BuildRequest(
+    \b
+    Example:
+      repotool build-engine model.onnx --fp8 --fp16 --calibration samples.npz --repo models
+    """
+    precision, base = shared.choose_precisions(fp8=fp8, int8=int8, int4=int4, fp16=fp16, bf16=bf16, fp32=fp32)
+    quantize = QuantizeOptions(
+        precision=precision,
+        base=base,
+        thresholds=shared.choose_thresholds(precision, min_cosine, min_top1, max_error),
+        calibration=shared.choose_calibration(precision, calibration, synthetic),
+        max_samples=max_samples,
+        method=method,
+        percentile=percentile,
+        block_size=block_size,
+        min_quantized=min_quantized,
+        exclude=tuple(exclude or ()),
+        classifiers=tuple(classifier or ()),
+    )
+    refuse_url(repo, "build-engine")
+    from repotool.engine.build import BuildOptions, BuildStatus, build_and_install
+
+    options = BuildOptions(
         model=read_signature(model),
         repository=Path(repo),
         name=name,
-        options=options,
+        quantize=quantize,
         shapes=ShapeOptions.parse([min_shapes or (), opt_shapes or (), max_shapes or ()], max_batch_size),
         input_hints=parse_tensors(inputs or (), "--input"),
         workspace=parse_size(workspace, "--workspace") if workspace else None,
         timing_cache=timing_cache,
         force=force,
-        toolchain=choose_toolchain(runtime, sm or (), (options.precision, options.base)),
+        toolchain=choose_toolchain(runtime, sm or (), (precision, base)),
     )
     with tempfile.TemporaryDirectory(prefix="repotool-") as folder, show_progress() as progress:
-        outcome = build_and_install(request, Path(folder), progress)
+        outcome = build_and_install(options, Path(folder), progress)
     if output_format is Format.JSON:
         fields = {"format_version": FORMAT_VERSION, **asdict(outcome), "engine_ran": bool(outcome.engine_check)}
         print(json.dumps(fields, indent=2, default=str))
@@ -104,7 +149,7 @@ def build_engine(
         stdout.print(f"Skipped: {outcome.plan} is unchanged and up to date. --force builds it again.")
     else:
         _print_checks(outcome)
-        _print_installation(outcome, request)
+        _print_installation(outcome, options)
     if outcome.status is BuildStatus.REFUSED:
         print_refusal("nothing was installed")
         raise typer.Exit(ExitStatus.FAILED)
@@ -123,10 +168,10 @@ def _print_checks(outcome: "BuildOutcome") -> None:
         )
 
 
-def _print_installation(outcome: "BuildOutcome", request: "BuildRequest") -> None:
+def _print_installation(outcome: "BuildOutcome", options: "BuildOptions") -> None:
     if outcome.plan is None:
         return
-    toolchain, options = request.toolchain, request.options
+    toolchain = options.toolchain
     targets = ", ".join(f"SM {capability}" for capability in toolchain.capabilities)
     size = format_size(outcome.plan.stat().st_size)
     stdout.print(f"Installed {outcome.plan} ({size}; {toolchain.runtime.label} {toolchain.version}, {targets})")
@@ -139,5 +184,5 @@ def _print_installation(outcome: "BuildOutcome", request: "BuildRequest") -> Non
         stdout.print(f"The engine has not run: this machine has no such GPU.{above}")
     if toolchain.runtime is PlanRuntime.RTX:
         stdout.print("This is a TensorRT-RTX plan. Triton's TensorRT backend is not expected to load it.")
-    if options.precision.is_quantized and (outcome.quantization or {}).get("base_precision") == Precision.FP32:
+    if options.quantize.precision.is_quantized and (outcome.quantization or {}).get("base_precision") == Precision.FP32:
         stdout.print("What is not quantized runs in FP32. Adding --fp16 makes the engine smaller, and usually faster.")

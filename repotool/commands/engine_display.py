@@ -14,7 +14,9 @@ _SYNTHETIC = "The samples were SYNTHETIC, so this says little about real inputs:
 
 def print_quantization(result: Mapping[str, Any]) -> None:
     left, share = result["float_layers"], result["quantized_weight_share"]
-    rest = f", the rest in {result['base_precision'].upper()}" * (result["base_precision"] != result["precision"])
+    rest = (
+        "" if result["base_precision"] == result["precision"] else f", the rest in {result['base_precision'].upper()}"
+    )
     weights = "" if share is None else f", holding {share:.1%} of the layers' weights"
     stdout.print(
         f"{result['precision'].upper()} in {result['layers'] - len(left)} of {result['layers']} layers{weights}{rest}."

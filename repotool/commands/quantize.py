@@ -15,6 +15,7 @@ from repotool.output.formats import Format, TextOrJson
 from repotool.output.progress import show_progress
 from repotool.precision import Precision
 from repotool.quantize.options import QuantizeOptions
+from repotool.tensors.spec import parse_shapes
 
 
 def quantize(
@@ -29,9 +30,7 @@ def quantize(
     bf16: shared.Bf16 = False,
     calibration: shared.Calibration = None,
     synthetic: shared.Synthetic = False,
-    shape: Annotated[
-        list[str] | None, typer.Option(metavar="NAME:D1,D2", help="A sample's shape, where the data doesn't give it.")
-    ] = None,
+    shape: shared.SampleShapes = None,
     max_samples: shared.MaxSamples = QuantizeOptions.max_samples,
     method: shared.CalibrationMethod = QuantizeOptions.method,
     percentile: shared.Percentile = QuantizeOptions.percentile,
@@ -48,8 +47,26 @@ def quantize(
     """Quantize an ONNX model for TensorRT, and write it only if it stays accurate on held-out samples.
 
     Needs neither a GPU nor PyTorch. Exits 1 if the accuracy gate refuses.
+
+    \b
+    Example:
+      repotool quantize model.onnx --fp8 --calibration samples.npz
     """
-    options = shared.read_settings(locals())
+    precision, base = shared.choose_precisions(fp8=fp8, int8=int8, int4=int4, fp16=fp16, bf16=bf16)
+    options = QuantizeOptions(
+        precision=precision,
+        base=base,
+        thresholds=shared.choose_thresholds(precision, min_cosine, min_top1, max_error),
+        calibration=shared.choose_calibration(precision, calibration, synthetic),
+        shapes=parse_shapes(shape or ()),
+        max_samples=max_samples,
+        method=method,
+        percentile=percentile,
+        block_size=block_size,
+        min_quantized=min_quantized,
+        exclude=tuple(exclude or ()),
+        classifiers=tuple(classifier or ()),
+    )
     if options.precision is Precision.FP32:
         raise RepotoolError("No precision was chosen.", "Give one of --fp8, --int8, --int4, --fp16 and --bf16.")
     from repotool.quantize.output_file import OutputFile
@@ -60,10 +77,11 @@ def quantize(
     source = open_source(model)
     target = OutputFile.claim(output or Path(f"{source.path.stem}_{options.precision}.onnx"), source, options, force)
     with tempfile.TemporaryDirectory(prefix="repotool-") as folder, show_progress() as progress:
-        samples = collect_samples(source, options, Path(folder))
+        samples = collect_samples(source, options, Path(folder), progress)
         graph, result, _ = quantize_model(source, samples, options, Path(folder), progress)
         if result.passed:
-            target.write(graph, result)
+            with progress.step("Writing the model"):
+                target.write(graph, result)
     if output_format is Format.JSON:
         print(json.dumps({**result.to_json(), "file": str(target.path) if result.passed else None}, indent=2))
     else:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from repotool.data.data_file import DataFile
+from repotool.data.input_file import InputFile
 from repotool.data.tables import Row, Table, data_columns, is_value
 from repotool.errors import RepotoolError
 
@@ -15,11 +15,11 @@ _TITLE = re.compile(r"\s*(t|ts|(arrival[ _]?)?time(stamp)?|arrivals?|date(time)?
 
 
 def read_arrival_times(path: Path) -> list[float]:
-    file = DataFile(path)
+    file = InputFile(path)
     return list(file.counting(_read(file), "arrival time"))
 
 
-def _read(file: DataFile) -> Iterator[float]:
+def _read(file: InputFile) -> Iterator[float]:
     table = Table(file, _TITLE.fullmatch, comments=True)
     header = table.header_above_numbers()
     rows = [row for row in table.head if header is None or row.line > header.line]
@@ -42,7 +42,7 @@ def _read(file: DataFile) -> Iterator[float]:
         yield time
 
 
-def _time_column(file: DataFile, header: Row | None, rows: list[Row], columns: list[int]) -> int:
+def _time_column(file: InputFile, header: Row | None, rows: list[Row], columns: list[int]) -> int:
     """The one that is titled so, or the only one with values, or a first one that is no count and no id."""
     first = rows[0].cells
     titled = [index for index in columns if header and _TITLE.fullmatch(header.cells[index])]

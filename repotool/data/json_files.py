@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from repotool.data.data_file import DataFile
+from repotool.data.input_file import InputFile
 from repotool.errors import RepotoolError
 from repotool.files import open_text
 
@@ -14,7 +14,7 @@ _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder()
 
 
-def read_entries(file: DataFile, is_one_entry: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+def read_entries(file: InputFile, is_one_entry: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
     """Each entry, with its place. `is_one_entry` decides for a list of bare values that is all of a `.json`."""
     values = _read_values(file)
     first = list(islice(values, 2))
@@ -36,7 +36,7 @@ def holds_objects(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def _read_values(file: DataFile) -> Iterator[tuple[int, Any]]:
+def _read_values(file: InputFile) -> Iterator[tuple[int, Any]]:
     """JSON Lines are never held in memory whole."""
     with open_text(file.path) as lines:
         for number, line in enumerate(lines, 1):
@@ -49,7 +49,7 @@ def _read_values(file: DataFile) -> Iterator[tuple[int, Any]]:
                 yield from _parse_values(file, line + lines.read(), number)
 
 
-def _parse_values(file: DataFile, text: str, line: int) -> Iterator[tuple[int, Any]]:
+def _parse_values(file: InputFile, text: str, line: int) -> Iterator[tuple[int, Any]]:
     """Values that run over several lines, the first of which has this number."""
     start = end = 0
     while (space := _SPACE.match(text, end)) and space.end() < len(text):

@@ -6,8 +6,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from repotool.data.data_file import DataFile
 from repotool.data.fitting import Expectation, Record, cast
+from repotool.data.input_file import InputFile
 from repotool.data.json_files import holds_objects, read_entries
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
@@ -15,7 +15,7 @@ from repotool.tensors.spec import VARIABLE, TensorSpec
 from repotool.tensors.wire import Array, decode_tensor
 
 
-def read_json(file: DataFile, expectation: Expectation) -> Iterator[Record]:
+def read_json(file: InputFile, expectation: Expectation) -> Iterator[Record]:
     for index, (place, entry) in enumerate(read_entries(file, lambda value: _is_one_sample(value, expectation))):
         if holds_objects(entry):
             for number, step in enumerate(entry, 1):

@@ -13,8 +13,8 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from repotool.data.data_file import DataFile
 from repotool.data.fitting import Expectation, Record
+from repotool.data.input_file import InputFile
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import TensorSpec, format_shape
@@ -24,7 +24,7 @@ from repotool.units import counted
 _SAVE_BY_NAME = "Save one array for each input, by name: `np.savez(path, input_ids=ids, ...)`."
 
 
-def read_npz(file: DataFile, expectation: Expectation) -> Iterator[Record]:
+def read_npz(file: InputFile, expectation: Expectation) -> Iterator[Record]:
     path = file.path
     with _naming_damage(path), zipfile.ZipFile(path) as archive, ExitStack() as stack:
         members = {name.removesuffix(".npy"): name for name in archive.namelist()}
@@ -36,7 +36,7 @@ def read_npz(file: DataFile, expectation: Expectation) -> Iterator[Record]:
         yield from _read_records(file, streams, expectation)
 
 
-def read_npy(file: DataFile, expectation: Expectation) -> Iterator[Record]:
+def read_npy(file: InputFile, expectation: Expectation) -> Iterator[Record]:
     spec = expectation.require_sole_input(str(file.path), _SAVE_BY_NAME)
     with _naming_damage(file.path), file.path.open("rb") as stream:
         yield from _read_records(file, {spec.name: stream}, expectation)
@@ -53,7 +53,7 @@ def _naming_damage(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _read_records(file: DataFile, streams: dict[str, IO[bytes]], expectation: Expectation) -> Iterator[Record]:
+def _read_records(file: InputFile, streams: dict[str, IO[bytes]], expectation: Expectation) -> Iterator[Record]:
     path = file.path
     arrays = {
         name: _StoredArray(path, stream, expectation.specs[name], expectation.batched)

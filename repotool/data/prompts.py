@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from repotool.data.data_file import DataFile
 from repotool.data.fitting import folded
+from repotool.data.input_file import InputFile
 from repotool.data.json_files import read_entries
 from repotool.data.tables import Table
 from repotool.errors import RepotoolError
@@ -18,20 +18,20 @@ _HELP = f"Give a .txt with a prompt on each line, or a .jsonl, .json or .csv who
 
 def read_prompts(path: Path) -> Iterator[tuple[str, int | None]]:
     """Each prompt, and the most tokens for its answer where the file gives that."""
-    file = DataFile(path)
+    file = InputFile(path)
     file.check(_READERS)
     return file.counting((_prompt(row, place) for place, row in _READERS[file.ending](file)), "prompt")
 
 
-def _lines(file: DataFile) -> Iterator[tuple[str, Any]]:
+def _lines(file: InputFile) -> Iterator[tuple[str, Any]]:
     return ((file.place(number), line) for number, line in file.lines())
 
 
-def _json(file: DataFile) -> Iterator[tuple[str, Any]]:
+def _json(file: InputFile) -> Iterator[tuple[str, Any]]:
     return read_entries(file, is_one_entry=lambda _: False)
 
 
-def _table(file: DataFile) -> Iterator[tuple[str, Any]]:
+def _table(file: InputFile) -> Iterator[tuple[str, Any]]:
     table = Table(file, _names_prompts)
     header = next((row for row in table.head if any(map(_names_prompts, row.cells))), None)
     if header is None:

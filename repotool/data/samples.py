@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from repotool.data.data_file import DataFile
 from repotool.data.fitting import Expectation, Record, Sample
+from repotool.data.input_file import InputFile
 from repotool.data.json_samples import read_json
 from repotool.data.numpy_samples import read_npy, read_npz
 from repotool.data.table_samples import read_lines, read_table
 from repotool.tensors.spec import Shape, TensorSpec
 
-_READERS: dict[str, Callable[[DataFile, Expectation], Iterator[Record]]] = {
+_READERS: dict[str, Callable[[InputFile, Expectation], Iterator[Record]]] = {
     ".npz": read_npz,
     ".npy": read_npy,
     ".json": read_json,
@@ -50,6 +50,6 @@ def read_sequences(
 
 
 def _read_records(path: Path, expectation: Expectation) -> Iterator[Record]:
-    file = DataFile(path)
+    file = InputFile(path)
     file.check(_READERS)
     return file.counting(_READERS[file.ending](file, expectation), "sample")

@@ -6,8 +6,8 @@ from typing import Any
 
 import orjson
 
-from repotool.data.data_file import DataFile
 from repotool.data.fitting import Expectation, Record
+from repotool.data.input_file import InputFile
 from repotool.data.tables import Row, Table, data_columns
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
@@ -21,7 +21,7 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([., ])\d{3}")
 _TRUTH = {"true": 1, "false": 0}
 
 
-def read_lines(file: DataFile, expectation: Expectation) -> Iterator[Record]:
+def read_lines(file: InputFile, expectation: Expectation) -> Iterator[Record]:
     spec = expectation.require_sole_input(str(file.path), "Use .npz, JSON Lines or CSV; text must be tokenized first.")
     for number, text in file.lines():
         if spec.datatype is not DataType.BYTES and not text.lstrip().startswith("["):
@@ -29,7 +29,7 @@ def read_lines(file: DataFile, expectation: Expectation) -> Iterator[Record]:
         yield Record(file.place(number), {spec.name: _parse_cells([text], spec, file.place(number), ",")})
 
 
-def read_table(file: DataFile, expectation: Expectation) -> Iterator[Record]:
+def read_table(file: InputFile, expectation: Expectation) -> Iterator[Record]:
     table = Table(file, lambda title: _column_owner(title, expectation))
     if not table.head:
         return

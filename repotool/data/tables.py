@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from repotool.data.data_file import DataFile
+from repotool.data.input_file import InputFile
 from repotool.errors import RepotoolError
 from repotool.files import open_text
 
@@ -50,7 +50,7 @@ def data_columns(header: Row | None, first: Row) -> list[int]:
 class Table:
     """`head` has the first rows that are not empty, in which the caller finds the header."""
 
-    def __init__(self, file: DataFile, is_known_title: Callable[[str], object], *, comments: bool = False) -> None:
+    def __init__(self, file: InputFile, is_known_title: Callable[[str], object], *, comments: bool = False) -> None:
         self.file, self._comments = file, comments
         lines = list(islice(self._lines(), _HEAD_LINES))
         with open_text(file.path) as text:
@@ -171,12 +171,13 @@ class Table:
 
 
 def _detect_delimiter(lines: list[str], is_known_title: Callable[[str], object], usual: str) -> str:
-    """The one that lays bare the most known titles; else the first that splits the last line."""
+    """The one that lays bare the first header, with the most known titles; else the first that splits the last line."""
 
-    def evidence(delimiter: str) -> tuple[int, bool, bool]:
+    def evidence(delimiter: str) -> tuple[int, int, bool, bool]:
         rows = [row for row in csv.reader(lines, delimiter=delimiter) if any(map(str.strip, row))] or [[]]
         known = [sum(bool(is_known_title(cell)) for cell in row) for row in rows]
-        is_split = len(rows[known.index(max(known))] if max(known) else rows[-1]) > 1
-        return max(known), is_split, not is_split and delimiter == usual
+        header = next((index for index, count in enumerate(known) if count), -1)
+        is_split = len(rows[header]) > 1
+        return _HEAD_LINES - header if any(known) else 0, known[header], is_split, not is_split and delimiter == usual
 
     return max(_DELIMITERS, key=evidence)

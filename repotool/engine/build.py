@@ -32,13 +32,15 @@ from repotool.quantize.source import Source, model_files, open_source
 from repotool.runtimes.tensorrt import TensorRtRuntime
 from repotool.tensors.spec import VARIABLE, TensorSpec
 
+_BUILDING = "Building the engine"
+
 
 @dataclass(frozen=True)
-class BuildRequest:
+class BuildOptions:
     model: Signature
     repository: Path
     name: str | None
-    options: QuantizeOptions
+    quantize: QuantizeOptions
     toolchain: Toolchain
     shapes: ShapeOptions
     input_hints: tuple[TensorSpec, ...] = ()
@@ -63,25 +65,26 @@ class BuildOutcome:
     note: str = ""
 
 
-def build_and_install(request: BuildRequest, scratch: Path, progress: Progress) -> BuildOutcome:
-    original = request.model
+def build_and_install(options: BuildOptions, scratch: Path, progress: Progress) -> BuildOutcome:
+    original = options.model
     source_name = default_name(original.path)
-    name = request.name or f"{source_name}_{request.options.precision}"
-    destination = Destination.find(request.repository, name, original.path, source_name)
-    hashes = {path: file_sha256(path) for path in model_files(original) if path.is_file()}
-    source, exported = _as_onnx(original, request, scratch)
-    samples = collect_samples(source, request.options, scratch) if request.options.calibration else None
-    profile = choose_profile(source, request.shapes, _known_shapes(destination, samples, exported))
-    description = _describe_build(request, profile)
+    name = options.name or f"{source_name}_{options.quantize.precision}"
+    destination = Destination.find(options.repository, name, original.path, source_name)
+    with progress.step("Loading the model" if original.format is ModelFormat.ONNX else "Exporting to ONNX"):
+        hashes = {path: file_sha256(path) for path in model_files(original) if path.is_file()}
+        source, exported = _as_onnx(original, options, scratch)
+    samples = collect_samples(source, options.quantize, scratch, progress) if options.quantize.calibration else None
+    profile = choose_profile(source, options.shapes, _known_shapes(destination, samples, exported))
+    description = _describe_build(options, profile)
     fingerprint = hashlib.sha256(json.dumps([description, *hashes.values()], sort_keys=True).encode()).hexdigest()
     latest = destination.latest_sidecar()
-    if latest and latest.fingerprint == fingerprint and not request.force:
+    if latest and latest.fingerprint == fingerprint and not options.force:
         plan = destination.plan_path(destination.latest_version)
         return BuildOutcome(BuildStatus.UNCHANGED, profile, latest.quantization, latest.engine_check, plan)
 
-    builder = Builder(request.toolchain, profile, original.path, request.workspace, request.timing_cache, progress)
+    builder = Builder(options.toolchain, profile, original.path, options.workspace, options.timing_cache, progress)
     built = scratch / "model.plan"
-    outcome, tensors = _build_and_check(request, source, samples, builder, built)
+    outcome, tensors = _build_and_check(options, source, samples, builder, built)
     if tensors is None:
         return outcome
     version = destination.latest_version + 1
@@ -90,11 +93,11 @@ def build_and_install(request: BuildRequest, scratch: Path, progress: Progress) 
     signature = Signature(built, ModelFormat.TENSORRT, tensors.inputs, outputs, profiles=(profile,))
     sidecar = Sidecar(
         plan_sha256=file_sha256(built),
-        runtime=request.toolchain.runtime,
-        tensorrt_version=request.toolchain.version,
-        gpu=request.toolchain.gpu.name if request.toolchain.gpu else None,
-        compute_capabilities=request.toolchain.capabilities,
-        precision=request.options.precision,
+        runtime=options.toolchain.runtime,
+        tensorrt_version=options.toolchain.version,
+        gpu=options.toolchain.gpu.name if options.toolchain.gpu else None,
+        compute_capabilities=options.toolchain.capabilities,
+        precision=options.quantize.precision,
         inputs=signature.inputs,
         outputs=signature.outputs,
         profiles=signature.profiles,
@@ -104,35 +107,39 @@ def build_and_install(request: BuildRequest, scratch: Path, progress: Progress) 
         engine_check=outcome.engine_check,
         settings=description,
     )
-    batching = _choose_batching(signature, source, request.shapes.max_batch_size)
-    destination.install(signature, batching, sidecar, version, scratch)
+    batching = _choose_batching(signature, source, options.shapes.max_batch_size)
+    with progress.step("Installing the engine"):
+        destination.install(signature, batching, sidecar, version, scratch)
     return replace(outcome, plan=plan, note=destination.policy_note(version) or batching.advice)
 
 
 def _build_and_check(
-    request: BuildRequest, source: Source, samples: Samples | None, builder: Builder, plan: Path
+    options: BuildOptions, source: Source, samples: Samples | None, builder: Builder, plan: Path
 ) -> tuple[BuildOutcome, EngineTensors | None]:
     """No tensors if a gate refuses."""
-    options, profile, scratch = request.options, builder.profile, plan.parent
-    if options.precision is Precision.FP32 and request.toolchain.gpu is None:
-        return BuildOutcome(BuildStatus.INSTALLED, profile), builder.build(source.path, plan)
+    quantize, profile, scratch = options.quantize, builder.profile, plan.parent
+    if quantize.precision is Precision.FP32 and options.toolchain.gpu is None:
+        with builder.progress.step(_BUILDING):
+            return BuildOutcome(BuildStatus.INSTALLED, profile), builder.build(source.path, plan)
     if samples is None:
         usual = {name: shapes.optimum[source.batched :] for name, shapes in profile.items()}
-        samples = collect_samples(source, replace(options, shapes=usual), scratch)
+        samples = collect_samples(source, replace(quantize, shapes=usual), scratch, builder.progress)
     outcome = BuildOutcome(BuildStatus.REFUSED, profile)
-    if options.precision is Precision.FP32:
-        onnx, gate = source.path, open_gate(source, samples, options, scratch, builder.progress)
+    if quantize.precision is Precision.FP32:
+        onnx, gate = source.path, open_gate(source, samples, quantize, scratch, builder.progress)
     else:
-        builder.check(source.path)
-        graph, result, gate = quantize_model(source, samples, options, scratch, builder.progress)
+        with builder.progress.step("Checking the operators"):
+            builder.check(source.path)
+        graph, result, gate = quantize_model(source, samples, quantize, scratch, builder.progress)
         onnx, outcome = graph.write_beside_spool(), replace(outcome, quantization=result.to_json())
         if not result.passed:
             return outcome, None
-    batches = batches_within(profile, gate.held_out) if request.toolchain.gpu else None
-    tensors = builder.build(onnx, plan)
+    batches = batches_within(profile, gate.held_out) if options.toolchain.gpu else None
+    with builder.progress.step(_BUILDING):
+        tensors = builder.build(onnx, plan)
     if batches:
-        with TensorRtRuntime(plan) as engine:
-            check = check_engine(engine, source.path, gate.reference, batches, options.thresholds)
+        with builder.progress.step("Running the engine"), TensorRtRuntime(plan) as engine:
+            check = check_engine(engine, source.path, gate.reference, batches, quantize.thresholds)
         outcome = replace(outcome, engine_check={**check, "synthetic_data": samples.is_synthetic})
         if not check["passed"]:
             return outcome, None
@@ -146,26 +153,26 @@ def _choose_batching(engine: Signature, source: Source, requested: int | None) -
     return replace(batching, max_batch_size=min(batching.max_batch_size, requested or batching.max_batch_size))
 
 
-def _as_onnx(original: Signature, request: BuildRequest, scratch: Path) -> tuple[Source, Profile]:
+def _as_onnx(original: Signature, options: BuildOptions, scratch: Path) -> tuple[Source, Profile]:
     if original.format is ModelFormat.ONNX:
         path, bounds = original.path, {}
     else:
         path = scratch / "exported" / f"{original.path.stem}.onnx"
         path.parent.mkdir()
-        described = apply_hints(original, _hints(original, request))
-        bounds = dict(export_to_onnx(described, request.shapes, path))
-    source = open_source(path, request.shapes.max_batch_size)
+        described = apply_hints(original, _hints(original, options))
+        bounds = dict(export_to_onnx(described, options.shapes, path))
+    source = open_source(path, options.shapes.max_batch_size)
     if not source.inputs:
         raise RepotoolError(f"{original.path} has no inputs.", "Export it again with an example input.")
     return source, bounds
 
 
-def _hints(original: Signature, request: BuildRequest) -> Hints:
+def _hints(original: Signature, options: BuildOptions) -> Hints:
     """A scripted module records no types or shapes, and the calibration data has both."""
-    data = request.options.calibration
-    is_silent = any(tensor.datatype is None for tensor in original.required_inputs) and not request.input_hints
+    data = options.quantize.calibration
+    is_silent = any(tensor.datatype is None for tensor in original.required_inputs) and not options.input_hints
     example = data if is_silent and data and data.suffix.lower() == ".npz" else None
-    return Hints(inputs=request.input_hints, example=example)
+    return Hints(inputs=options.input_hints, example=example)
 
 
 def _known_shapes(destination: Destination, samples: Samples | None, exported: Profile) -> KnownShapes:
@@ -180,14 +187,14 @@ def _known_shapes(destination: Destination, samples: Samples | None, exported: P
     )
 
 
-def _describe_build(request: BuildRequest, profile: Profile) -> dict[str, Any]:
+def _describe_build(options: BuildOptions, profile: Profile) -> dict[str, Any]:
     """Everything but the source that decides what is built."""
-    toolchain = request.toolchain
+    toolchain = options.toolchain
     return {
-        **request.options.to_json(),
+        **options.quantize.to_json(),
         "profile": {name: asdict(shapes) for name, shapes in profile.items()},
-        "input_hints": [asdict(spec) for spec in request.input_hints],
-        "workspace": request.workspace,
+        "input_hints": [asdict(spec) for spec in options.input_hints],
+        "workspace": options.workspace,
         "toolchain": [
             toolchain.runtime,
             toolchain.version,

@@ -50,12 +50,12 @@ def run_job(job: dict[str, Any], emit: Emit) -> None:
 
 
 def _make_logger(trt: Any, errors: list[str]) -> Any:
-    class Logger(trt.ILogger):  # type: ignore[misc]
+    class ErrorCollector(trt.ILogger):  # type: ignore[misc]
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.ERROR):
                 errors.append(message.strip())
 
-    return Logger()
+    return ErrorCollector()
 
 
 def _make_monitor(trt: Any, emit: Emit) -> Any:

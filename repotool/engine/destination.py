@@ -11,6 +11,8 @@ from repotool.authoring.configs import build_config
 from repotool.authoring.drafting import check_name
 from repotool.authoring.layout import install, link_contents
 from repotool.authoring.versions import policy_note, version_numbers, written_config
+from repotool.backends import backend_spec
+from repotool.backends.tensorrt import PLAN, is_plan
 from repotool.config import ModelConfig, model_config_pb2, parse_config, read_config_text, render_config, rewrite_config
 from repotool.errors import RepotoolError
 from repotool.formats.sidecar import Sidecar, SidecarError, read_sidecar, sidecar_path
@@ -36,8 +38,8 @@ class Destination:
             if path.exists() and not path.is_dir():
                 raise RepotoolError(f"{path} is not a folder.", "Give another --repo or --name.")
         config = _read_config(folder)
-        is_engine = config is None or config.platform == "tensorrt_plan" or config.backend == "tensorrt"
-        holds_others = any(not path.name.startswith("model.plan") for path in folder.glob("[0-9]*/model.*"))
+        is_engine = config is None or is_plan(config) or backend_spec(config.backend).kind_of(config) is PLAN
+        holds_others = any(not path.name.startswith(PLAN.filename) for path in folder.glob("[0-9]*/model.*"))
         if not is_engine or (config is None and holds_others):
             raise RepotoolError(f"{folder} holds a model that is no TensorRT engine.", "Give another --name.")
         version_folder = source.absolute().parent
@@ -50,7 +52,7 @@ class Destination:
         return max(version_numbers(self.folder), default=0)
 
     def plan_path(self, version: int) -> Path:
-        return self.folder / str(version) / ((self.config and self.config.default_model_filename) or "model.plan")
+        return self.folder / str(version) / ((self.config and self.config.default_model_filename) or PLAN.filename)
 
     def policy_note(self, version: int) -> str:
         return policy_note(self.config, self.folder, version) if self.config is not None else ""

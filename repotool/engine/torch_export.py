@@ -37,7 +37,7 @@ def export_to_onnx(signature: Signature, shapes: ShapeOptions, target: Path) -> 
         )
     torch = require("torch", "torch", "Exporting a PyTorch model")
     try:
-        with _hushed():
+        with _without_warnings():
             if signature.format is ModelFormat.TORCH_EXPORT:
                 return _export_program(torch, signature, target)
             _export_script(torch, signature, shapes, target)
@@ -53,7 +53,7 @@ def export_to_onnx(signature: Signature, shapes: ShapeOptions, target: Path) -> 
 
 
 @contextlib.contextmanager
-def _hushed() -> Iterator[None]:
+def _without_warnings() -> Iterator[None]:
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):

@@ -5,6 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from repotool.errors import RepotoolError
 from repotool.files import file_sha256
 from repotool.precision import Precision
 from repotool.tensors.spec import Shape
@@ -61,6 +62,10 @@ class QuantizeOptions:
     min_quantized: float = 0.5
     exclude: tuple[str, ...] = ()
     classifiers: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.block_size not in (64, 128):
+            raise RepotoolError(f"TensorRT has no INT4 blocks of {self.block_size}.", "Give --block-size 64 or 128.")
 
     def to_json(self) -> dict[str, Any]:
         """The data is known by its hash, wherever it lies."""

@@ -46,22 +46,23 @@ def quantize_model(
     source: Source, samples: Samples, options: QuantizeOptions, scratch: Path, progress: Progress
 ) -> tuple[Graph, QuantizationResult, AccuracyGate]:
     """The graph and the gate last as long as the scratch folder."""
-    original = load_graph(source.path, scratch)
-    _refuse_quantized(original, source.path)
-    own_type = _own_float_type(original)
-    if options.base is Precision.FP32:
-        options = replace(options, base=own_type)
-    widened = original if own_type is Precision.FP32 else Widener().widen(original, rounding=False)
-    graph = _prepare(widened, options, source.path)
+    with progress.step("Preparing the graph"):
+        original = load_graph(source.path, scratch)
+        _refuse_quantized(original, source.path)
+        own_type = _own_float_type(original)
+        if options.base is Precision.FP32:
+            options = replace(options, base=own_type)
+        widened = original if own_type is Precision.FP32 else Widener().widen(original, rounding=False)
+        graph = _prepare(widened, options, source.path)
     layers = find_layers(graph)
     reasons = _reasons_to_leave(layers, options, source.path)
     candidates = [layer for layer in layers if layer not in reasons]
     classifiers = find_classifiers(original, options.classifiers)
     sets = samples.deal(counts_answers=bool(classifiers))
     # The reference is the graph as it came, so that the gate also covers the change of opset.
-    reference = Reference(
-        _open_original(widened, source, samples, options), classifiers, Spool(scratch / _OUTPUTS), progress
-    )
+    with progress.step("Running the original"):
+        runtime = _open_original(widened, source, samples, options)
+    reference = Reference(runtime, classifiers, Spool(scratch / _OUTPUTS), progress)
     variants = Variants(graph, layers, candidates, sets.calibration, options, progress)
 
     def trial(quantized: Sequence[Layer], batches: Sequence[Batch], step: str) -> Accuracy:
@@ -148,7 +149,7 @@ def _own_float_type(graph: Graph) -> Precision:
 
 def _prepare(graph: Graph, options: QuantizeOptions, path: Path) -> Graph:
     half = HALF_TYPES.get(options.base)
-    opset = max(_QDQ_OPSET * options.precision.is_quantized, half.opset if half else 0)
+    opset = max(_QDQ_OPSET if options.precision.is_quantized else 0, half.opset if half else 0)
     graph = upgrade_opset(graph, opset, path)
     return soften_masks(graph, half) if half else graph
 

@@ -16,6 +16,7 @@ from repotool.data.samples import read_samples
 from repotool.errors import RepotoolError
 from repotool.formats.onnx_indices import index_limits
 from repotool.formats.signature import ShapeRange
+from repotool.output.progress import Progress
 from repotool.quantize.options import LEAST_SAMPLES, QuantizeOptions
 from repotool.quantize.source import Source
 from repotool.quantize.spool import Spool, SpooledTensors, load_tensors
@@ -102,14 +103,14 @@ def first_batch_worth(batches: Sequence[Batch]) -> list[Batch]:
     return chosen
 
 
-def collect_samples(source: Source, options: QuantizeOptions, scratch: Path) -> Samples:
+def collect_samples(source: Source, options: QuantizeOptions, scratch: Path, progress: Progress) -> Samples:
     """Reads the whole file, so that any fault in it is reported before the long work."""
     spool = Spool(scratch / "samples.bin")
     kept: dict[int, SpooledTensors] = {}
     ranks: list[int] = []  # A heap: the lowest is dropped first.
     shapes: dict[str, list[Shape]] = defaultdict(list)
     total = 0
-    for sample in _read(source, options):
+    for sample in _read(source, options, progress):
         total += 1
         sample = {spec.name: sample[spec.name] for spec in source.inputs}
         for name, array in sample.items():
@@ -133,7 +134,7 @@ def collect_samples(source: Source, options: QuantizeOptions, scratch: Path) -> 
     return Samples(chosen * -(-LEAST_SAMPLES // len(chosen)), source.batched, ranges, options.calibration is None)
 
 
-def _read(source: Source, options: QuantizeOptions) -> Iterator[Sample]:
+def _read(source: Source, options: QuantizeOptions, progress: Progress) -> Iterator[Sample]:
     limits = index_limits(source.path)
     if options.calibration is None:
         shapes = synthetic.resolve_shapes(source.inputs, source.batched, _synthetic_shapes(source, options))
@@ -141,14 +142,16 @@ def _read(source: Source, options: QuantizeOptions) -> Iterator[Sample]:
         return
     path = options.calibration
     samples = read_samples(path, source.inputs, batched=source.batched, shapes=options.shapes, strict=True)
-    for number, sample in enumerate(samples):
-        for name, limit in limits.items():
-            if name in sample and (largest := sample[name].max(initial=0)) >= limit:
-                raise RepotoolError(
-                    f"{path}, sample {number}: input {name!r} holds {largest}, but indexes a table of {limit} rows.",
-                    "Use the tokenizer that belongs to this model.",
-                )
-        yield sample
+    with progress.step("Reading the samples"):
+        for number, sample in enumerate(samples):
+            for name, limit in limits.items():
+                if name in sample and (largest := sample[name].max(initial=0)) >= limit:
+                    raise RepotoolError(
+                        f"{path}, sample {number}: input {name!r} holds {largest}, "
+                        f"but indexes a table of {limit} rows.",
+                        "Use the tokenizer that belongs to this model.",
+                    )
+            yield sample
 
 
 def _synthetic_shapes(source: Source, options: QuantizeOptions) -> dict[str, synthetic.SampleShapeRange]:

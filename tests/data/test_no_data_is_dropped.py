@@ -114,6 +114,8 @@ def test_json_in_every_layout(folder, rows, indent, width):
     [
         ("a.tsv", 'text\tlabel\n"Yes," she said\t1\n5" disk\t0\n', texts, ['"Yes," she said', '5" disk']),
         ("a.tsv", 'text\tlabel\n"two\nlines"\t1\n', texts, ["two\nlines"]),
+        ("a.csv", "text\nfine\ntext;more\n", texts, ["fine", "text;more"]),
+        ("a.csv", "inf 2\n3 4\n", numbers, [[np.inf, 2], [3, 4]]),
         ("a.tsv", "text\none, two\n", texts, ["one, two"]),
         ("a.csv", 'label,text\n1, indented\n2,""\n', texts, [" indented", ""]),
         ("a.csv", 'label, text\n1, "a, b"\n', texts, ["a, b"]),

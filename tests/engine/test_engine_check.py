@@ -19,7 +19,7 @@ def test_the_check_with_onnx_runtime_standing_in_for_an_engine(tmp_path, layers,
     case, stand_in = models.chain(tmp_path), models.chain(tmp_path, "stand_in", layers=layers)
     source = open_source(case.model)
     options = QuantizeOptions(Precision.FP32, DEFAULT_THRESHOLDS[Precision.FP32], calibration=case.data)
-    gate = open_gate(source, collect_samples(source, options, tmp_path), options, tmp_path, Progress())
+    gate = open_gate(source, collect_samples(source, options, tmp_path, Progress()), options, tmp_path, Progress())
     batches = batches_within({"x": ShapeRange((1, 64), (8, 64), (8, 64))}, gate.held_out)
     check = check_engine(OnnxRuntime(stand_in.model), case.model, gate.reference, batches, options.thresholds)
     assert (check["passed"], check["samples"], check["timed_batch_size"]) == (passes, 124, 8)

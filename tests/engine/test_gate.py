@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from repotool.output.progress import Progress
 from repotool.precision import Precision
 from repotool.quantize.options import DEFAULT_THRESHOLDS, QuantizeOptions
 from repotool.quantize.output_errors import OutputErrors
@@ -60,7 +61,7 @@ def test_no_sample_is_in_two_sets_even_if_the_file_repeats_it(tmp_path):
     case = models.chain(tmp_path)
     np.savez(case.data, x=np.tile(models.features(90)["x"], (3, 1)))
     options = QuantizeOptions(Precision.FP8, DEFAULT_THRESHOLDS[Precision.FP8], calibration=case.data, max_samples=60)
-    sets = collect_samples(open_source(case.model), options, tmp_path).deal(counts_answers=True)
+    sets = collect_samples(open_source(case.model), options, tmp_path, Progress()).deal(counts_answers=True)
     rows = [[row.tobytes() for batch in part for row in batch.load()["x"]] for part in vars(sets).values()]
     assert list(map(len, rows)) == [18, 18, 24]
     assert len({row for part in rows for row in part}) == 60

@@ -4,14 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from analyzer.golden.cases import Case, Step
+from analyzer.golden.cases import Case, CaseStep
 from analyzer.golden.comparing import compare_case, compare_tensor, describe_mismatches
 from analyzer.golden.noise import fit_to_noise
-from analyzer.golden.rules import Rule, complete_rules, parse_rule_options
+from analyzer.golden.rules import OutputRule, complete_rules, parse_rule_options
 from perf.clients.base import Answer
 from repotool.errors import RepotoolError
 
-NUMERIC_RULES = [Rule(exact=True), Rule(atol=1e30, rtol=1e30), Rule(cosine=0.01), Rule(top_k=3)]
+NUMERIC_RULES = [OutputRule(exact=True), OutputRule(atol=1e30, rtol=1e30), OutputRule(cosine=0.01), OutputRule(top_k=3)]
 VALUES = arrays(np.float32, (2, 5), elements=st.floats(-1e3, 1e3, width=32))
 
 
@@ -24,7 +24,7 @@ def stream(*pieces):
 
 
 def compare_streams(expected, actual, rule):
-    return compare_case(Case("c", [Step({}, expected)]), [Answer(actual)], {"y": rule}, streams=True)
+    return compare_case(Case("c", [CaseStep({}, expected)]), [Answer(actual)], {"y": rule}, streams=True)
 
 
 @pytest.mark.parametrize("rule", NUMERIC_RULES, ids=str)
@@ -42,19 +42,23 @@ def test_masked_scores_pass_where_both_have_them(rule):
 
 
 def test_allowed_nan_must_be_in_the_same_place():
-    rule = Rule(atol=0.1, allow_nan=True)
+    rule = OutputRule(atol=0.1, allow_nan=True)
     assert not mismatches([1.0, np.nan], [1.0, np.nan], rule)
     assert mismatches([1.0, np.nan], [np.nan, 1.0], rule)
 
 
 def test_a_failure_names_the_worst_element():
-    (found,) = mismatches([[1.0, 2.0], [3.0, 4.0]], [[1.2, 2.0], [3.5, 4.0]], Rule(atol=0.01))
+    (found,) = mismatches([[1.0, 2.0], [3.0, 4.0]], [[1.2, 2.0], [3.5, 4.0]], OutputRule(atol=0.01))
     assert found.text.startswith("y[1, 0] is 3.5, expected 3.0 (2 of 4")
     assert found.would_pass == "atol=0.5"
 
 
 @given(
-    VALUES, VALUES, st.sampled_from([Rule(exact=True), Rule(atol=1e-3, rtol=1e-3), Rule(cosine=0.999), Rule(top_k=2)])
+    VALUES,
+    VALUES,
+    st.sampled_from(
+        [OutputRule(exact=True), OutputRule(atol=1e-3, rtol=1e-3), OutputRule(cosine=0.999), OutputRule(top_k=2)]
+    ),
 )
 def test_the_tolerance_that_would_pass_does(expected, actual, rule):
     for found in mismatches(expected, actual, rule):
@@ -63,20 +67,20 @@ def test_the_tolerance_that_would_pass_does(expected, actual, rule):
 
 
 def test_large_integers_are_compared_exactly():
-    assert mismatches([2**60], [2**60 + 1], Rule(exact=True))
+    assert mismatches([2**60], [2**60 + 1], OutputRule(exact=True))
 
 
 def test_shapes_are_never_broadcast():
-    assert mismatches([[1.0, 1.0]], [1.0, 1.0], Rule(atol=1))[0].test == "shape"
+    assert mismatches([[1.0, 1.0]], [1.0, 1.0], OutputRule(atol=1))[0].test == "shape"
 
 
 def test_the_default_tolerance_follows_the_type_and_ignores_masked_scores():
     values = [[0.5, -0.5, 0.5, -1e4]]
     rules = complete_rules({}, {kind: [np.array(values).astype(kind)] for kind in ("float16", "float32", "int32")})
     assert rules == {
-        "float16": Rule(atol=0.005, rtol=1e-2),
-        "float32": Rule(atol=5e-5, rtol=1e-4),
-        "int32": Rule(exact=True),
+        "float16": OutputRule(atol=0.005, rtol=1e-2),
+        "float32": OutputRule(atol=5e-5, rtol=1e-4),
+        "int32": OutputRule(exact=True),
     }
 
 
@@ -89,23 +93,25 @@ def test_a_variant_may_not_change_a_clear_answer_even_at_a_high_cosine():
 
 def test_text_is_compared_whatever_its_pieces():
     expected, cut_in_a_character = stream("naïve".encode(), b" cat"), stream(b"na\xc3", b"\xafve c", b"at")
-    assert not compare_streams(expected, cut_in_a_character, Rule(text=True))
-    assert compare_streams(expected, cut_in_a_character, Rule(exact=True))
+    assert not compare_streams(expected, cut_in_a_character, OutputRule(text=True))
+    assert compare_streams(expected, cut_in_a_character, OutputRule(exact=True))
 
 
 def test_a_prefix_must_be_shared_for_its_whole_length():
     expected = stream(b"The cat", b" sat down")
-    assert not compare_streams(expected, stream(b"The cat sat up"), Rule(prefix=12))
-    assert compare_streams(expected, stream(b"The cat sat up"), Rule(prefix=13))[0].would_pass == "prefix=12"
-    assert compare_streams(expected, stream(b"The cat"), Rule(prefix=12))
-    assert compare_streams(expected, [], Rule(prefix=1))
+    assert not compare_streams(expected, stream(b"The cat sat up"), OutputRule(prefix=12))
+    assert compare_streams(expected, stream(b"The cat sat up"), OutputRule(prefix=13))[0].would_pass == "prefix=12"
+    assert compare_streams(expected, stream(b"The cat"), OutputRule(prefix=12))
+    assert compare_streams(expected, [], OutputRule(prefix=1))
 
 
 def test_one_line_gives_the_worst_of_all_cases():
-    cases = [Case(name, [Step({}, [{"y": np.zeros(1)}])]) for name in "abc"]
+    cases = [Case(name, [CaseStep({}, [{"y": np.zeros(1)}])]) for name in "abc"]
     answers = [[Answer([{"y": np.array([error])}])] for error in (0.2, 0.9, 0.0)]
     found = [
-        each for pair in zip(cases, answers, strict=True) for each in compare_case(*pair, {"y": Rule(atol=0.1)}, False)
+        each
+        for pair in zip(cases, answers, strict=True)
+        for each in compare_case(*pair, {"y": OutputRule(atol=0.1)}, False)
     ]
     (line,) = describe_mismatches(found)
     assert line.startswith("In 'b', the worst of 2 cases") and line.endswith("atol=0.9 would pass.")
@@ -114,17 +120,17 @@ def test_one_line_gives_the_worst_of_all_cases():
 @pytest.mark.parametrize(
     ("alone", "batched", "fitted"),
     [
-        (0, 0, Rule(atol=1e-4, rtol=0)),
-        (2**-7, 0, Rule(atol=0.032, rtol=0)),
-        (0, 2**-12, Rule(atol=0.00098, rtol=0)),
-        (0, 2**-7, Rule(atol=1e-4, rtol=0)),  # A leak must not be taken for noise.
-        (0.5, 0, Rule(ignore=True)),
+        (0, 0, OutputRule(atol=1e-4, rtol=0)),
+        (2**-7, 0, OutputRule(atol=0.032, rtol=0)),
+        (0, 2**-12, OutputRule(atol=0.00098, rtol=0)),
+        (0, 2**-7, OutputRule(atol=1e-4, rtol=0)),  # A leak must not be taken for noise.
+        (0.5, 0, OutputRule(ignore=True)),
     ],
 )
 def test_recording_allows_for_the_models_own_noise(alone, batched, fitted):
-    case = Case("c", [Step({}, [{"y": np.ones(3)}])])
+    case = Case("c", [CaseStep({}, [{"y": np.ones(3)}])])
     runs = ([(case, [Answer([{"y": np.ones(3) + noise}])])] for noise in (alone, batched))
-    assert fit_to_noise("y", Rule(atol=1e-4, rtol=0), *runs)[0] == fitted
+    assert fit_to_noise("y", OutputRule(atol=1e-4, rtol=0), *runs)[0] == fitted
 
 
 @pytest.mark.parametrize(

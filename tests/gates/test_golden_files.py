@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from analyzer.golden.cases import Case, Goldens, Step
+from analyzer.golden.cases import Case, CaseStep, Goldens
 from analyzer.golden.contract import find_breaks
 from analyzer.golden.reading import GoldenFile
 from analyzer.golden.seeded import Seeded
@@ -30,7 +30,7 @@ def read(folder, content):
 def write(folder, array):
     spec = TensorSpec("y", DataType.from_dtype(array.dtype), (-1,) * array.ndim)
     model = replace(MODEL, outputs=[spec])
-    step = Step({"x": np.ones((1, 2), np.float32)}, [{"y": array}])
+    step = CaseStep({"x": np.ones((1, 2), np.float32)}, [{"y": array}])
     return write_goldens(folder / "golden.json", Goldens([Case("c", [step])], model))
 
 

@@ -5,11 +5,11 @@ from junitparser import Error, Failure, JUnitXml, Skipped
 from markdown_it import MarkdownIt
 
 from analyzer.checks.reports import as_json, as_junit, as_markdown, check_lines
-from analyzer.checks.result import Check, Report, Status
+from analyzer.checks.result import Check, CheckReport, CheckStatus
 
 NAME = '=a|b <i>"c"</i> & *d* [e](f) `g` ]]>'
-REPORT = Report(
-    "gate", NAME, NAME, [Check(NAME, status, status, NAME, [f"{NAME}\x1b[2J\x00\udc80"]) for status in Status]
+REPORT = CheckReport(
+    "gate", NAME, NAME, [Check(NAME, status, status, NAME, [f"{NAME}\x1b[2J\x00\udc80"]) for status in CheckStatus]
 )
 
 
@@ -29,7 +29,7 @@ def test_names_stay_text_in_markdown():
     tokens = MarkdownIt("commonmark").enable("table").parse(as_markdown(REPORT))
     spans = [span for token in tokens for span in token.children or ()]
     assert {span.type for span in spans} == {"text"}
-    assert sum(span.content == NAME for span in spans) == len(Status)
+    assert sum(span.content == NAME for span in spans) == len(CheckStatus)
 
 
 def test_names_stay_text_in_json_and_on_a_terminal():
@@ -48,4 +48,7 @@ def test_names_stay_text_in_json_and_on_a_terminal():
     ],
 )
 def test_the_worst_check_decides(statuses, overall):
-    assert Report("gate", "", "", [Check("", "", Status(each), "") for each in statuses.split()]).status == overall
+    assert (
+        CheckReport("gate", "", "", [Check("", "", CheckStatus(each), "") for each in statuses.split()]).status
+        == overall
+    )

@@ -12,11 +12,10 @@ from analyzer.targets.local import LocalTarget
 from perf.clients.base import Client
 from perf.workload import ModelInterface, describe_model
 from repotool.config import ModelConfig, config_from_json, copy_config
-from repotool.config.devices import moved_to_cpu
 from repotool.errors import RepotoolError
 from repotool.repository import Model
 
-_PATIENT_DELAY_US = 100_000
+_LONG_DELAY_US = 100_000
 
 
 class NotServedError(RepotoolError):
@@ -38,8 +37,8 @@ class Served:
 
 
 def describe_server(target: Target) -> str:
-    server = target.client.server_metadata()
-    return f"{server.get('name')} {server.get('version')} ({target.kind}, {target.endpoint.protocol})"
+    metadata = target.client.server_metadata()
+    return f"{metadata.get('name')} {metadata.get('version')} ({target.kind}, {target.endpoint.protocol})"
 
 
 def describe_served(client: Client, name: str, callees: Sequence[str]) -> Served:
@@ -58,12 +57,14 @@ def _served_config(client: Client, name: str) -> ModelConfig | None:
         return None
 
 
-class Stage:
-    def __init__(self, target: Target, choice: TargetChoice, selection: Selection) -> None:
-        self.target = target
-        self.selection = selection
-        self.is_ours = choice.endpoint is None
-        self._moves_to_cpu = choice.on_cpu and choice.kind == "triton"  # The embedded server has a flag for it.
+@dataclass(frozen=True)
+class ModelServer:
+    target: Target
+    selection: Selection
+
+    @property
+    def is_ours(self) -> bool:
+        return isinstance(self.target, LocalTarget)
 
     def describe(self) -> str:
         if self.is_ours:
@@ -93,39 +94,33 @@ class Stage:
     def holding_batches_open(self, configs: Sequence[ModelConfig]) -> Iterator[None]:
         """Give these served configs a long queue delay, so that batches form however fast the models are."""
         assert self.is_ours
-        self.target.deploy({config.name: _patient(config) for config in configs})
+        self.target.deploy({config.name: _with_long_delay(config) for config in configs})
         try:
             yield
         finally:
             self.target.deploy({config.name: config for config in configs})
 
     def _load(self, models: Sequence[Model]) -> None:
-        if self._moves_to_cpu:
-            self.target.deploy({model.name: moved_to_cpu(model.written) for model in models})
-            return
         self.target.deploy({})  # Waits for the server, and starts it again if a model has brought it down.
         for model in reversed(models):
             if not self.target.client.is_model_ready(model.name):
                 self.target.client.load(model.name)
 
 
-def _patient(config: ModelConfig) -> ModelConfig:
+def _with_long_delay(config: ModelConfig) -> ModelConfig:
     config = copy_config(config)
     sequences = config.sequence_batching
-    if config.HasField("dynamic_batching"):
-        batcher = config.dynamic_batching
-    elif sequences.HasField("oldest"):
-        batcher = sequences.oldest
-    else:
+    if not (config.HasField("dynamic_batching") or sequences.HasField("oldest")):
         sequences.direct.minimum_slot_utilization = 1.0
-        sequences.direct.max_queue_delay_microseconds = _PATIENT_DELAY_US
+        sequences.direct.max_queue_delay_microseconds = _LONG_DELAY_US
         return config
+    batcher = config.dynamic_batching if config.HasField("dynamic_batching") else sequences.oldest
     batcher.ClearField("preferred_batch_size")
-    batcher.max_queue_delay_microseconds = _PATIENT_DELAY_US
+    batcher.max_queue_delay_microseconds = _LONG_DELAY_US
     return config
 
 
 @contextmanager
-def open_stage(choice: TargetChoice, selection: Selection, log: Path) -> Iterator[Stage]:
+def open_server(choice: TargetChoice, selection: Selection, log: Path) -> Iterator[ModelServer]:
     with open_target(choice, selection.everything, log) as target:
-        yield Stage(target, choice, selection)
+        yield ModelServer(target, selection)

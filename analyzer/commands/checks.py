@@ -5,39 +5,51 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 import typer
+from rich.text import Text
 from typer import Argument, Option
 
 from analyzer.checks.reports import as_json, as_junit, as_markdown, check_lines, closing_line
-from analyzer.checks.result import Check, Report, Status, timed
+from analyzer.checks.result import Check, CheckReport, CheckStatus, timed
 from repotool.cloud import with_urls
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.files import write_atomically
 from repotool.gpus import Device
 from repotool.output.console import stderr, stdout
 from repotool.output.formats import FORMAT_OPTION, Format
-from repotool.validate.reports import printable
 
 Repo = Annotated[str, Argument(metavar="REPO", help="A repository, or one model's folder.")]
 Models = Annotated[list[str] | None, Option("--model", help="Only this model; may be repeated. [default: all]")]
-TargetOption = Annotated[str, Option("--target", metavar="embedded|triton|URL", help="The server to run on.")]
-DeviceOption = Annotated[Device, Option("--device", help="cpu runs a KIND_GPU repository without a GPU.")]
+SERVER, _FILES = "Server", "Files to write"
+TargetOption = Annotated[
+    str, Option("--target", metavar="embedded|triton|URL", help="The server to run on.", rich_help_panel=SERVER)
+]
+DeviceOption = Annotated[
+    Device, Option("--device", help="cpu runs a KIND_GPU repository without a GPU.", rich_help_panel=SERVER)
+]
 FormatOption = Annotated[Literal[Format.TEXT, Format.JSON, Format.MARKDOWN], FORMAT_OPTION]
-Junit = Annotated[Path | None, Option("--junit", metavar="FILE", help="Also write JUnit XML.", dir_okay=False)]
-JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Also write JSON.", dir_okay=False)]
-Markdown = Annotated[
-    Path | None, Option("--markdown", metavar="FILE", help="Also write a summary for a pull request.", dir_okay=False)
-]
-ServerLog = Annotated[
-    Path | None, Option("--server-log", metavar="FILE", help="Keep the log of the server started.", dir_okay=False)
-]
-_EXIT = {Status.PASSED: ExitStatus.OK, Status.FAILED: ExitStatus.FAILED, Status.INCONCLUSIVE: ExitStatus.INCONCLUSIVE}
 
 
-def show_status(text: str) -> None:
-    stderr.print(printable(text), style="dim")
+def _file(flag: str, help: str) -> Any:
+    return Option(flag, metavar="FILE", help=help, dir_okay=False, rich_help_panel=_FILES)
+
+
+Junit = Annotated[Path | None, _file("--junit", "The result as JUnit XML.")]
+JsonFile = Annotated[Path | None, _file("--json", "The result as JSON.")]
+Markdown = Annotated[Path | None, _file("--markdown", "A summary for a pull request.")]
+ServerLog = Annotated[Path | None, _file("--server-log", "The log of the server that is started.")]
+_EXIT = {
+    CheckStatus.PASSED: ExitStatus.OK,
+    CheckStatus.FAILED: ExitStatus.FAILED,
+    CheckStatus.INCONCLUSIVE: ExitStatus.INCONCLUSIVE,
+}
+
+
+def print_beside_progress(text: str | Text) -> None:
+    """On a terminal, only the console that draws the bars can print without garbling them."""
+    (stderr if stdout.is_terminal and stderr.is_terminal else stdout).print(text)
 
 
 @contextmanager
@@ -50,7 +62,7 @@ def workspace(server_log: Path | None) -> Iterator[tuple[Path, Path]]:
 
 
 @dataclass
-class Verdicts:
+class CheckReporter:
     """Prints each check as it comes, and in the end writes the files and exits."""
 
     command: str
@@ -67,7 +79,7 @@ class Verdicts:
             check = replace(check, summary=with_urls(check.summary), details=list(map(with_urls, check.details)))
             self.checks += (check,)
             if self.form is Format.TEXT:
-                stdout.print(check_lines(check))
+                print_beside_progress(check_lines(check))
 
     @contextmanager
     def reporting_errors(self) -> Iterator[None]:
@@ -75,12 +87,12 @@ class Verdicts:
         try:
             yield
         except (RepotoolError, OSError) as error:
-            broken = Check("", self.command, Status.INCONCLUSIVE, "it could not run", [with_urls(str(error))])
-            self._write(Report(self.command, self.repository, self.target, [*self.checks, broken]))
+            broken = Check("", self.command, CheckStatus.INCONCLUSIVE, "it could not run", [with_urls(str(error))])
+            self._write(CheckReport(self.command, self.repository, self.target, [*self.checks, broken]))
             raise
 
     def conclude(self) -> NoReturn:
-        report = Report(self.command, self.repository, self.target, self.checks)
+        report = CheckReport(self.command, self.repository, self.target, self.checks)
         self._write(report)
         if self.form is Format.TEXT:
             stdout.print(closing_line(report))
@@ -88,7 +100,7 @@ class Verdicts:
             typer.echo(as_json(report) if self.form is Format.JSON else as_markdown(report), nl=False)
         raise typer.Exit(_EXIT[report.status])
 
-    def _write(self, report: Report) -> None:
+    def _write(self, report: CheckReport) -> None:
         for path, render in ((self.junit, as_junit), (self.json, as_json), (self.markdown, as_markdown)):
             if path:
                 write_atomically(path, render(report))

@@ -16,7 +16,7 @@ _log = logging.getLogger("repotool.data")
 
 
 @dataclass
-class DataFile:
+class InputFile:
     path: Path
     skipped: list[int] = field(default_factory=list)  # Line numbers.
     notes: list[str] = field(default_factory=list)
