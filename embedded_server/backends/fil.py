@@ -3,7 +3,7 @@
 import logging
 
 from embedded_server.backends.interface import ModelSource, Placement
-from embedded_server.backends.settings import Settings, model_file
+from embedded_server.backends.settings import ConfigParameters, model_file
 from repotool.errors import RepotoolError
 from repotool.runtimes.forest import OUTPUT, ForestOptions, ForestRuntime
 
@@ -19,7 +19,7 @@ _FILE_NAMES = {
 
 
 def open_runtime(source: ModelSource, placement: Placement) -> ForestRuntime:
-    config, settings = source.config, Settings(source.config)
+    config, settings = source.config, ConfigParameters(source.config)
     if others := [tensor.name for tensor in config.output if tensor.name != OUTPUT]:
         raise RepotoolError(f"Model '{config.name}' has the output '{others[0]}'; only {OUTPUT} can be served here.")
     if placement.kind == "GPU":

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from embedded_server.backends.interface import ModelSource, Placement
-from embedded_server.backends.settings import Settings, gpu_of, model_file
+from embedded_server.backends.settings import ConfigParameters, gpu_of, model_file
 from repotool.config import ModelConfig
 from repotool.config.schema import InstanceGroup
 from repotool.errors import RepotoolError
@@ -34,7 +34,7 @@ def open_runtime(source: ModelSource, placement: Placement) -> OnnxRuntime:
 
 
 def onnx_options(config: ModelConfig, placement: Placement) -> OnnxOptions:
-    settings = Settings(config)
+    settings = ConfigParameters(config)
     accelerators = config.optimization.execution_accelerators
     on_gpu = {each.name: dict(each.parameters) for each in accelerators.gpu_execution_accelerator}
     if unknown := on_gpu.keys() - {"cuda", "tensorrt"}:
@@ -62,7 +62,7 @@ def _instance_count(groups: Sequence[InstanceGroup]) -> int:
     return sum(max(group.count, 1) * max(len(group.gpus), 1) for group in groups)
 
 
-def _cuda_options(settings: Settings) -> dict[str, str]:
+def _cuda_options(settings: ConfigParameters) -> dict[str, str]:
     options = {key: settings.choice(key, "", names) for key, names in _NUMBERED_CUDA_OPTIONS.items()}
     options |= {key: settings.values.get(key, "") for key in _PLAIN_CUDA_OPTIONS}
     return {key: {"true": "1", "false": "0"}.get(value.lower(), value) for key, value in options.items() if value}

@@ -1,7 +1,7 @@
 """Triton's OpenVINO settings, as options of the runtime."""
 
 from embedded_server.backends.interface import ModelSource, Placement
-from embedded_server.backends.settings import Settings, model_file
+from embedded_server.backends.settings import ConfigParameters, model_file
 from repotool.config import ModelConfig
 from repotool.runtimes.openvino import OpenVinoOptions, OpenVinoRuntime
 from repotool.tensors.spec import VARIABLE, Shape
@@ -11,7 +11,7 @@ _PROPERTIES = ("PERFORMANCE_HINT", "INFERENCE_NUM_THREADS", "COMPILATION_NUM_THR
 
 def open_runtime(source: ModelSource, placement: Placement) -> OpenVinoRuntime:
     """Always on the CPU: Triton's OpenVINO backend doesn't use NVIDIA GPUs either."""
-    config, settings = source.config, Settings(source.config)
+    config, settings = source.config, ConfigParameters(source.config)
     properties = {key: settings.values[key].upper() for key in _PROPERTIES if key in settings.values}
     if settings.flag("HINT_BF16", False):
         properties["INFERENCE_PRECISION_HINT"] = "bf16"

@@ -1,7 +1,7 @@
 """Triton's PyTorch settings, as options of the runtime."""
 
 from embedded_server.backends.interface import ModelSource, Placement
-from embedded_server.backends.settings import Settings, gpu_of, model_file
+from embedded_server.backends.settings import ConfigParameters, gpu_of, model_file
 from repotool.config import ModelConfig
 from repotool.errors import RepotoolError
 from repotool.gpus import visible_gpus
@@ -9,7 +9,7 @@ from repotool.runtimes.pytorch import TorchOptions, TorchRuntime
 
 
 def open_runtime(source: ModelSource, placement: Placement) -> TorchRuntime:
-    config, settings = source.config, Settings(source.config)
+    config, settings = source.config, ConfigParameters(source.config)
     if config.runtime.endswith(".py"):
         raise RepotoolError(
             f"Model '{config.name}' asks for the PyTorch backend's Python runtime, which the embedded server lacks.",

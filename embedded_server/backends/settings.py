@@ -13,7 +13,7 @@ T = TypeVar("T")
 _FLAGS = {"true": True, "on": True, "1": True, "yes": True, "false": False, "off": False, "0": False, "no": False}
 
 
-class Settings:
+class ConfigParameters:
     """A config's `parameters`, which are all strings, as typed values."""
 
     def __init__(self, config: ModelConfig) -> None:
