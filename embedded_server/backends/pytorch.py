@@ -2,6 +2,7 @@
 
 from embedded_server.backends.interface import ModelSource, Placement
 from embedded_server.backends.settings import ConfigParameters, gpu_of, model_file
+from repotool.backends.pytorch import PACKAGE
 from repotool.config import ModelConfig
 from repotool.errors import RepotoolError
 from repotool.gpus import visible_gpus
@@ -16,7 +17,7 @@ def open_runtime(source: ModelSource, placement: Placement) -> TorchRuntime:
             "Save it as TorchScript or `.pt2`, or call it from a Python model.",
         )
     gpu = gpu_of(placement)
-    is_archive = config.platform == "torch_aoti" or config.default_model_filename.endswith(".pt2")
+    is_archive = config.platform == PACKAGE.platform or config.default_model_filename.endswith(".pt2")
     options = TorchOptions(
         _input_names(config),
         _output_names(config),

@@ -19,7 +19,7 @@ from repotool.formats.onnx_wire import (
 )
 from repotool.formats.opening import COPY_AGAIN, file_size
 from repotool.formats.protobuf_wire import ByteRange, OverrunError, WireError, integer, integers, text
-from repotool.formats.signature import DataFile, ModelFormat, ModelTensor, Signature
+from repotool.formats.signature import ModelFormat, ModelTensor, Signature, WeightsFile
 from repotool.tensors.spec import VARIABLE
 
 _DEEPEST_SUBGRAPH = 32  # protobuf itself stops at 100 levels of messages, and a subgraph takes three.
@@ -110,7 +110,7 @@ def _read_model(model: ByteRange, path: Path) -> Signature:
         outputs=tuple(outputs),
         weight_bytes=weights.size,
         parameter_count=weights.count,
-        data_files=tuple(DataFile(*entry) for entry in weights.sizes_needed.items()),
+        data_files=tuple(WeightsFile(*entry) for entry in weights.sizes_needed.items()),
         ir_version=ir_version,
         opsets=opsets,
         details={"producer": producer} if producer else {},

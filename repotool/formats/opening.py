@@ -14,7 +14,7 @@ from repotool.formats.errors import (
     MissingFileError,
     ModelFileError,
 )
-from repotool.formats.signature import DataFile, Signature
+from repotool.formats.signature import Signature, WeightsFile
 
 COPY_AGAIN = "Copy, download or export it again."
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -59,7 +59,7 @@ def data_file_faults(signature: Signature) -> list[ModelFileError]:
     return [fault for fault in faults if fault]
 
 
-def _data_file_fault(model: Path, data_file: DataFile) -> ModelFileError | None:
+def _data_file_fault(model: Path, data_file: WeightsFile) -> ModelFileError | None:
     location = PurePosixPath(data_file.location)
     if location.is_absolute() or ".." in location.parts or "\0" in data_file.location:
         return ExternalDataError(

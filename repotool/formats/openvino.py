@@ -9,7 +9,7 @@ from xml.parsers import expat
 
 from repotool.formats.errors import DamagedFileError, WrongFormatError
 from repotool.formats.opening import COPY_AGAIN
-from repotool.formats.signature import DataFile, ModelFormat, ModelTensor, ShapeRange, Signature
+from repotool.formats.signature import ModelFormat, ModelTensor, ShapeRange, Signature, WeightsFile
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE
 
@@ -94,7 +94,7 @@ def read(file: BinaryIO, path: Path) -> Signature:
             outputs=tuple(_output(network, layer) for layer in network.of_type("Result")),
             weight_bytes=size,
             parameter_count=sum(math.prod(int(axis) for axis in shape if axis.strip()) for shape in shapes),
-            data_files=(DataFile(path.with_suffix(".bin").name, size),) if size else (),
+            data_files=(WeightsFile(path.with_suffix(".bin").name, size),) if size else (),
             profiles=({tensor.name: _bounds(layer) for tensor, layer in zip(inputs, parameters, strict=True)},),
             details={"IR version": network.version},
         )

@@ -71,7 +71,7 @@ Profile = Mapping[str, ShapeRange]
 
 
 @dataclass(frozen=True)
-class DataFile:
+class WeightsFile:
     """A file of weights that must travel with the model."""
 
     location: str  # Relative to the model file's folder.
@@ -88,7 +88,7 @@ class Signature:
     outputs_known: bool = True
     weight_bytes: int | None = None
     parameter_count: int | None = None
-    data_files: tuple[DataFile, ...] = ()
+    data_files: tuple[WeightsFile, ...] = ()
     profiles: tuple[Profile, ...] = ()
     ir_version: int | None = None
     opsets: Mapping[str, int] = field(default_factory=dict)  # By domain; the default one is "ai.onnx".

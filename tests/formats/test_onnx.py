@@ -11,7 +11,7 @@ from repotool.formats.errors import DamagedFileError, ExternalDataError, LfsPoin
 from repotool.formats.onnx_indices import index_limits
 from repotool.formats.opening import data_file_faults
 from repotool.formats.reading import read_signature
-from repotool.formats.signature import DataFile, ModelFormat
+from repotool.formats.signature import ModelFormat, WeightsFile
 from repotool.tensors.datatypes import DataType
 from tests.support.model_files import INT64, node, value, write_dense, write_dense_with_external_data, write_onnx
 
@@ -93,7 +93,7 @@ def test_initializers_listed_as_inputs_can_be_overridden_from_ir_4(tmp_path, ir_
 def test_folder_form(tmp_path):
     inner = write_dense_with_external_data(tmp_path / "model.onnx" / "model.onnx")
     signature = read_signature(tmp_path / "model.onnx", ModelFormat.ONNX)
-    assert (signature.path, signature.data_files) == (inner, (DataFile("weights.bin", 48),))
+    assert (signature.path, signature.data_files) == (inner, (WeightsFile("weights.bin", 48),))
     assert data_file_faults(signature) == []
 
 
@@ -103,7 +103,7 @@ def test_external_data_of_a_constant_in_a_subgraph_is_found(tmp_path):
     nodes = [node("If", ["flag"], ["y"], then_branch=branch, else_branch=branch)]
     options = {"save_as_external_data": True, "location": "c.bin", "size_threshold": 0, "convert_attribute": True}
     path = write_onnx(tmp_path / "m.onnx", nodes, [value("flag", [], TensorProto.BOOL)], [value("y", [4])], **options)
-    assert read_signature(path).data_files == (DataFile("c.bin", 32),)
+    assert read_signature(path).data_files == (WeightsFile("c.bin", 32),)
 
 
 @pytest.mark.parametrize(
