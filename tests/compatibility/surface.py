@@ -55,8 +55,9 @@ def json_keys(value, path=""):
         return {key for item in value for key in json_keys(item, f"{path}[]")}
     if not isinstance(value, dict):
         return set()
-    inner = {f"{path}.{name}".lstrip("."): item for name, item in value.items()}
-    return {key for name, item in inner.items() for key in (name, *json_keys(item, name))}
+    # A number is data, such as the size of a batch, and differs from run to run.
+    inner = [(f"{path}.{'N' if name.isdecimal() else name}".lstrip("."), item) for name, item in value.items()]
+    return {key for name, item in inner for key in (name, *json_keys(item, name))}
 
 
 if __name__ == "__main__":
