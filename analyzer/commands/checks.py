@@ -4,8 +4,9 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Literal, NoReturn
 
 import typer
 from rich.text import Text
@@ -22,24 +23,15 @@ from repotool.output.formats import FORMAT_OPTION, Format
 
 Repo = Annotated[str, Argument(metavar="REPO", help="A repository, or one model's folder.")]
 Models = Annotated[list[str] | None, Option("--model", help="Only this model; may be repeated. [default: all]")]
-SERVER, _FILES = "Server", "Files to write"
-TargetOption = Annotated[
-    str, Option("--target", metavar="embedded|triton|URL", help="The server to run on.", rich_help_panel=SERVER)
-]
-DeviceOption = Annotated[
-    Device, Option("--device", help="cpu runs a KIND_GPU repository without a GPU.", rich_help_panel=SERVER)
-]
+server_option = partial(Option, rich_help_panel="Server")
+_file = partial(Option, metavar="FILE", dir_okay=False, rich_help_panel="Files to write")
+TargetOption = Annotated[str, server_option("--target", metavar="embedded|triton|URL", help="The server to run on.")]
+DeviceOption = Annotated[Device, server_option("--device", help="cpu runs a KIND_GPU repository without a GPU.")]
 FormatOption = Annotated[Literal[Format.TEXT, Format.JSON, Format.MARKDOWN], FORMAT_OPTION]
-
-
-def _file(flag: str, help: str) -> Any:
-    return Option(flag, metavar="FILE", help=help, dir_okay=False, rich_help_panel=_FILES)
-
-
-Junit = Annotated[Path | None, _file("--junit", "The result as JUnit XML.")]
-JsonFile = Annotated[Path | None, _file("--json", "The result as JSON.")]
-Markdown = Annotated[Path | None, _file("--markdown", "A summary for a pull request.")]
-ServerLog = Annotated[Path | None, _file("--server-log", "The log of the server that is started.")]
+Junit = Annotated[Path | None, _file("--junit", help="The result as JUnit XML.")]
+JsonFile = Annotated[Path | None, _file("--json", help="The result as JSON.")]
+Markdown = Annotated[Path | None, _file("--markdown", help="A summary for a pull request.")]
+ServerLog = Annotated[Path | None, _file("--server-log", help="The log of the server that is started.")]
 _EXIT = {
     CheckStatus.PASSED: ExitStatus.OK,
     CheckStatus.FAILED: ExitStatus.FAILED,

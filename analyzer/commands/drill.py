@@ -29,10 +29,10 @@ def drill(
     model: Annotated[str | None, Option(help="The model that gets the traffic.")] = None,
     member: Annotated[str | None, Option(help="The member of an ensemble to replace. [default: the largest]")] = None,
     model_control_mode: Annotated[
-        DrillControlMode, Option(help="How the server learns of changes.", rich_help_panel=checks.SERVER)
+        DrillControlMode, checks.server_option(help="How the server learns of changes.")
     ] = DrillControlMode.POLL,
     strict_readiness: Annotated[
-        bool, Option(help="As Triton's flag: not ready while any version is not.", rich_help_panel=checks.SERVER)
+        bool, checks.server_option(help="As Triton's flag: not ready while any version is not.")
     ] = True,
     rate: Annotated[float, Option(min=1, max=10_000, help="Requests per second, at most.")] = 100,
     input_data: Annotated[
@@ -40,9 +40,7 @@ def drill(
     ] = None,
     shape: options.Shapes = None,
     timeout: Annotated[str, Option(metavar="DURATION", help="The longest that a step may take.")] = "2min",
-    target: Annotated[
-        str, Option(metavar="embedded|triton", help="The server to start.", rich_help_panel=checks.SERVER)
-    ] = "embedded",
+    target: Annotated[str, checks.server_option(metavar="embedded|triton", help="The server to start.")] = "embedded",
     protocol: options.ProtocolOption = None,
     device: checks.DeviceOption = Device.AUTO,
     form: checks.FormatOption = Format.TEXT,

@@ -1,6 +1,7 @@
 """`repotool gate`: every check that a model change should pass, with one exit status."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Annotated
 
 from typer import Option
@@ -23,52 +24,30 @@ from repotool.output.formats import Format
 from repotool.output.progress import show_progress
 from repotool.settings import read_settings
 
-_SLO, _BASELINE = "Latency at a rate", "Speed against a baseline"
-_Limit = Annotated[
-    str | None, Option(metavar="DURATION", help="A limit on that latency at --rate.", rich_help_panel=_SLO)
-]
+_slo = partial(Option, rich_help_panel="Latency at a rate")
+_baseline = partial(Option, rich_help_panel="Speed against a baseline")
+_Limit = Annotated[str | None, _slo(metavar="DURATION", help="A limit on that latency at --rate.")]
 
 
 def gate(
     repo: checks.Repo,
     model: checks.Models = None,
-    rate: Annotated[
-        float | None, Option(help="The requests/s at which the SLO must hold.", rich_help_panel=_SLO)
-    ] = None,
+    rate: Annotated[float | None, _slo(help="The requests/s at which the SLO must hold.")] = None,
     slo_p50: _Limit = None,
     slo_p95: _Limit = None,
     slo_p99: _Limit = None,
     duration: Annotated[
-        str | None,
-        Option(
-            "--duration",
-            metavar="DURATION",
-            help=f"Of a run at --rate. [default: {DEFAULT_DURATION}]",
-            rich_help_panel=_SLO,
-        ),
+        str | None, _slo("--duration", metavar="DURATION", help=f"Of a run at --rate. [default: {DEFAULT_DURATION}]")
     ] = None,
     max_gpu_memory: Annotated[str | None, Option(metavar="SIZE", help="A cap on the server's peak.")] = None,
     baseline: Annotated[
-        str | None,
-        Option(
-            metavar="REPO|REVISION",
-            help="A repository or git revision not to be slower than.",
-            rich_help_panel=_BASELINE,
-        ),
+        str | None, _baseline(metavar="REPO|REVISION", help="A repository or git revision not to be slower than.")
     ] = None,
     max_slowdown: Annotated[
-        str | None,
-        Option(
-            metavar="PERCENT", help=f"Against the baseline. [default: {DEFAULT_SLOWDOWN}]", rich_help_panel=_BASELINE
-        ),
+        str | None, _baseline(metavar="PERCENT", help=f"Against the baseline. [default: {DEFAULT_SLOWDOWN}]")
     ] = None,
     budget: Annotated[
-        str | None,
-        Option(
-            metavar="DURATION",
-            help=f"For each model's comparison. [default: {DEFAULT_BUDGET}]",
-            rich_help_panel=_BASELINE,
-        ),
+        str | None, _baseline(metavar="DURATION", help=f"For each model's comparison. [default: {DEFAULT_BUDGET}]")
     ] = None,
     input_data: Annotated[
         str | None, Option(metavar="FILE", help="Inputs for the load, as for perf. [default: the goldens']")

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -30,7 +31,8 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 _SHAPES = "NAME:D0xD1,..."
-_BUILDER, _PROFILE = "TensorRT", "Shapes"
+_builder = partial(Option, rich_help_panel="TensorRT")
+_profile = partial(Option, rich_help_panel="Shapes")
 
 
 def build_engine(
@@ -45,51 +47,26 @@ def build_engine(
     fp32: shared.Fp32 = False,
     calibration: shared.Calibration = None,
     synthetic: shared.Synthetic = False,
-    runtime: Annotated[
-        PlanRuntime, Option(help="rtx needs no GPU to build.", rich_help_panel=_BUILDER)
-    ] = PlanRuntime.TENSORRT,
-    sm: Annotated[
-        list[str] | None,
-        Option(metavar="89", help="The GPU to build for [default: this one].", rich_help_panel=_BUILDER),
-    ] = None,
+    runtime: Annotated[PlanRuntime, _builder(help="rtx needs no GPU to build.")] = PlanRuntime.TENSORRT,
+    sm: Annotated[list[str] | None, _builder(metavar="89", help="The GPU to build for [default: this one].")] = None,
     min_shapes: Annotated[
         list[str] | None,
-        Option(
-            "--min-shapes",
-            "--minShapes",
-            metavar=_SHAPES,
-            help="With the batch axis, as trtexec.",
-            rich_help_panel=_PROFILE,
-        ),
+        _profile("--min-shapes", "--minShapes", metavar=_SHAPES, help="With the batch axis, as trtexec."),
     ] = None,
     opt_shapes: Annotated[
-        list[str] | None,
-        Option(
-            "--opt-shapes", "--optShapes", metavar=_SHAPES, help="The shapes to tune for.", rich_help_panel=_PROFILE
-        ),
+        list[str] | None, _profile("--opt-shapes", "--optShapes", metavar=_SHAPES, help="The shapes to tune for.")
     ] = None,
     max_shapes: Annotated[
-        list[str] | None,
-        Option("--max-shapes", "--maxShapes", metavar=_SHAPES, help="The largest shapes.", rich_help_panel=_PROFILE),
+        list[str] | None, _profile("--max-shapes", "--maxShapes", metavar=_SHAPES, help="The largest shapes.")
     ] = None,
-    max_batch_size: Annotated[
-        int | None, Option(min=1, help="[default: the config's, or 32]", rich_help_panel=_PROFILE)
-    ] = None,
+    max_batch_size: Annotated[int | None, _profile(min=1, help="[default: the config's, or 32]")] = None,
     inputs: Annotated[
-        list[str] | None,
-        Option(
-            "--input",
-            metavar="NAME:TYPE:DIMS",
-            help="For TorchScript that doesn't record it.",
-            rich_help_panel=_PROFILE,
-        ),
+        list[str] | None, _profile("--input", metavar="NAME:TYPE:DIMS", help="For TorchScript that doesn't record it.")
     ] = None,
     workspace: Annotated[
-        str | None, Option(metavar="SIZE", help="Limit a layer's scratch memory, as in 2GiB.", rich_help_panel=_BUILDER)
+        str | None, _builder(metavar="SIZE", help="Limit a layer's scratch memory, as in 2GiB.")
     ] = None,
-    timing_cache: Annotated[
-        Path | None, Option(metavar="FILE", help="Reuse and update kernel timings.", rich_help_panel=_BUILDER)
-    ] = None,
+    timing_cache: Annotated[Path | None, _builder(metavar="FILE", help="Reuse and update kernel timings.")] = None,
     max_samples: shared.MaxSamples = QuantizeOptions.max_samples,
     method: shared.CalibrationMethod = QuantizeOptions.method,
     percentile: shared.Percentile = QuantizeOptions.percentile,

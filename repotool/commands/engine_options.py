@@ -1,5 +1,6 @@
 """The flags that `quantize` and `build-engine` share."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,49 +10,36 @@ from repotool.errors import RepotoolError
 from repotool.precision import Precision
 from repotool.quantize.options import DEFAULT_THRESHOLDS, LEAST_SAMPLES, Method, Thresholds
 
-_PRECISION, _CALIBRATION, _GATE, _LAYERS = "Precision", "Calibration", "Accuracy gate", "Layers left in float"
+_precision = partial(Option, rich_help_panel="Precision")
+_calibration = partial(Option, rich_help_panel="Calibration")
+_gate = partial(Option, rich_help_panel="Accuracy gate")
+_layers = partial(Option, rich_help_panel="Layers left in float")
 
-Fp8 = Annotated[bool, Option("--fp8", help="FP8 weights and activations.", rich_help_panel=_PRECISION)]
-Int8 = Annotated[bool, Option("--int8", help="INT8 weights and activations.", rich_help_panel=_PRECISION)]
-Int4 = Annotated[bool, Option("--int4", help="INT4 weights.", rich_help_panel=_PRECISION)]
-Fp16 = Annotated[bool, Option("--fp16", help="FP16. With one of the above, for the rest.", rich_help_panel=_PRECISION)]
-Bf16 = Annotated[bool, Option("--bf16", help="BF16, likewise.", rich_help_panel=_PRECISION)]
-Fp32 = Annotated[bool, Option("--fp32", help="Build the graph as it is. The default.", rich_help_panel=_PRECISION)]
-BlockSize = Annotated[int, Option(help="INT4 weights that share a scale: 64 or 128.", rich_help_panel=_PRECISION)]
+Fp8 = Annotated[bool, _precision("--fp8", help="FP8 weights and activations.")]
+Int8 = Annotated[bool, _precision("--int8", help="INT8 weights and activations.")]
+Int4 = Annotated[bool, _precision("--int4", help="INT4 weights.")]
+Fp16 = Annotated[bool, _precision("--fp16", help="FP16. With one of the above, for the rest.")]
+Bf16 = Annotated[bool, _precision("--bf16", help="BF16, likewise.")]
+Fp32 = Annotated[bool, _precision("--fp32", help="Build the graph as it is. The default.")]
+BlockSize = Annotated[int, _precision(help="INT4 weights that share a scale: 64 or 128.")]
 Calibration = Annotated[
     Path | None, Option(metavar="FILE", help="Real inputs: .npz, .npy, JSON Lines, CSV, or perf_analyzer's JSON.")
 ]
-Synthetic = Annotated[
-    bool, Option("--synthetic", help="Use made-up inputs: only for trying speed.", rich_help_panel=_CALIBRATION)
-]
+Synthetic = Annotated[bool, _calibration("--synthetic", help="Use made-up inputs: only for trying speed.")]
 SampleShapes = Annotated[
-    list[str] | None,
-    Option(metavar="NAME:D1,D2", help="A sample's shape, where the data lacks it.", rich_help_panel=_CALIBRATION),
+    list[str] | None, _calibration(metavar="NAME:D1,D2", help="A sample's shape, where the data lacks it.")
 ]
-MaxSamples = Annotated[
-    int, Option(min=LEAST_SAMPLES, help="Use this many, chosen at random.", rich_help_panel=_CALIBRATION)
-]
-CalibrationMethod = Annotated[
-    Method, Option(help="How activations' ranges are chosen; mse is least error.", rich_help_panel=_CALIBRATION)
-]
-Percentile = Annotated[float, Option(min=50, max=100, help="For --method percentile.", rich_help_panel=_CALIBRATION)]
-MinCosine = Annotated[
-    float | None, Option(min=0, max=1, help="The least mean cosine [default: by precision].", rich_help_panel=_GATE)
-]
+MaxSamples = Annotated[int, _calibration(min=LEAST_SAMPLES, help="Use this many, chosen at random.")]
+CalibrationMethod = Annotated[Method, _calibration(help="How activations' ranges are chosen; mse is least error.")]
+Percentile = Annotated[float, _calibration(min=50, max=100, help="For --method percentile.")]
+MinCosine = Annotated[float | None, _gate(min=0, max=1, help="The least mean cosine [default: by precision].")]
 MinTop1 = Annotated[
-    float | None,
-    Option(min=0, max=1, help="The least top-1 agreement; 0 is off [default: by precision].", rich_help_panel=_GATE),
+    float | None, _gate(min=0, max=1, help="The least top-1 agreement; 0 is off [default: by precision].")
 ]
-MaxError = Annotated[float | None, Option(min=0, help="The largest absolute error.", rich_help_panel=_GATE)]
-Classifier = Annotated[
-    list[str] | None, Option(metavar="OUTPUT", help="Check its top-1 too. Repeatable.", rich_help_panel=_GATE)
-]
-MinQuantized = Annotated[
-    float, Option(min=0, max=1, help="Keep this share of the weights quantized.", rich_help_panel=_LAYERS)
-]
-Exclude = Annotated[
-    list[str] | None, Option(metavar="LAYER", help="By name; * is a wildcard. Repeatable.", rich_help_panel=_LAYERS)
-]
+MaxError = Annotated[float | None, _gate(min=0, help="The largest absolute error.")]
+Classifier = Annotated[list[str] | None, _gate(metavar="OUTPUT", help="Check its top-1 too. Repeatable.")]
+MinQuantized = Annotated[float, _layers(min=0, max=1, help="Keep this share of the weights quantized.")]
+Exclude = Annotated[list[str] | None, _layers(metavar="LAYER", help="By name; * is a wildcard. Repeatable.")]
 
 
 def choose_precisions(**flags: bool) -> tuple[Precision, Precision]:
