@@ -13,7 +13,7 @@ from repotool.formats.signature import Profile
 from repotool.quantize.options import Thresholds
 from repotool.quantize.reference import Reference
 from repotool.quantize.result import verdict_json
-from repotool.quantize.samples import Batch
+from repotool.quantize.samples import SampleBatch
 from repotool.runtimes.base import ModelLoadError, Runtime
 from repotool.runtimes.onnx import OnnxOptions, OnnxRuntime
 
@@ -22,7 +22,7 @@ _MOST_RUNS = 200
 _SECONDS = 3.0
 
 
-def batches_within(profile: Profile, batches: Sequence[Batch]) -> list[Batch]:
+def batches_within(profile: Profile, batches: Sequence[SampleBatch]) -> list[SampleBatch]:
     """The held-out samples that the engine can take, in batches that it can take."""
     fitting = [part for batch in batches for part in _split(batch, profile) if _fits(part, profile)]
     if not fitting:
@@ -34,7 +34,7 @@ def batches_within(profile: Profile, batches: Sequence[Batch]) -> list[Batch]:
 
 
 def check_engine(
-    engine: Runtime, source: Path, reference: Reference, batches: Sequence[Batch], thresholds: Thresholds
+    engine: Runtime, source: Path, reference: Reference, batches: Sequence[SampleBatch], thresholds: Thresholds
 ) -> dict[str, Any]:
     accuracy = reference.compare(engine, batches, "Checking the engine")
     batch = max(batches, key=lambda each: len(each.samples))
@@ -54,12 +54,12 @@ def check_engine(
     }
 
 
-def _split(batch: Batch, profile: Profile) -> Iterator[Batch]:
+def _split(batch: SampleBatch, profile: Profile) -> Iterator[SampleBatch]:
     size = min(shapes.maximum[0] for shapes in profile.values()) if batch.stacked else 1
     return (replace(batch, samples=batch.samples[at : at + size]) for at in range(0, len(batch.samples), size))
 
 
-def _fits(batch: Batch, profile: Profile) -> bool:
+def _fits(batch: SampleBatch, profile: Profile) -> bool:
     rows = (len(batch.samples),) if batch.stacked else ()
     return all(
         least <= size <= most

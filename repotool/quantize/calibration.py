@@ -10,7 +10,7 @@ from repotool.errors import RepotoolError
 from repotool.output.progress import Progress
 from repotool.quantize.graph import Graph, attribute
 from repotool.quantize.layers import Layer
-from repotool.quantize.samples import Batch, real_tokens
+from repotool.quantize.samples import SampleBatch, real_tokens
 from repotool.tensors.wire import Array
 
 _MOST_ROWS = 2048
@@ -75,7 +75,7 @@ class Observation:
 
 
 def observe(
-    graph: Graph, layers: Sequence[Layer], batches: Sequence[Batch], progress: Progress
+    graph: Graph, layers: Sequence[Layer], batches: Sequence[SampleBatch], progress: Progress
 ) -> dict[Layer, Observation]:
     """Matrix products that read the same tensor share an observation."""
     sites: dict[Layer | str, Layer] = {_site(layer): layer for layer in layers}

@@ -22,7 +22,7 @@ from repotool.quantize.graph import (
     subgraphs,
     used_names,
 )
-from repotool.quantize.samples import Batch
+from repotool.quantize.samples import SampleBatch
 from repotool.tensors.wire import Array
 
 FLOAT = TensorProto.FLOAT
@@ -78,7 +78,7 @@ def soften_masks(graph: Graph, half: HalfType) -> Graph:
     return result
 
 
-def find_overflows(graph: Graph, half: HalfType, batches: Sequence[Batch], progress: Progress) -> set[str]:
+def find_overflows(graph: Graph, half: HalfType, batches: Sequence[SampleBatch], progress: Progress) -> set[str]:
     """The tensors that come near the type's largest value on these samples."""
     types = graph.element_types()
     names = [value.name for value in graph.body.input] + [name for node in graph.body.node for name in node.output]

@@ -14,9 +14,11 @@ from repotool.output.progress import Progress
 from repotool.quantize.accuracy import Accuracy, Top1Agreement
 from repotool.quantize.layers import Layer
 from repotool.quantize.options import QuantizeOptions, Thresholds
-from repotool.quantize.samples import Batch, SampleSets, count_samples, first_batch_worth
+from repotool.quantize.samples import SampleBatch, SampleSets, count_samples, first_batch_worth
 
-Trial = Callable[[Sequence[Layer], Sequence[Batch], str], Accuracy]  # The layers to quantize, samples, and a step.
+Trial = Callable[
+    [Sequence[Layer], Sequence[SampleBatch], str], Accuracy
+]  # The layers to quantize, samples, and a step.
 
 _MOST_PROBES = 64
 _SHARE_KEPT_FOR_MARGIN = 0.75  # A margin of safety may not take the share of quantized weights below this.
@@ -71,7 +73,7 @@ def _merge(families: Sequence[Sequence[Layer]]) -> list[list[Layer]]:
 
 
 def _rank(
-    groups: list[list[Layer]], total_weights: int, trial: Trial, probe: Sequence[Batch], progress: Progress
+    groups: list[list[Layer]], total_weights: int, trial: Trial, probe: Sequence[SampleBatch], progress: Progress
 ) -> list[list[Layer]]:
     noises = [trial(group, probe, "").noise for group in progress.track(groups, "Finding sensitive layers")]
     floor = min(min(noises), trial([], probe, "").noise)  # What a 16-bit base adds to every probe.

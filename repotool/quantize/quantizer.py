@@ -21,7 +21,7 @@ from repotool.quantize.layers import Layer, find_layers
 from repotool.quantize.options import QuantizeOptions
 from repotool.quantize.reference import Reference
 from repotool.quantize.result import FloatLayer, QuantizationResult
-from repotool.quantize.samples import Batch, Samples, SampleSets, count_samples
+from repotool.quantize.samples import SampleBatch, Samples, SampleSets, count_samples
 from repotool.quantize.source import Source, model_files
 from repotool.quantize.spool import Spool
 from repotool.quantize.variants import Variants
@@ -39,7 +39,7 @@ class AccuracyGate:
     """The reference and the held-out samples, with which a built engine is checked too."""
 
     reference: Reference
-    held_out: list[Batch]
+    held_out: list[SampleBatch]
 
 
 def quantize_model(
@@ -65,7 +65,7 @@ def quantize_model(
     reference = Reference(runtime, classifiers, Spool(scratch / _OUTPUTS), progress)
     variants = Variants(graph, layers, candidates, sets.calibration, options, progress)
 
-    def trial(quantized: Sequence[Layer], batches: Sequence[Batch], step: str) -> Accuracy:
+    def trial(quantized: Sequence[Layer], batches: Sequence[SampleBatch], step: str) -> Accuracy:
         with variants.open(variants.render(quantized)[0], exact=False) as runtime:
             return reference.compare(runtime, batches, step)
 

@@ -8,7 +8,7 @@ from repotool.errors import RepotoolError
 from repotool.output.progress import Progress
 from repotool.quantize.accuracy import Accuracy
 from repotool.quantize.output_errors import OutputErrors
-from repotool.quantize.samples import Batch, count_samples, real_tokens
+from repotool.quantize.samples import SampleBatch, count_samples, real_tokens
 from repotool.quantize.spool import Spool, SpooledTensors, load_tensors
 from repotool.runtimes.base import Runtime
 from repotool.tensors.wire import Array
@@ -20,9 +20,9 @@ class Reference:
     def __init__(self, original: Runtime, classifiers: Collection[str], spool: Spool, progress: Progress) -> None:
         self._original, self._classifiers = original, classifiers
         self._spool, self._progress = spool, progress
-        self._expected: dict[Batch, SpooledTensors] = {}
+        self._expected: dict[SampleBatch, SpooledTensors] = {}
 
-    def compare(self, candidate: Runtime, batches: Sequence[Batch], step: str = "") -> Accuracy:
+    def compare(self, candidate: Runtime, batches: Sequence[SampleBatch], step: str = "") -> Accuracy:
         errors: dict[str, OutputErrors] = {}
         for batch in self._progress.track(batches, step) if step else batches:
             inputs = batch.load()
@@ -32,7 +32,7 @@ class Reference:
                 output.add(expected, actual[name], len(batch.samples), real_tokens(inputs, expected.shape))
         return Accuracy(count_samples(batches), tuple(output.result() for output in errors.values()))
 
-    def _expected_outputs(self, batch: Batch, inputs: dict[str, Array]) -> dict[str, Array]:
+    def _expected_outputs(self, batch: SampleBatch, inputs: dict[str, Array]) -> dict[str, Array]:
         if batch in self._expected:
             return load_tensors(self._expected[batch])
         outputs = self._original.run(inputs)

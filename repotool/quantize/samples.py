@@ -32,7 +32,7 @@ _TOKEN_COST = 600  # An id becomes a vector of about this length.
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class SampleBatch:
     samples: tuple[SpooledTensors, ...]
     stacked: bool  # False: the model has no batch axis, and this is one sample.
 
@@ -43,9 +43,9 @@ class Batch:
 
 @dataclass(frozen=True)
 class SampleSets:
-    calibration: list[Batch]
-    tuning: list[Batch]
-    held_out: list[Batch]
+    calibration: list[SampleBatch]
+    tuning: list[SampleBatch]
+    held_out: list[SampleBatch]
 
 
 @dataclass(frozen=True)
@@ -65,17 +65,19 @@ class Samples:
         parts = self.chosen[:first], self.chosen[first:second], self.chosen[second:]
         return SampleSets(*(self._batches(part) for part in parts))
 
-    def largest(self) -> Batch:
-        return Batch((max(self.chosen, key=_cost),), self.stacked)
+    def largest(self) -> SampleBatch:
+        return SampleBatch((max(self.chosen, key=_cost),), self.stacked)
 
-    def _batches(self, samples: Sequence[SpooledTensors]) -> list[Batch]:
+    def _batches(self, samples: Sequence[SpooledTensors]) -> list[SampleBatch]:
         alike = defaultdict(list)
         for sample in samples:
             alike[tuple(array.shape for array in sample.values())].append(sample)
         batches = []
         for group in alike.values():
             size = max(1, min(_MOST_ROWS, _BATCH_COST // _cost(group[0]))) if self.stacked else 1
-            batches += [Batch(tuple(group[start : start + size]), self.stacked) for start in range(0, len(group), size)]
+            batches += [
+                SampleBatch(tuple(group[start : start + size]), self.stacked) for start in range(0, len(group), size)
+            ]
         return batches
 
 
@@ -88,13 +90,13 @@ def real_tokens(inputs: Sample, shape: Shape) -> Array | None:
     return is_real if is_real.any() else None
 
 
-def count_samples(batches: Sequence[Batch]) -> int:
+def count_samples(batches: Sequence[SampleBatch]) -> int:
     return sum(len(batch.samples) for batch in batches)
 
 
-def first_batch_worth(batches: Sequence[Batch]) -> list[Batch]:
+def first_batch_worth(batches: Sequence[SampleBatch]) -> list[SampleBatch]:
     """About as much work as one full batch, even where lengths vary and so batches are small."""
-    chosen: list[Batch] = []
+    chosen: list[SampleBatch] = []
     cost = 0
     for batch in batches:
         if cost < _BATCH_COST // 2 and count_samples(chosen) < _MOST_ROWS:

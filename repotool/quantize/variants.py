@@ -11,7 +11,7 @@ from repotool.quantize.half import HALF_TYPES, HalfConverter, find_overflows
 from repotool.quantize.layers import Layer
 from repotool.quantize.options import QuantizeOptions
 from repotool.quantize.qdq import apply_patches, make_patches
-from repotool.quantize.samples import Batch
+from repotool.quantize.samples import SampleBatch
 from repotool.quantize.widen import Widener
 from repotool.runtimes.base import Runtime
 
@@ -24,7 +24,7 @@ class Variants:
         graph: Graph,
         layers: Sequence[Layer],
         candidates: Sequence[Layer],
-        batches: Sequence[Batch],
+        batches: Sequence[SampleBatch],
         options: QuantizeOptions,
         progress: Progress,
     ) -> None:
