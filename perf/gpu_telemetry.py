@@ -1,11 +1,12 @@
 """GPU memory, use and power during a run: through NVML, or from the metrics of a remote server."""
 
+import itertools
 import statistics
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -24,19 +25,8 @@ _INTERVAL_S = 0.2
 _METRICS_TIMEOUT_S = 3.0
 _MIB = 1 << 20
 OWN_PROCESSES = "the server's processes"
-
-
-@dataclass(frozen=True)
-class GpuSample:
-    """Of the cards that the server uses: the memory of the fullest, their mean utilization, and their summed power."""
-
-    memory_bytes: float | None
-    memory_source: str
-    utilization: float | None
-    power_watts: float | None
-
-
-GpuProbe = Callable[[], GpuSample | None]
+# Reads the cards that the server uses: the memory of the fullest, their mean utilization, and their summed power.
+GpuProbe = Callable[[], GpuUse | None]
 
 
 @dataclass(frozen=True)
@@ -57,7 +47,7 @@ class NvmlProbe:
         self._server_pid = server_pid
         self._idle = self._read() if server_pid else []
 
-    def __call__(self) -> GpuSample | None:
+    def __call__(self) -> GpuUse | None:
         cards = self._read()
         if not cards:
             return None
@@ -86,7 +76,7 @@ class NvmlProbe:
             if not all(map(psutil.pid_exists, card.processes.keys() - idle.processes.keys()))
         ]
 
-    def _change_from_idle(self, cards: Sequence[_CardReading], used: Sequence[int]) -> GpuSample:
+    def _change_from_idle(self, cards: Sequence[_CardReading], used: Sequence[int]) -> GpuUse:
         """Where NVML lists no process at all, the server's cards are taken to be those whose memory grew."""
         growth = {
             index: max(0.0, now - before)
@@ -112,14 +102,15 @@ def _read_card(handle: Any) -> _CardReading:
     )
 
 
-def _whole_device(cards: Sequence[_CardReading]) -> GpuSample:
+def _whole_device(cards: Sequence[_CardReading], source: str = "the whole device") -> GpuUse:
     fullest = max((card.used_bytes for card in cards if card.used_bytes is not None), default=None)
-    return _sample(cards, fullest, "the whole device")
+    return _sample(cards, fullest, source)
 
 
-def _sample(cards: Sequence[_CardReading], memory_bytes: float | None, source: str) -> GpuSample:
+def _sample(cards: Sequence[_CardReading], memory_bytes: float | None, source: str) -> GpuUse:
     power = [card.power_watts for card in cards if card.power_watts is not None]
-    return GpuSample(memory_bytes, source, _mean([card.utilization for card in cards]), sum(power) if power else None)
+    memory = (None, None) if memory_bytes is None else (memory_bytes / _MIB, source)
+    return GpuUse(*memory, _mean([card.utilization for card in cards]), sum(power) if power else None)
 
 
 def _supported(query: Callable[[Any], _T], handle: Any) -> _T | None:
@@ -155,20 +146,14 @@ class MetricsProbe:
             reason = (error.cause if isinstance(error, RepotoolError) else str(error)).rstrip(".")
             raise RepotoolError(f"No metrics at {url}: {reason}.", "Triton serves them on port 8002.") from error
 
-    def __call__(self) -> GpuSample | None:
+    def __call__(self) -> GpuUse | None:
         try:
             values = self._scrape()
         except (RepotoolError, ValueError):
             return None
         memory, use, power = (values[f"nv_gpu_{name}"] for name in ("memory_used_bytes", "utilization", "power_usage"))
-        if not (memory or use or power):
-            return None
-        return GpuSample(
-            max(memory, default=None),
-            "the whole device, from the server's metrics",
-            _mean(use),
-            sum(power) if power else None,
-        )
+        cards = [_CardReading(used, busy, watts, {}) for used, busy, watts in itertools.zip_longest(memory, use, power)]
+        return _whole_device(cards, "the whole device, from the server's metrics") if cards else None
 
     def _scrape(self) -> dict[str, list[float]]:
         text = self._client.fetch(self._path, _METRICS_TIMEOUT_S).decode()
@@ -187,9 +172,9 @@ def probe_for(endpoint: Endpoint, metrics_url: str | None) -> GpuProbe | None:
 
 
 @contextmanager
-def sampling(probe: GpuProbe | None) -> Iterator[list[GpuSample]]:
+def sampling(probe: GpuProbe | None) -> Iterator[list[GpuUse]]:
     """Yield a list that fills with samples while the block runs."""
-    samples: list[GpuSample] = []
+    samples: list[GpuUse] = []
     if probe is None:
         yield samples
         return
@@ -213,13 +198,11 @@ def sampling(probe: GpuProbe | None) -> Iterator[list[GpuSample]]:
             thread.join()
 
 
-def gpu_use(samples: Sequence[GpuSample]) -> GpuUse | None:
+def gpu_use(samples: Sequence[GpuUse]) -> GpuUse | None:
     if not samples:
         return None
-    peak = max(samples, key=lambda sample: sample.memory_bytes or 0)
-    return GpuUse(
-        memory_mib=None if peak.memory_bytes is None else peak.memory_bytes / _MIB,
-        memory_source=None if peak.memory_bytes is None else peak.memory_source,
+    return replace(
+        max(samples, key=lambda sample: sample.memory_mib or 0),
         utilization=_mean([sample.utilization for sample in samples]),
         power_watts=_mean([sample.power_watts for sample in samples]),
     )

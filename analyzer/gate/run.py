@@ -15,7 +15,8 @@ from analyzer.gate.slo import check_slo
 from analyzer.golden.checking import CONTRACT, GoldenOptions, check_goldens, no_goldens, try_to_serve
 from analyzer.golden.reading import GoldenFile
 from analyzer.subject import table_sizes
-from perf.gpu_telemetry import GpuSample, gpu_use, sampling
+from perf.gpu_telemetry import gpu_use, sampling
+from perf.measurement import GpuUse
 from perf.meter import Load, Meter, MeterOptions
 from perf.workload import InputChoice, Workload, build_workload
 from repotool.errors import RepotoolError
@@ -109,7 +110,7 @@ class GateRun:
             return f"{served.name!r} was not put under load: {error}"
         return f"{served.name!r} failed under load: {next(iter(run.error_messages))}" if run.errors else None
 
-    def _check_memory(self, samples: list[GpuSample], doubts: list[str]) -> Check:
+    def _check_memory(self, samples: list[GpuUse], doubts: list[str]) -> Check:
         cap, use = self.options.max_gpu_memory, gpu_use(samples)
         if cap is None or GateCheck.GPU_MEMORY in self.options.skip:
             return Check("", GateCheck.GPU_MEMORY, CheckStatus.SKIPPED, "no cap is set" if cap is None else _ASKED)
