@@ -7,7 +7,7 @@ from analyzer.result import Best, ConfigChange, unified_diff
 from repotool.config import encode_config_text, parse_config, read_config_text, rewrite_config
 from repotool.config.devices import asks_for_gpu
 from repotool.errors import RepotoolError
-from repotool.files import write_atomically
+from repotool.files import write_together
 from repotool.repository import Model
 
 
@@ -37,8 +37,7 @@ def apply_best(best: Best, models: Sequence[Model]) -> list[Path]:
         if wanted != model.written:
             texts[path] = rewrite_config(model.text, wanted)
         texts |= _engine_files(change, model) if change.diff else {}
-    for path, text in texts.items():
-        write_atomically(path, encode_config_text(text))
+    write_together({path: encode_config_text(text) for path, text in texts.items()})
     return list(texts)
 
 

@@ -1,5 +1,6 @@
 """The root command. Only the command that was asked for is imported, so each starts as fast as it can."""
 
+import errno
 import importlib
 import logging
 import os
@@ -85,6 +86,9 @@ def _describe(error: Exception) -> str:
         return f"{error.cause}\n{error.help}".rstrip()
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        # Users' files are named where they are written, so this is one of the rest.
+        return f"Scratch files or the output can't be written: {error.strerror}.\nMake room, or set TMPDIR."
     return f"unexpected {type(error).__name__}: {error}\nRun again with --debug for the traceback."
 
 

@@ -59,7 +59,7 @@ def drill(
     """
     result, names = CheckReporter("drill", repo, form, junit, json, markdown), [model] if model else []
     with (
-        result.reporting_errors(),
+        result.reporting_errors(input_data),
         local_repository(repo, models=names) as path,
         workspace(server_log) as (scratch, log),
         show_progress() as progress,

@@ -78,7 +78,7 @@ def gate(
       repotool gate models --rate 100 --slo-p95 50ms
     """
     result, names = CheckReporter("gate", repo, form, junit, json, markdown), model or []
-    with result.reporting_errors(), show_progress() as progress, ExitStack() as stack:
+    with result.reporting_errors(input_data), show_progress() as progress, ExitStack() as stack:
         tls = Tls(tls_ca, tls_cert, tls_key)
         choice = parse_target(target, protocol, device is Device.CPU, header or [], tls, metrics_url)
         path = stack.enter_context(local_repository(repo, models=names))

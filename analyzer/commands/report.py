@@ -9,9 +9,9 @@ from analyzer.reports import markdown, terminal
 from analyzer.reports.comparison import comparison
 from analyzer.reports.csv import render_csv
 from analyzer.reports.html import render_html
-from analyzer.result import load_result
+from analyzer.result import RESULT_FILE, load_result
 from repotool.errors import RepotoolError
-from repotool.files import write_atomically
+from repotool.files import refuse_input, write_atomically
 from repotool.output.console import show
 from repotool.output.formats import FORMAT_OPTION, Format
 
@@ -36,6 +36,7 @@ def report(
 ) -> None:
     """Render a saved analysis again."""
     saved = load_result(result)
+    refuse_input(output, [result, result / RESULT_FILE], "Give another -o.")
     render = _RENDERERS.get(output_format or _SUFFIXES.get(output.suffix.lower() if output else "", Format.TEXT))
     if output and render:
         write_atomically(output, render(saved))

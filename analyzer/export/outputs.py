@@ -8,8 +8,8 @@ from pathlib import Path
 from analyzer.export import docker, kserve, kubernetes, prometheus
 from analyzer.export.plan import DeploymentPlan
 from analyzer.export.text import as_comment
-from repotool.authoring.layout import install
 from repotool.errors import RepotoolError
+from repotool.files import write_together
 
 _SEAL = "# Written by `repotool export`, which won't overwrite your edits. Checksum "
 
@@ -48,7 +48,7 @@ def write_all(plan: DeploymentPlan, folder: Path, force: bool) -> list[Path]:
             f"Nothing was written, since these are not as export left them: {', '.join(edited)}.",
             "Choose another --out, or add --force to overwrite them.",
         )
-    install(dict(texts), force=True)
+    write_together(texts)
     return list(texts)
 
 

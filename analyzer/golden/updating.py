@@ -66,7 +66,7 @@ class Recorder:
             return RecordOutcome("unchanged.", (), recording.in_batches)
         if changes and not self._force:
             return RecordOutcome(f"differs from {path}.", changes, recording.in_batches, withheld=True)
-        written = write_goldens(path, recording.goldens)
+        written = write_goldens(path, recording.goldens, self._requests.path, self._force)
         cases, size = counted(len(recording.goldens.cases), "case"), sum(each.stat().st_size for each in written)
         summary = f"{cases} in {' and '.join(map(str, written))} ({format_size(size)})."
         return RecordOutcome(summary, [*changes, *recording.notes], recording.in_batches)

@@ -76,6 +76,16 @@ def write_archive(path: Path, archive: Mapping[str, bytes]) -> None:
                 np.lib.format.write_array(file, np.frombuffer(data, np.uint8))
 
 
+def read_own_archive(path: Path) -> dict[str, bytes] | None:
+    """What `write_archive` wrote; None for any other file."""
+    try:
+        with zipfile.ZipFile(path) as zipped:
+            keys = [name.removesuffix(".npy") for name in zipped.namelist()]
+        return {key: _stored(path, key, "") for key in keys} or None
+    except (RepotoolError, zipfile.BadZipFile):
+        return None
+
+
 def _describe(value: dict[str, Any], spec: TensorSpec, where: str) -> tuple[Shape, DataType]:
     check_keys({key: item for key, item in value.items() if key != "data"}, {**_KEYS, "data": str}, where)
     if "shape" not in value or len(value.keys() & {"data", "seed", "stored"}) != 1:

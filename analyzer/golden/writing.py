@@ -2,17 +2,16 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from analyzer.golden.cases import Case, CaseStep, Goldens
 from analyzer.golden.reading import FORMAT_VERSION, archive_path
-from analyzer.golden.values import MAX_BYTES, seeded_to_json, to_json, write_archive
+from analyzer.golden.values import MAX_BYTES, read_own_archive, seeded_to_json, to_json, write_archive
 from perf.clients.base import Json
 from perf.workload import ModelInterface, Tensors
 from repotool.errors import RepotoolError
-from repotool.files import replacing
+from repotool.files import FileChange, changing_files, refuse_input
 from repotool.tensors.spec import TensorSpec
 from repotool.units import format_size
 
@@ -20,7 +19,7 @@ _WIDTH = 120
 _NUMBERS_ON_A_LINE = 8
 
 
-def write_goldens(path: Path, goldens: Goldens) -> list[Path]:
+def write_goldens(path: Path, goldens: Goldens, input_data: Path | None = None, force: bool = False) -> list[Path]:
     """Returns the files written."""
     archive: dict[str, bytes] = {}
     content = (_lay_out(_document(goldens, archive), 0, 0) + "\n").encode()
@@ -29,11 +28,28 @@ def write_goldens(path: Path, goldens: Goldens) -> list[Path]:
             f"{path} would hold {format_size(size)}, and the limit is {format_size(MAX_BYTES)}.",
             "Record fewer cases with --count, or smaller ones.",
         )
-    with ExitStack() as files:  # Both are whole before either takes its place.
-        files.enter_context(replacing(path)).write_bytes(content)
+    stored = archive_path(path)
+    old = read_own_archive(stored) if stored.is_file() else None
+    for written in (path, stored) if archive else (path,):
+        refuse_input(written, [input_data], "Give the input data another name.")
+    if archive and stored.exists() and old is None and not force:
+        raise RepotoolError(
+            f"{stored} was not written by golden record, and large tensors would go there. Nothing was changed.",
+            "Give it another name, or add --force to replace it.",
+        )
+    with changing_files() as change:
+        # In this order the JSON finds its tensors at every step, even after a power cut.
         if archive:
-            write_archive(files.enter_context(replacing(archive_path(path))), archive)
+            _stage_archive(change, stored, (old or {}) | archive)
+        change.write(path, content)
+        if archive and old and old.keys() - archive.keys():
+            _stage_archive(change, stored, archive)
     return [path, archive_path(path)] if archive else [path]
+
+
+def _stage_archive(change: FileChange, path: Path, archive: dict[str, bytes]) -> None:
+    with change.staging(path) as staged:
+        write_archive(staged, archive)
 
 
 def _document(goldens: Goldens, archive: dict[str, bytes]) -> Json:

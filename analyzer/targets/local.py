@@ -19,6 +19,7 @@ from perf.endpoint import Endpoint, Protocol
 from perf.gpu_telemetry import NvmlProbe
 from repotool.config import ModelConfig
 from repotool.errors import MissingDependencyError, RepotoolError
+from repotool.files import is_stream, write_atomically
 from repotool.processes import child_environment
 
 _LOOPBACK = "127.0.0.1"
@@ -108,7 +109,8 @@ class LocalTarget(Target):
             return None
         if status == 128 + signal.SIGKILL:
             return "The server was killed, most likely for lack of memory."
-        last_words = " | ".join(self._log.read_text(errors="replace").strip().splitlines()[-_LOG_LINES_SHOWN:])
+        said = self._log.read_text(errors="replace") if self._log.is_file() else f"see {self._log}"
+        last_words = " | ".join(said.strip().splitlines()[-_LOG_LINES_SHOWN:])
         return f"The server exited with status {status}: {last_words}"
 
     def wait_until_live(self) -> None:
@@ -126,7 +128,8 @@ def local_target(
 ) -> Iterator[LocalTarget]:
     target = LocalTarget(kind, repository, protocol, on_cpu, log, control)
     try:
-        log.unlink(missing_ok=True)
+        if log.is_file() and not is_stream(log):
+            write_atomically(log, b"")
         target.start()
         yield target
     finally:

@@ -31,6 +31,7 @@ from perf.streams.meter import StreamMeter
 from perf.workload import InputChoice, ModelInterface, build_workload, describe_model
 from repotool.data.synthetic import parse_shape_ranges
 from repotool.errors import ExitStatus
+from repotool.files import refuse_input
 from repotool.formats.onnx_indices import index_limits
 from repotool.llm.requests import generates_text
 from repotool.output.console import stderr
@@ -105,6 +106,7 @@ def perf(
     plans = {streams: flags.loads(bool(objectives), streams) for streams in (False, True)}  # Refused before connecting.
     prompts = parse_prompt_choice(input_data, prompt_tokens, output_tokens, tokenizer, extra, seed)
     inputs = InputChoice(input_data, parse_shape_ranges(shape or []), batch_size, sequence_length, seed)
+    refuse_input(csv, [input_data, replay, model_file], "Give another --csv.")
     server, subject = _describe(endpoint, protocol, model, model_version)
 
     with _progress_bar() as on_tick:

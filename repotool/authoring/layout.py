@@ -2,14 +2,13 @@
 
 import filecmp
 import os
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
 from repotool.authoring.drafting import Draft
 from repotool.errors import RepotoolError
-from repotool.files import replacing
+from repotool.files import changing_files
+from repotool.repository.discovery import model_folder_of
 from repotool.repository.model import CONFIG_FILE
 
 Contents = Mapping[Path, Path | str]  # For each file to make: the file to copy, or the text to write.
@@ -41,21 +40,13 @@ def install(contents: Contents, *, force: bool = False) -> list[Path]:
     """Make the files that are not already as wanted, and return those. Conflicts are found before any is written."""
     pending = {target: source for target, source in contents.items() if not holds(target, source)}
     _refuse_conflicts(list(pending), force)
-    with ExitStack() as stack:
-        staging_folders: dict[Path, Path] = {}
-        for target, source in pending.items():
-            new_folder = next((folder for folder in reversed(target.parents) if not folder.exists()), None)
-            if new_folder is None:
-                scratch = stack.enter_context(_replacing_entry(target))
-            else:
-                if new_folder not in staging_folders:
-                    staging_folders[new_folder] = stack.enter_context(_staging(new_folder))
-                scratch = staging_folders[new_folder] / target.relative_to(new_folder)
-                scratch.parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(source, str):
-                scratch.write_bytes(source.encode())
-            else:
-                shutil.copyfile(source, scratch)
+    with changing_files() as change:
+        # Configs go last: a server that polls must never see a new one without the files that it describes.
+        for target, source in sorted(pending.items(), key=lambda item: item[0].name == CONFIG_FILE):
+            if new_folder := next((folder for folder in reversed(target.parents) if not folder.exists()), None):
+                change.add_folder(new_folder)  # Nor half a version.
+            # The other end of a link to weights may be a download cache, and any link's may be another model's file.
+            change.write(target, source, through_link=isinstance(source, str) and not model_folder_of(target))
     return list(pending)
 
 
@@ -81,37 +72,3 @@ def _refuse_conflicts(targets: list[Path], force: bool) -> None:
             f"{' and '.join(existing)} {verbs} from what init would write. Nothing was changed.",
             "Give --new-version to add a version, --name to make another model, or --force to overwrite.",
         )
-
-
-@contextmanager
-def _replacing_entry(target: Path) -> Iterator[Path]:
-    """A link is replaced, not written through: its other end may be a download cache, or another version."""
-    if not target.is_symlink():
-        with replacing(target) as scratch:
-            yield scratch
-        return
-    scratch = _scratch_name(target)
-    try:
-        yield scratch
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-@contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
-    """A new folder appears whole, so that a Triton that polls the repository never loads half a version."""
-    staging = _scratch_name(folder)
-    try:
-        staging.mkdir()
-    except OSError as error:
-        raise RepotoolError(f"{folder} can't be made: {error.strerror}.", "Give another --repo.") from error
-    try:
-        yield staging
-        staging.rename(folder)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-def _scratch_name(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{os.getpid()}.tmp")

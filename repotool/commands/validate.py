@@ -70,6 +70,9 @@ def _repair(scope: Scope, result: Review) -> Review:
     for verb, paths in (("Fixed", fixes.after), ("Created", fixes.new_files)):
         for path in sorted(paths):
             typer.echo(reports.printable(f"{verb} {path}"), err=True)
+    for path, other in sorted(fixes.shared.items()):
+        note = f"Not fixed: {path} is the same file as {other}, which the fix would change too. Give it a copy."
+        typer.echo(reports.printable(note), err=True)
     return review(scope) if fixes.after or fixes.new_files else result
 
 

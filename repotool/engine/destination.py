@@ -9,7 +9,7 @@ from typing import TypeVar
 from repotool.authoring.batch_axis import Batching
 from repotool.authoring.configs import build_config
 from repotool.authoring.drafting import check_name
-from repotool.authoring.layout import install, link_contents
+from repotool.authoring.layout import holds, install, link_contents
 from repotool.authoring.versions import policy_note, version_numbers, written_config
 from repotool.backends import backend_spec
 from repotool.backends.tensorrt import PLAN, is_plan
@@ -68,7 +68,6 @@ class Destination:
         """Add `signature.path` as a version, unless Triton would then refuse the model."""
         plan = self.plan_path(version)
         config_text, labels = self._config_text(signature, batching)
-        # The last is put in place first: a server that polls must never see the new config without its engine.
         contents: dict[Path, Path | str] = {self.folder / CONFIG_FILE: config_text, **labels}
         contents |= {plan: signature.path, sidecar_path(plan): sidecar.to_json()}
         self._rehearse(contents, scratch / "rehearsal" / self.folder.name)
@@ -91,6 +90,11 @@ class Destination:
             if self.source_folder and filename == Path(filename).name and (self.source_folder / filename).is_file():
                 output.label_filename = filename
                 labels[self.folder / filename] = self.source_folder / filename
+        for target, source in labels.items():
+            if target.exists() and not holds(target, source):
+                raise RepotoolError(
+                    f"{target} exists, and differs from {source}.", "Remove it, or give another --name."
+                )
         return render_config(wanted, comments), labels
 
     def _rehearse(self, contents: dict[Path, Path | str], step: Path) -> None:

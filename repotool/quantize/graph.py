@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from repotool.files import naming_write_errors
 from repotool.quantize.spool import Spool
 from repotool.runtimes.onnx import OnnxOptions, OnnxRuntime
 from repotool.tensors.wire import Array
@@ -87,7 +88,8 @@ class Graph:
     def write_beside_spool(self) -> Path:
         """A file that a runtime or a parser can open, for as long as the spool lasts."""
         path = self.spool.path.with_name(f"graph{next(_serial_numbers)}.onnx")
-        path.write_bytes(self.model.SerializeToString())
+        with naming_write_errors(path):
+            path.write_bytes(self.model.SerializeToString())
         return path
 
     def open(self) -> OnnxRuntime:

@@ -8,7 +8,7 @@ import onnx.inliner
 from onnx import TensorProto, helper, numpy_helper
 
 from repotool.errors import RepotoolError
-from repotool.files import replacing
+from repotool.files import changing_files
 from repotool.quantize.graph import (
     ONNX_DOMAINS,
     SMALL_TENSOR_BYTES,
@@ -51,6 +51,10 @@ def upgrade_opset(graph: Graph, opset: int, source: Path) -> Graph:
     return _tidied(Graph(model, graph.spool))
 
 
+def needs_data_file(graph: Graph) -> bool:
+    return stored_size(graph) > LARGEST_SINGLE_FILE
+
+
 def stored_size(graph: Graph) -> int:
     return graph.model.ByteSize() + sum(map(external_length, stored_tensors(graph.body)))
 
@@ -63,18 +67,17 @@ def save_graph(graph: Graph, path: Path) -> None:
     """Write one file, or for a model over 2 GB, its weights beside it too."""
     result, folder = graph.copy(), graph.spool.path.parent
     spooled = [tensor for tensor in stored_tensors(result.body) if tensor.data_location == TensorProto.EXTERNAL]
-    with replacing(path) as scratch:
-        if stored_size(graph) <= LARGEST_SINGLE_FILE:
+    with changing_files() as change:
+        if not needs_data_file(graph):
             for tensor in spooled:
                 _embed(tensor, read_external_data(tensor, folder))
-            scratch.write_bytes(result.model.SerializeToString())
-            return
-        with replacing(data_path(path)) as data_scratch:
-            weights = Spool(data_scratch)
-            for tensor in spooled:
-                data = read_external_data(tensor, folder)
-                point_to_file(tensor, data_path(path).name, weights.append(data), len(data))
-            scratch.write_bytes(result.model.SerializeToString())
+        else:
+            with change.staging(data_path(path)) as staged:
+                weights = Spool(staged)
+                for tensor in spooled:
+                    data = read_external_data(tensor, folder)
+                    point_to_file(tensor, data_path(path).name, weights.append(data), len(data))
+        change.write(path, result.model.SerializeToString())
 
 
 def _embed(tensor: TensorProto, data: bytes) -> None:

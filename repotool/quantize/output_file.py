@@ -7,9 +7,9 @@ from pathlib import Path
 
 from repotool import __version__
 from repotool.errors import RepotoolError
-from repotool.files import file_sha256
+from repotool.files import file_sha256, is_stream, refuse_input
 from repotool.quantize.graph import Graph
-from repotool.quantize.graph_files import data_path, save_graph
+from repotool.quantize.graph_files import data_path, needs_data_file, save_graph
 from repotool.quantize.options import QuantizeOptions
 from repotool.quantize.result import QuantizationResult
 from repotool.quantize.source import Source, model_files
@@ -23,6 +23,7 @@ _TAIL_BYTES = 1 << 16
 class OutputFile:
     path: Path
     origin: str  # A hash of the source, the data and the options.
+    may_replace_data: bool
 
     @classmethod
     def claim(cls, path: Path, source: Source, options: QuantizeOptions, force: bool) -> "OutputFile":
@@ -30,18 +31,17 @@ class OutputFile:
         sources = model_files(source.signature)
         read = [*sources, *filter(None, [options.calibration])]
         for target in (path, data_path(path)):
-            if target.is_file() and any(each.exists() and target.samefile(each) for each in read):
-                raise RepotoolError(f"{target} is an input of this command, and is never changed.", "Give another -o.")
+            refuse_input(target, read, "Give another -o.")
         if path.is_dir() or any(parent.is_file() for parent in path.parents):
             raise RepotoolError(f"{path} can't be a file: it is a folder, or lies in a file.", "Give another -o.")
         facts = [__version__, options.to_json(), *map(file_sha256, sources)]
         origin = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-        if path.exists() and not force and origin.encode() not in _tail(path):
+        if path.exists() and not is_stream(path) and not force and origin.encode() not in _tail(path):
             raise RepotoolError(
                 f"{path} already exists, and was not made from this model, data and options.",
                 "Give another -o, or --force to replace it.",
             )
-        return cls(path, origin)
+        return cls(path, origin, may_replace_data=force or path.is_file())
 
     def write(self, graph: Graph, result: QuantizationResult) -> None:
         graph = graph.copy()
@@ -49,6 +49,11 @@ class OutputFile:
         del graph.model.metadata_props[:]
         for key, value in (kept | {_RECORD_KEY: json.dumps(result.to_json()), _ORIGIN_KEY: self.origin}).items():
             graph.model.metadata_props.add(key=key, value=value)
+        if needs_data_file(graph) and data_path(self.path).exists() and not self.may_replace_data:
+            raise RepotoolError(
+                f"{data_path(self.path)} already exists, and the weights would go there.",
+                "Give another -o, or --force to replace it.",
+            )
         save_graph(graph, self.path)
 
 

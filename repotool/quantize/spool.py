@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from repotool.files import naming_write_errors
 from repotool.tensors.spec import Shape
 from repotool.tensors.wire import Array
 
@@ -37,7 +38,7 @@ class Spool:
 
     def append(self, data: bytes | memoryview) -> int:
         """Store bytes, and return their offset."""
-        with self.path.open("ab") as file:
+        with naming_write_errors(self.path), self.path.open("ab") as file:
             file.write(bytes(-file.tell() % _ALIGNMENT))
             offset = file.tell()
             file.write(data)

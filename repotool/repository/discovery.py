@@ -1,10 +1,14 @@
 """From a path that the user gave to the folders of its models."""
 
 import os
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 
+from repotool.config import read_config_text
+from repotool.config.document import parse_document
 from repotool.errors import RepotoolError
-from repotool.repository.folders import Listing, list_folder
+from repotool.repository.folders import Listing, exists, list_folder
 from repotool.repository.model import CONFIG_FILE
 
 EXPECTED_TREE = "Triton expects:\n  REPOSITORY/\n    MODEL/\n      config.pbtxt\n      1/\n        model.onnx"
@@ -36,6 +40,36 @@ def model_folders(path: Path) -> list[Path]:
     """Every folder that Triton would take for a model, or the one that `path` is."""
     root, name = locate(path)
     return [root / name] if name else [root / name for name in list_folder(root).folders]
+
+
+def model_folder_of(file: Path) -> Path | None:
+    """The model that a file really lies in, past any links."""
+    parents = Path(os.path.realpath(file)).parents
+    return next((each for each in parents if exists(each / CONFIG_FILE) and _has_versions(list_folder(each))), None)
+
+
+def shared_configs(root: Path, texts: Mapping[Path, str]) -> dict[Path, Path]:
+    """Of these new texts for configs, those that a link would also give to a model that has not asked for them."""
+    if not texts:
+        return {}
+    users = defaultdict(list)
+    for name in list_folder(root).folders:
+        for config in (root / name / CONFIG_FILE, *(root / name / "configs").glob("*.pbtxt")):
+            users[os.path.realpath(config)].append(config)
+    shared = {}
+    for path, text in texts.items():
+        others = [other for other in users[os.path.realpath(path)] if texts.get(other) != text]
+        # A model elsewhere, under another name, would be broken by taking this one's.
+        home = model_folder_of(path)
+        if home and _names(read_config_text(path), home) and not _names(text, home):
+            others.append(home / CONFIG_FILE)
+        if others:
+            shared[path] = others[0]
+    return shared
+
+
+def _names(text: str, folder: Path) -> bool:
+    return parse_document(text).config.name == folder.name
 
 
 def _is_model_folder(path: Path, listing: Listing) -> bool:

@@ -11,9 +11,9 @@ from repotool.config import copy_config, encode_config_text, rewrite_config
 from repotool.config.document import parse_document
 from repotool.config.text import apply_edits
 from repotool.errors import RepotoolError
-from repotool.files import write_atomically
+from repotool.files import write_together
 from repotool.repository.diagnostics import ChangeConfig, CreateFile, Diagnostic, EditText, Severity
-from repotool.repository.discovery import EXPECTED_TREE, locate
+from repotool.repository.discovery import EXPECTED_TREE, locate, shared_configs
 from repotool.repository.folders import list_folder
 from repotool.repository.model import LoadOptions
 from repotool.settings import SETTINGS_FILE, read_settings
@@ -52,12 +52,14 @@ class Fixes:
     before: Mapping[Path, str]
     after: dict[Path, str] = field(default_factory=dict)
     new_files: set[Path] = field(default_factory=set)
+    shared: dict[Path, Path] = field(
+        default_factory=dict
+    )  # Configs left alone, each with another that is the same file.
 
     def apply(self) -> None:
-        for path, text in self.after.items():
-            write_atomically(path, encode_config_text(text))
-        for path in self.new_files:
-            write_atomically(path, b"")
+        write_together(
+            dict.fromkeys(self.new_files, b"") | {path: encode_config_text(text) for path, text in self.after.items()}
+        )
 
 
 def with_settings(scope: Scope) -> Scope:
@@ -142,6 +144,8 @@ def plan_fixes(scope: Scope, first: Review) -> Fixes:
             break
         fixes.after |= {path: text for path, text in fixed.items() if text != current.texts[path]}
         current = review(replace(scope, options=replace(scope.options, texts=fixes.after)))
+    fixes.shared = shared_configs(locate(scope.path)[0], fixes.after)
+    fixes.after = {path: text for path, text in fixes.after.items() if path not in fixes.shared}
     return fixes
 
 

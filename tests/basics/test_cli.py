@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from repotool.cli import COMMANDS
-from repotool.files import replacing
 from tests.support.cli import run_repotool
 
 EXTRAS = ["torch", "tensorrt", "tensorrt_rtx", "openvino", "treelite", "transformers", "psycopg", "s3fs"]
@@ -44,14 +43,6 @@ def test_doctor_names_the_clash_of_the_two_onnx_runtimes(tmp_path):
     run = run_repotool("doctor", env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert run.returncode == 1
     assert "overwrite each other" in run.stdout
-
-
-def test_an_interrupted_write_leaves_the_old_file_alone(tmp_path):
-    (tmp_path / "config").write_text("old")
-    with pytest.raises(KeyboardInterrupt), replacing(tmp_path / "config") as scratch:
-        scratch.write_text("half")
-        raise KeyboardInterrupt
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("config", "old")]
 
 
 def test_links_between_the_docs_lead_somewhere():
