@@ -109,8 +109,8 @@ def _whole_device(cards: Sequence[_CardReading], source: str = "the whole device
 
 def _sample(cards: Sequence[_CardReading], memory_bytes: float | None, source: str) -> GpuUse:
     power = [card.power_watts for card in cards if card.power_watts is not None]
-    memory = (None, None) if memory_bytes is None else (memory_bytes / _MIB, source)
-    return GpuUse(*memory, _mean([card.utilization for card in cards]), sum(power) if power else None)
+    mib, origin = (None, None) if memory_bytes is None else (memory_bytes / _MIB, source)
+    return GpuUse(mib, origin, _mean([card.utilization for card in cards]), sum(power) if power else None)
 
 
 def _supported(query: Callable[[Any], _T], handle: Any) -> _T | None:

@@ -22,12 +22,12 @@ _ERRORS_SHOWN = 3
 @dataclass(frozen=True)
 class DrillStep:
     name: str
-    act: Callable[[], object]
+    change: Callable[[], None] | None = None  # To the repository.
     is_done: Callable[[], bool] = lambda: True
     outcome: str = ""  # What `is_done` shows.
     recovers: bool = True  # It should leave the server well.
     is_unseen: bool = False  # Nothing shows when a polling server has noticed it.
-    may_lose: bool = False
+    restarts: bool = False  # Only this may lose requests.
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def check_step(model: str, step: DrillStep, events: StepEvents) -> Check:
         "recovery_s": recovery_s,
         "slowest_ms": slowest_ms,
     }
-    status = CheckStatus.PASSED if is_done and answering and (step.may_lose or not lost) else CheckStatus.FAILED
+    status = CheckStatus.PASSED if is_done and answering and (step.restarts or not lost) else CheckStatus.FAILED
     return Check(model, step.name, status, "; ".join(parts), notes, figures)
 
 

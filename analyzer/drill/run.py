@@ -49,12 +49,8 @@ def open_drill(options: DrillOptions, scratch: Path, log: Path, progress: Progre
     link_repository(options.models, repository, choice.on_cpu)
     rollout = Rollout(changed, repository, scratch)
     polls = options.mode is DrillControlMode.POLL
-    flags = [f"--repository-poll-secs={POLL_S}"] if polls else ["--load-model=*"]
-    control = [
-        f"--model-control-mode={options.mode}",
-        f"--strict-readiness={str(options.strict_readiness).lower()}",
-        *flags,
-    ]
+    control = [f"--model-control-mode={options.mode}", f"--strict-readiness={str(options.strict_readiness).lower()}"]
+    control.append(f"--repository-poll-secs={POLL_S}" if polls else "--load-model=*")
     with local_target(choice.kind, repository, choice.protocol, choice.on_cpu, log, control) as target:
         with progress.step("Starting the server"):
             target.wait_until_live()

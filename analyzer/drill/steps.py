@@ -39,62 +39,35 @@ class Drill:
     def _steps(self) -> list[DrillStep]:
         """Each fault is undone before the next, so that what is seen belongs to one of them."""
         rollout = self.rollout
-
-        def serving(version: int) -> str:
-            return f"version {version} of {rollout.name} serves"
-
+        serves_good, serves_original = self._serves(rollout.good), self._serves(rollout.original)
+        good, original = (f"version {each} of {rollout.name} serves" for each in (rollout.good, rollout.original))
+        refused = f"version {rollout.corrupt} was refused"
         return [
-            DrillStep("steady load", lambda: None, recovers=False),
-            DrillStep(
-                "good version",
-                self._then_load(rollout.add_good_version),
-                self._serves(rollout.good),
-                serving(rollout.good),
-            ),
-            DrillStep("bad config", self._then_load(rollout.break_config), recovers=False, is_unseen=True),
-            DrillStep("config mended", self._then_load(rollout.fix_config), self._serves(rollout.good), is_unseen=True),
-            DrillStep(
-                "corrupt version",
-                self._then_load(rollout.add_corrupt_version),
-                self._has_refused_corrupt,
-                f"version {rollout.corrupt} was refused",
-                recovers=False,
-            ),
-            DrillStep(
-                "corrupt version withdrawn",
-                self._then_load(rollout.roll_back),
-                self._serves(rollout.good),
-                is_unseen=True,
-            ),
-            DrillStep(
-                "roll back", self._then_load(rollout.roll_back), self._has_rolled_back, serving(rollout.original)
-            ),
-            DrillStep(
-                "restart", self._restart, self._serves(rollout.original), serving(rollout.original), may_lose=True
-            ),
+            DrillStep("steady load", recovers=False),
+            DrillStep("good version", rollout.add_good_version, serves_good, good),
+            DrillStep("bad config", rollout.break_config, recovers=False, is_unseen=True),
+            DrillStep("config mended", rollout.fix_config, serves_good, is_unseen=True),  # Scripts read this name.
+            DrillStep("corrupt version", rollout.add_corrupt_version, self._refused_corrupt, refused, recovers=False),
+            DrillStep("corrupt version withdrawn", rollout.roll_back, serves_good, is_unseen=True),
+            DrillStep("roll back", rollout.roll_back, lambda: serves_original() and not serves_good(), original),
+            DrillStep("restart", None, serves_original, original, restarts=True),
         ]
 
-    def _then_load(self, change: Callable[[], None]) -> Callable[[], None]:
-        def act() -> None:
-            change()
+    def _act(self, step: DrillStep) -> None:
+        if step.restarts:
+            self.target.stop()
+            self.target.start()
+            self.target.wait_until_live()
+        elif step.change:
+            step.change()
             if not self.polls:
                 self.target.client.load(self.rollout.name)
-
-        return act
-
-    def _restart(self) -> None:
-        self.target.stop()
-        self.target.start()
-        self.target.wait_until_live()
 
     def _serves(self, version: int) -> Callable[[], bool]:
         client = self.target.client
         return lambda: client.is_model_ready(self.rollout.name, str(version)) and client.is_model_ready(self.entry)
 
-    def _has_rolled_back(self) -> bool:
-        return self._serves(self.rollout.original)() and not self._serves(self.rollout.good)()
-
-    def _has_refused_corrupt(self) -> bool:
+    def _refused_corrupt(self) -> bool:
         wanted = {"name": self.rollout.name, "version": str(self.rollout.corrupt), "state": "UNAVAILABLE"}
         return any(wanted.items() <= entry.items() for entry in self.target.client.repository_index())
 
@@ -102,7 +75,7 @@ class Drill:
         """Steps abut, so that every reply belongs to one. Returns when this one ended."""
         notes, acted = [], time.monotonic()
         try:
-            step.act()
+            self._act(step)
         except RefusedError as error:
             notes.append(f"The load call was refused: {error.cause[:300]}")
         except RepotoolError as error:

@@ -1,4 +1,4 @@
-"""Finding a repository's analysis, and judging whether it may size a deployment."""
+"""Finding a repository's analysis, and deciding whether it may size a deployment."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,9 +20,9 @@ def find_analyses(models: Sequence[Model], folders: Sequence[Path]) -> dict[Path
 
 def require_same_models(result: Result, path: Path, models: Sequence[Model]) -> None:
     analysed = {*result.question.shares, *(result.best.configs if result.best else ())}
-    if strangers := sorted(analysed - {model.name for model in models}):
+    if others := sorted(analysed - {model.name for model in models}):
         raise RepotoolError(
-            f"{path} is an analysis of '{strangers[0]}', which is not among the models to export.",
+            f"{path} is an analysis of '{others[0]}', which is not among the models to export.",
             "Give the analysis of these models with --analysis.",
         )
 

@@ -106,9 +106,9 @@ def _plan_versions(models: Sequence[Model]) -> dict[str, str | None]:
 
 def _newest_fitting(flavor: TritonImage, models: Sequence[Model], plans: dict[str, str | None]) -> str:
     """An engine fits one release at most, so that is never guessed."""
-    ask = "Give the release whose TensorRT built it with --triton-release, or an image with --image."
+    help = "Give the release whose TensorRT built it with --triton-release, or an image with --image."
     if built := next((model.spec for model in models if model.spec.built_for_one_release), None):
-        raise RepotoolError(f"A {built.title} engine loads only in the release that built it.", ask)
+        raise RepotoolError(f"A {built.title} engine loads only in the release that built it.", help)
     years = range(int(flavor.first[:2]), int(flavor.last[:2]) + 1)
     names = [f"{year}.{month:02}" for year in years for month in range(1, 13)]
     names = [name for name in names if flavor.first <= name <= flavor.last]
@@ -116,11 +116,11 @@ def _newest_fitting(flavor: TritonImage, models: Sequence[Model], plans: dict[st
         names = [name for name in names if name < dropped_in]
     for plan, version in plans.items():
         if version is None:
-            raise RepotoolError(f"{plan} has no sidecar to say which TensorRT built it.", ask)
+            raise RepotoolError(f"{plan} has no sidecar to say which TensorRT built it.", help)
         names = [name for name in names if releases.find_release(name).tensorrt == version]
         if not names:
             fault = f"{plan} was built by TensorRT {version}, and repotool knows no release that has it"
-            raise RepotoolError(f"{fault}{' and fits the other models' if len(models) > 1 else ''}.", ask)
+            raise RepotoolError(f"{fault}{' and fits the other models' if len(models) > 1 else ''}.", help)
     return names[-1]
 
 

@@ -31,13 +31,9 @@ _PROBE_SECONDS = 10
 
 def kubernetes(plan: DeploymentPlan) -> str:
     documents = [_deployment(plan), _service(plan)]
-    documents += [_autoscaler(plan)] if is_autoscaled(plan) else []
+    documents += [_autoscaler(plan)] if plan.size.autoscales else []
     documents += [_disruption_budget(plan)] if plan.size.max_replicas > 1 else []
     return as_comment(_advice(plan)) + as_yaml(*documents)
-
-
-def is_autoscaled(plan: DeploymentPlan) -> bool:
-    return plan.size.max_replicas > plan.size.replicas
 
 
 def queue_metric(plan: DeploymentPlan) -> str:
@@ -84,7 +80,7 @@ def placement(plan: DeploymentPlan) -> Manifest:
 
 
 def _advice(plan: DeploymentPlan) -> Iterator[str]:
-    if is_autoscaled(plan):
+    if plan.size.autoscales:
         yield (
             f"The autoscaler keeps {plan.size.replicas} to {plan.size.max_replicas} replicas. The Deployment states no "
             "count, which each apply would restore. To scale up, it needs prometheus-adapter with the adapter rule."
@@ -110,7 +106,7 @@ def _deployment(plan: DeploymentPlan) -> Manifest:
     }
     scraping = {"prometheus.io/scrape": "true", "prometheus.io/port": str(METRICS_PORT)}
     spec = {
-        "replicas": None if is_autoscaled(plan) else plan.size.replicas,
+        "replicas": None if plan.size.autoscales else plan.size.replicas,
         "selector": selector(plan),
         "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}},
         "progressDeadlineSeconds": plan.size.load_seconds + 900,  # The image is many gigabytes.

@@ -1,7 +1,7 @@
 """A deployment, decided once. Each output only spells it in its own language."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from perf.slo import Objective
 from repotool.cloud.urls import CloudUrl
@@ -37,6 +37,10 @@ class Size:
     capacity_rps: float | None = None  # Of a replica, within the SLO. None where that was not measured.
     gpu_memory_mib: float | None = None
 
+    @property
+    def autoscales(self) -> bool:
+        return self.max_replicas > self.replicas
+
 
 @dataclass(frozen=True)
 class DeploymentPlan:
@@ -53,7 +57,7 @@ class DeploymentPlan:
     ensembles: Sequence[str]
     uses_shared_memory: bool
     has_sequences: bool
-    notes: Sequence[str] = field(default=())
+    notes: Sequence[str] = ()
 
     def mounts(self) -> list[tuple[str, str]]:
         """Each folder to mount: its path within the repository, and in the container."""

@@ -57,7 +57,10 @@ def make_plan(path: Path, options: ExportOptions) -> DeploymentPlan:
     objectives = _objectives(options, entries, models, found)
     size = choose_size(models, options.sizing, gpus, result, objectives)
     notes += sizing_notes(models, options.sizing, size, result)
-    notes += _alert_notes(objectives)
+    if on_tokens := " or ".join(str(each) for each in objectives if each.metric is not Metric.LATENCY):
+        notes.append(f"There is no alert on {on_tokens}, since Triton's own metrics have no such percentile.")
+    elif not objectives:
+        notes.append("With no SLO there is no alert on latency; --slo-p95 gives one.")
     flags = ["--metrics-config=summary_latencies=true"]  # The alerts' percentiles, which are off by default.
     if any(model.config.response_cache.enable for model in models):
         flags.append(f"--cache-config=local,size={_CACHE_BYTES}")  # Without it, Triton caches nothing.
@@ -210,13 +213,6 @@ def _objectives(
 
 def _figure(objective: Objective) -> tuple[str, str, Metric]:
     return objective.model, objective.percentile, objective.metric
-
-
-def _alert_notes(objectives: Sequence[Objective]) -> Iterator[str]:
-    if on_tokens := [str(each) for each in objectives if each.metric is not Metric.LATENCY]:
-        yield f"There is no alert on {' or '.join(on_tokens)}, since Triton's own metrics have no such percentile."
-    elif not objectives:
-        yield "With no SLO there is no alert on latency; --slo-p95 gives one."
 
 
 def _storage_notes(plan: DeploymentPlan, models: Sequence[Model], options: ExportOptions) -> Iterator[str]:

@@ -147,11 +147,8 @@ def _queue_target_us(models: Sequence[Model], best: Best | None, objectives: Seq
 
 def sizing_notes(models: Sequence[Model], options: SizeOptions, size: Size, result: Result | None) -> Iterator[str]:
     if not options.memory_mib:
-        basis = (
-            "a flat guess for a language model"
-            if any(model.engine for model in models)
-            else "estimated from the weights"
-        )
+        is_guess = any(model.engine for model in models)
+        basis = "a flat guess for a language model" if is_guess else "estimated from the weights"
         yield f"The {size.memory_mib} MiB of memory are {basis}, not measured; --memory sets it."
     if result is None or result.best is None:
         return

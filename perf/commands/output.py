@@ -7,18 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from rich import box
-from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from perf.commands import stream_output
 from perf.figures import figure
 from perf.hardware import describe_hardware
-from perf.measurement import Measurement
+from perf.measurement import Latencies, Measurement, StreamFigures
 from perf.percentiles import samples_needed
 from perf.slo import Objective, Verdict
 from repotool.files import write_atomically
-from repotool.output.console import show, stdout
+from repotool.output.console import labelled, show, stdout
 from repotool.output.formats import Format
 from repotool.output.spreadsheet import to_csv
 from repotool.units import counted
@@ -38,7 +36,7 @@ class Report:
     runs: Sequence[Measurement]
 
     def write(self, output_format: Format, csv: Path | None) -> None:
-        rows = to_csv([as_row(self.model, run) for run in self.runs])
+        rows = to_csv([_as_row(self.model, run) for run in self.runs])
         if output_format is Format.JSON:
             print(json.dumps(self._as_json(), indent=2))
         elif output_format is Format.CSV:
@@ -60,20 +58,24 @@ class Report:
             "verdict": self.outcome if self.objectives else None,
             "max_rate_rps": self.held and self.held.offered_rps,
             **asdict(headline),
-            **stream_output.summary(headline),
+            **(_token_keys(headline.stream) if headline.stream else {}),
             "runs": [asdict(run) for run in self.runs],
         }
 
     def _show(self) -> None:
-        held = self.held
+        held, headline = self.held, self.held or self.runs[-1]
         stdout.print(f"{self.model} at {self.target['url']} over {self.target['protocol']}; inputs {self.inputs}")
-        show(*as_text(self.model, held or self.runs[-1], self.runs))
+        if len(self.runs) > 1:
+            show(_runs_table(self.model, self.runs))
+        show(labelled(_details(self.model, headline)))
+        show(*(Text(f"{count:,} failed: {error}", style="red") for error, count in headline.error_messages.items()))
+        show(*(Text(reason, style="yellow") for reason in headline.inconclusive))
         if self.objectives:
             rate = f" at {figure(held.offered_rps)} requests/s" if held and held.offered_rps else ""
             stdout.print(f"{' and '.join(map(str, self.objectives))}: {self.outcome}{rate}.", style="bold")
 
 
-def as_row(model: str, run: Measurement) -> dict[str, object]:
+def _as_row(model: str, run: Measurement) -> dict[str, object]:
     server, gpu = run.server.get(model), run.gpu
     low, high = run.interval_ms["p95"] or (None, None)
     return {
@@ -87,21 +89,25 @@ def as_row(model: str, run: Measurement) -> dict[str, object]:
             for key in ("mean_batch_size", "queue_ms", "input_ms", "compute_ms", "output_ms")
         },
         **{f"gpu_{key}": gpu and getattr(gpu, key) for key in ("memory_mib", "utilization", "power_watts")},
-        **stream_output.columns(run),
+        **(_token_columns(run.stream) if run.stream else {}),
         "generator_lag_p95_ms": run.generator.lag_p95_ms,
         "inconclusive": " ".join(run.inconclusive),
     }
 
 
-def as_text(model: str, headline: Measurement, runs: Sequence[Measurement]) -> list[RenderableType]:
-    details = Table.grid(padding=(0, 2))
-    details.add_column(style="bold")
-    details.add_column(overflow="fold")
-    for label, text in _details(model, headline):
-        details.add_row(label, Text(text))
-    notes = [Text(f"{count:,} failed: {error}", style="red") for error, count in headline.error_messages.items()]
-    notes += [Text(doubt, style="yellow") for doubt in headline.inconclusive]
-    return [*([_runs_table(model, runs)] if len(runs) > 1 else []), details, *notes]
+def _token_keys(stream: StreamFigures) -> dict[str, object]:
+    """The keys that scripts want most, beside `latency_ms`."""
+    rates = {"output_tokens_per_s": stream.output_tokens_per_s, "goodput_rps": stream.goodput_rps}
+    return {"ttft_ms": stream.ttft.latency_ms, "itl_ms": stream.itl.latency_ms, **rates}
+
+
+def _token_columns(stream: StreamFigures) -> dict[str, object]:
+    counts = ("output_tokens_per_s", "goodput_rps", "mean_prompt_tokens", "mean_output_tokens")
+    return {
+        **{f"ttft_{name}_ms": value for name, value in stream.ttft.latency_ms.items()},
+        **{f"itl_{name}_ms": value for name, value in stream.itl.latency_ms.items()},
+        **{key: getattr(stream, key) for key in counts},
+    }
 
 
 def _load(run: Measurement) -> str:
@@ -110,17 +116,20 @@ def _load(run: Measurement) -> str:
 
 def _runs_table(model: str, runs: Sequence[Measurement]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    last = stream_output.HEADINGS if runs[0].stream else ("batch",)
+    last = ("tokens/s", "TTFT p95", "ITL p95") if runs[0].stream else ("batch",)
     for heading in ("offered", "answers/s", *(f"{name} ms" for name in _SHOWN), "errors", *last, ""):
         table.add_column(heading, justify="right")
     for run in runs:
-        batch = run.server[model].mean_batch_size if model in run.server else None
+        if stream := run.stream:
+            figures = [stream.output_tokens_per_s, stream.ttft.latency_ms["p95"], stream.itl.latency_ms["p95"]]
+        else:
+            figures = [run.server[model].mean_batch_size if model in run.server else None]
         table.add_row(
             _load(run),
             figure(run.throughput_rps),
             *(figure(run.latency_ms[name]) for name in _SHOWN),
             str(run.errors),
-            *(stream_output.cells(run.stream) if run.stream else [figure(batch)]),
+            *map(figure, figures),
             "overloaded" if run.overloaded else "",
         )
     return table
@@ -131,7 +140,7 @@ def _details(model: str, run: Measurement) -> Iterator[tuple[str, str]]:
     yield "Offered", f"{_load(run)} for {run.duration_s:.3g} s ({loop})"
     yield "Throughput", f"{figure(run.throughput_rps)} requests/s, {run.errors:,} errors"
     if run.stream:
-        yield from stream_output.details(run, run.stream)
+        yield from _token_details(run, run.stream)
     for name in () if run.stream else _SHOWN:
         bounds = run.interval_ms[name]
         range_text = f"95% interval {figure(bounds[0])} to {figure(bounds[1])}" if bounds else ""
@@ -142,11 +151,28 @@ def _details(model: str, run: Measurement) -> Iterator[tuple[str, str]]:
         yield "Server", f"{name}: batches of {figure(side.mean_batch_size)}; {times} ms"
     if gpu := run.gpu:
         use = "-" if gpu.utilization is None else f"{gpu.utilization:.0%}"
-        yield (
-            "GPU",
-            f"{figure(gpu.memory_mib, 'MiB')} ({gpu.memory_source}), {use} busy, {figure(gpu.power_watts, 'W')}",
-        )
+        memory, power = figure(gpu.memory_mib, "MiB"), figure(gpu.power_watts, "W")
+        yield "GPU", f"{memory} ({gpu.memory_source}), {use} busy, {power}"
     generator = run.generator
     lag = figure(generator.lag_p95_ms, "ms")
     processes = counted(generator.processes, "process")
     yield "Generator", f"{processes}, {generator.cpu_share:.0%} of a core, {lag} late at p95"
+
+
+def _token_details(run: Measurement, stream: StreamFigures) -> Iterator[tuple[str, str]]:
+    if stream.tokens_counted_by:
+        prompts = f" and {stream.mean_prompt_tokens:,.0f} in a prompt" if stream.mean_prompt_tokens else ""
+        lengths = f"on average {figure(stream.mean_output_tokens)} in an answer{prompts}"
+        yield "Tokens", f"{figure(stream.output_tokens_per_s)}/s; {lengths}, counted by {stream.tokens_counted_by}"
+    if stream.goodput_rps is not None:
+        yield "Goodput", f"{figure(stream.goodput_rps)} requests/s met every limit"
+    yield "First token", _percentiles(stream.ttft)
+    yield "Inter-token", _percentiles(stream.itl)
+    yield "Longest gap", _percentiles(stream.longest_gap)
+    yield "Whole answer", _percentiles(run)
+
+
+def _percentiles(latencies: Latencies) -> str:
+    bounds = latencies.interval_ms["p95"]
+    interval = f" (95% interval of p95: {figure(bounds[0])} to {figure(bounds[1])})" if bounds else ""
+    return ", ".join(f"{name} {figure(latencies.latency_ms[name], 'ms')}" for name in _SHOWN) + interval

@@ -1,8 +1,9 @@
 """The requests of each API, and the trial request that settles which of their options a server takes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import orjson
@@ -38,13 +39,6 @@ class OpenAiModel:
 
 
 @dataclass(frozen=True)
-class Dialect:
-    form: StreamFormat
-    encode: Callable[[GenerationRequest], bytes]
-    fixes_length: bool
-
-
-@dataclass(frozen=True)
 class AcceptedRequests:
     """The requests of a workload in a form that the server has taken."""
 
@@ -57,17 +51,22 @@ def negotiate(endpoint: Endpoint, model: ModelInterface | OpenAiModel, prompts: 
     """One short request goes first, so that a wrong name or option gives one message and not a run of errors."""
     longest = max(prompts.requests, key=lambda request: len(request.prompt))
     request = replace(longest, max_tokens=min(longest.max_tokens, _TRIAL_TOKENS))
-    dialects = (
-        _openai_dialects(endpoint, model) if isinstance(model, OpenAiModel) else [_triton_dialect(endpoint, model)]
-    )
+    form = StreamFormat(is_openai=isinstance(model, OpenAiModel), fresh_prompts=prompts.made_up)
+    if isinstance(model, OpenAiModel):
+        # Strict servers refuse `ignore_eos`, which is an extension, and older ones refuse `stream_options`.
+        variants = ((True, True), (False, True), (False, False))
+        encoders = [(partial(_openai_request, endpoint, model, exact, usage), exact) for exact, usage in variants]
+    else:
+        names = {spec.name for spec in model.inputs}
+        form = replace(form, repeats_text=repeats_text(names))
+        encoders = [(partial(_triton_request, endpoint, model), can_fix_length(names))]
     error = ""
-    for dialect in dialects:
-        form = replace(dialect.form, fresh_prompts=prompts.made_up)
-        trial = generate_once(endpoint, form, dialect.encode(request), _TRIAL_TIMEOUT_S)
+    for encode, fixes_length in encoders:
+        trial = generate_once(endpoint, form, encode(request), _TRIAL_TIMEOUT_S)
         # A stream that began was understood. If it then broke, the run shows how often that happens.
         if trial.error is None or trial.first_at is not None:
-            payloads = [dialect.encode(each) for each in prompts.requests]
-            return AcceptedRequests(Script(payloads, stream_format=form), trial, dialect.fixes_length)
+            payloads = [encode(each) for each in prompts.requests]
+            return AcceptedRequests(Script(payloads, stream_format=form), trial, fixes_length)
         error = trial.error
         if not error.startswith(("HTTP 400", "HTTP 422")):
             break
@@ -79,49 +78,28 @@ def negotiate(endpoint: Endpoint, model: ModelInterface | OpenAiModel, prompts: 
     )
 
 
-def _openai_dialects(endpoint: Endpoint, model: OpenAiModel) -> Iterator[Dialect]:
-    """Strict servers refuse `ignore_eos`, which is an extension, and older ones refuse `stream_options`."""
+def _openai_request(
+    endpoint: Endpoint, model: OpenAiModel, fixes_length: bool, wants_usage: bool, request: GenerationRequest
+) -> bytes:
     base = endpoint.path_prefix.removesuffix(_CHAT).removesuffix(_COMPLETIONS)
     path = (base if "/v1" in base else f"{base}/v1") + (_CHAT if model.chat else _COMPLETIONS)
-    for fixes_length, wants_usage in ((True, True), (False, True), (False, False)):
-
-        def encode(
-            request: GenerationRequest, fixes_length: bool = fixes_length, wants_usage: bool = wants_usage
-        ) -> bytes:
-            body: dict[str, Any] = {
-                "model": model.name,
-                "max_tokens": request.max_tokens,
-                "temperature": 0,
-                "stream": True,
-            }
-            body |= (
-                {"messages": [{"role": "user", "content": request.prompt}]}
-                if model.chat
-                else {"prompt": request.prompt}
-            )
-            body |= {"stream_options": {"include_usage": True}} if wants_usage else {}
-            body |= {"ignore_eos": True} if fixes_length and request.exact else {}
-            return _http_request(endpoint, path, body | dict(request.extra))
-
-        yield Dialect(StreamFormat(is_openai=True), encode, fixes_length)
+    body: dict[str, Any] = {"model": model.name, "max_tokens": request.max_tokens, "temperature": 0, "stream": True}
+    body |= {"messages": [{"role": "user", "content": request.prompt}]} if model.chat else {"prompt": request.prompt}
+    body |= {"stream_options": {"include_usage": True}} if wants_usage else {}
+    body |= {"ignore_eos": True} if fixes_length and request.exact else {}
+    return _http_request(endpoint, path, body | dict(request.extra))
 
 
-def _triton_dialect(endpoint: Endpoint, model: ModelInterface) -> Dialect:
-    names = {spec.name for spec in model.inputs}
-
-    def encode(request: GenerationRequest) -> bytes:
-        values = request_values(names, replace(request, streamed=model.decoupled))
-        if lacking := [spec.name for spec in model.inputs if not spec.optional and spec.name not in values]:
-            raise RepotoolError(
-                f"{model.name!r} needs the input '{lacking[0]}'.",
-                f"""Give it with --extra '{{"{lacking[0]}": ...}}'.""",
-            )
-        if endpoint.protocol is Protocol.GRPC:
-            return _grpc_request(endpoint, model, values)
-        path = f"{endpoint.path_prefix}/v2{model_path(model.name, model.version)}/generate_stream"
-        return _http_request(endpoint, path, values)
-
-    return Dialect(StreamFormat(repeats_text=repeats_text(names)), encode, can_fix_length(names))
+def _triton_request(endpoint: Endpoint, model: ModelInterface, request: GenerationRequest) -> bytes:
+    values = request_values({spec.name for spec in model.inputs}, replace(request, streamed=model.decoupled))
+    if lacking := [spec.name for spec in model.inputs if not spec.optional and spec.name not in values]:
+        raise RepotoolError(
+            f"{model.name!r} needs the input '{lacking[0]}'.", f"""Give it with --extra '{{"{lacking[0]}": ...}}'."""
+        )
+    if endpoint.protocol is Protocol.GRPC:
+        return _grpc_request(endpoint, model, values)
+    path = f"{endpoint.path_prefix}/v2{model_path(model.name, model.version)}/generate_stream"
+    return _http_request(endpoint, path, values)
 
 
 def _http_request(endpoint: Endpoint, path: str, body: Mapping[str, Any]) -> bytes:

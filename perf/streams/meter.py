@@ -49,7 +49,7 @@ class StreamMeter:
         run, records = self._runner.run(load)
         warmup = usable_warmup(records, load.warmup)
         figures = stream_figures(records, run, warmup, self.objectives, self._tokenizer)
-        return replace(run, stream=figures, inconclusive=[*run.inconclusive, *self._doubts(figures, records)])
+        return replace(run, stream=figures, inconclusive=[*run.inconclusive, *self._caveats(figures, records)])
 
     def _require_token_times(self, name: str) -> None:
         if not self._streams:
@@ -64,7 +64,7 @@ class StreamMeter:
                 "Give --tokenizer the model's Hugging Face name or folder.",
             )
 
-    def _doubts(self, figures: StreamFigures, records: Records) -> Iterator[str]:
+    def _caveats(self, figures: StreamFigures, records: Records) -> Iterator[str]:
         requests = self.prompts.requests
         self._sent += len(records.due)
         if not self._streams:

@@ -1,4 +1,4 @@
-"""What to request for: the user's prompts or made-up ones, and the lengths of prompts and answers."""
+"""What to request: the user's prompts or made-up ones, and the lengths of prompts and answers."""
 
 import bisect
 import itertools

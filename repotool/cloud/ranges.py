@@ -2,16 +2,11 @@
 
 import io
 from collections.abc import Callable
-from pathlib import Path, PosixPath
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 BLOCK = 16 << 10
 _MOST_BLOCKS_AHEAD = 512
-
-if TYPE_CHECKING:
-    _LocalPath = PosixPath
-else:
-    _LocalPath = type(Path())  # Before Python 3.12, Path itself can't be subclassed.
 
 
 class SparseFile:
@@ -67,7 +62,7 @@ class _RangeReader(io.RawIOBase):
 def lazy_path(path: Path, find: Callable[[Path], SparseFile | None]) -> Path:
     """`path`, of a type that reads through `find`. Paths derived from it, such as its children, keep that type."""
 
-    class LazyPath(_LocalPath):
+    class LazyPath(type(Path())):  # type: ignore[misc]  # Before Python 3.12, Path itself can't be subclassed.
         def open(self, mode: str = "r", buffering: int = -1, *text_options: Any, **named: Any) -> Any:
             source = find(Path(self)) if mode in ("r", "rb") else None
             if source is None:

@@ -17,7 +17,7 @@ from repotool.llm.checkpoint import CONFIG
 from repotool.llm.estimate import Estimate, Fit, Serving
 from repotool.llm.sizing import estimate_model, estimate_source
 from repotool.llm.tenancy import tenants_by_gpu
-from repotool.output.console import show
+from repotool.output.console import labelled, show
 from repotool.output.formats import Format, TextOrJson
 from repotool.output.progress import show_step
 from repotool.precision import Precision
@@ -124,11 +124,7 @@ def _as_json(found: Estimate, card: Card | None) -> dict[str, Any]:
 
 
 def _as_text(found: Estimate, card: Card | None) -> list[Text | Table]:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold")
-    table.add_column(overflow="fold")
-    for label, text in _figures(found, card):
-        table.add_row(label, Text(text))
+    table = labelled(_figures(found, card))
     for label, lines in (("Computed", found.computed()), ("Assumed", found.assumed(card))):
         for index, line in enumerate(lines):
             table.add_row("" if index else label, Text(line, "dim"))
@@ -160,11 +156,10 @@ def _fit_figures(found: Estimate, fit: Fit) -> Iterator[tuple[str, str]]:
     if not fit.fits:
         advice = "Try a lower --precision, --tensor-parallel, or a shorter --max-length."
         yield "Fits", f"no: it needs {format_size(found.least_bytes)}. {advice}"
+    elif fit.sequences is None:
+        yield "Fits", "yes"
     else:
-        yield (
-            "Fits",
-            "yes" if fit.sequences is None else f"{fit.sequences:,} sequences of {found.length:,} tokens at once",
-        )
+        yield "Fits", f"{fit.sequences:,} sequences of {found.length:,} tokens at once"
 
 
 def _decimal(size: int) -> str:

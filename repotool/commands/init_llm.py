@@ -12,7 +12,7 @@ from repotool.authoring.layout import contents_of
 from repotool.authoring.llm.engine_pipeline import draft_engine_pipeline, require_as_built
 from repotool.authoring.llm.llm_api import draft_llm_api
 from repotool.authoring.llm.options import LlmOptions
-from repotool.authoring.llm.placeholders import FilledTemplates, fill_templates, read_templates
+from repotool.authoring.llm.placeholders import fill_templates, read_templates
 from repotool.authoring.llm.vllm import draft_vllm
 from repotool.errors import RepotoolError
 from repotool.llm.built_engine import is_engine_folder, read_engine
@@ -21,11 +21,6 @@ from repotool.precision import Precision
 from repotool.repository.model import CONFIG_FILE
 
 Files = dict[Path, Path | str]
-_FLAG_OF = {
-    "engine_dir": "--engine DIR",
-    "tokenizer_dir": "--tokenizer DIR",
-    "triton_max_batch_size": "--max-batch-size N",
-}
 
 
 class LlmBackend(StrEnum):
@@ -84,27 +79,15 @@ def filled_copy(
         require_as_built(built, options)
     elif options.precision or options.cache_precision or options.tensor_parallel or options.max_length:
         raise RepotoolError("Precision, parallelism and length are fixed when the engine is built.", "Leave those out.")
-    filling = fill_templates(read_templates(source), options, built)
-    files: Files = dict(filling.texts)
+    texts, notes = fill_templates(read_templates(source), options, built)
+    files: Files = dict(texts)
     if repository:
         is_one_model = (source / CONFIG_FILE).exists()
         models = [source] if is_one_model else [config.parent for config in sorted(source.glob(f"*/{CONFIG_FILE}"))]
         files = {
-            repository / model.resolve().name / file.relative_to(model): filling.texts.get(file, file)
+            repository / model.resolve().name / file.relative_to(model): texts.get(file, file)
             for model in models
             for file in sorted(model.rglob("*"))
             if file.is_file() and "__pycache__" not in file.parts
         }
-    return files, _filling_notes(filling)
-
-
-def _filling_notes(filling: FilledTemplates) -> list[str]:
-    notes = []
-    if filling.defaults:
-        notes.append(f"Filled by default: {', '.join(f'{key}={value}' for key, value in filling.defaults.items())}.")
-    if filling.optional:
-        notes.append(f"Unset, so the backend's defaults apply: {', '.join(filling.optional)}.")
-    for name, models in filling.needed.items():
-        flag = _FLAG_OF.get(name, f"--set {name}=VALUE")
-        notes.append(f"Still unset, and needed by {', '.join(models)}: ${{{name}}}. Give {flag}.")
-    return notes
+    return files, notes

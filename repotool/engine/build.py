@@ -13,7 +13,7 @@ from repotool import __version__
 from repotool.authoring.batch_axis import Batching, choose_batching
 from repotool.authoring.drafting import default_name
 from repotool.authoring.hints import Hints, apply_hints
-from repotool.engine.builder import Builder, EngineTensors
+from repotool.engine.builder import Builder
 from repotool.engine.destination import Destination
 from repotool.engine.engine_check import batches_within, check_engine
 from repotool.engine.profiles import KnownShapes, ShapeOptions, choose_profile
@@ -31,8 +31,6 @@ from repotool.quantize.samples import Samples, collect_samples
 from repotool.quantize.source import Source, model_files, open_source
 from repotool.runtimes.tensorrt import TensorRtRuntime
 from repotool.tensors.spec import VARIABLE, TensorSpec
-
-_BUILDING = "Building the engine"
 
 
 @dataclass(frozen=True)
@@ -82,17 +80,15 @@ def build_and_install(options: BuildOptions, scratch: Path, progress: Progress) 
         plan = destination.plan_path(destination.latest_version)
         return BuildOutcome(BuildStatus.UNCHANGED, profile, latest.quantization, latest.engine_check, plan)
 
-    builder = Builder(options.toolchain, profile, original.path, options.workspace, options.timing_cache, progress)
-    built = scratch / "model.plan"
-    outcome, tensors = _build_and_check(options, source, samples, builder, built)
-    if tensors is None:
+    builder = Builder(options.toolchain, profile, original.path, options.workspace, options.timing_cache)
+    outcome, built = _build_and_check(options, source, samples, builder, scratch, progress)
+    if built is None:
         return outcome
     version = destination.latest_version + 1
     plan = destination.plan_path(version)
-    outputs = tuple(_with_declared_sizes(tensor, source.signature) for tensor in tensors.outputs)
-    signature = Signature(built, ModelFormat.TENSORRT, tensors.inputs, outputs, profiles=(profile,))
+    signature = replace(built, outputs=tuple(_with_declared_sizes(each, source.signature) for each in built.outputs))
     sidecar = Sidecar(
-        plan_sha256=file_sha256(built),
+        plan_sha256=file_sha256(built.path),
         runtime=options.toolchain.runtime,
         tensorrt_version=options.toolchain.version,
         gpu=options.toolchain.gpu.name if options.toolchain.gpu else None,
@@ -114,36 +110,33 @@ def build_and_install(options: BuildOptions, scratch: Path, progress: Progress) 
 
 
 def _build_and_check(
-    options: BuildOptions, source: Source, samples: Samples | None, builder: Builder, plan: Path
-) -> tuple[BuildOutcome, EngineTensors | None]:
-    """No tensors if a gate refuses."""
-    quantize, profile, scratch = options.quantize, builder.profile, plan.parent
+    options: BuildOptions, source: Source, samples: Samples | None, builder: Builder, scratch: Path, progress: Progress
+) -> tuple[BuildOutcome, Signature | None]:
+    """No signature if a gate refuses."""
+    quantize, profile, plan = options.quantize, builder.profile, scratch / "model.plan"
     if quantize.precision is Precision.FP32 and options.toolchain.gpu is None:
-        with builder.progress.step(_BUILDING):
-            return BuildOutcome(BuildStatus.INSTALLED, profile), builder.build(source.path, plan)
+        return BuildOutcome(BuildStatus.INSTALLED, profile), builder.run(source.path, plan, progress)
     if samples is None:
         usual = {name: shapes.optimum[source.batched :] for name, shapes in profile.items()}
-        samples = collect_samples(source, replace(quantize, shapes=usual), scratch, builder.progress)
+        samples = collect_samples(source, replace(quantize, shapes=usual), scratch, progress)
     outcome = BuildOutcome(BuildStatus.REFUSED, profile)
     if quantize.precision is Precision.FP32:
-        onnx, gate = source.path, open_gate(source, samples, quantize, scratch, builder.progress)
+        onnx, gate = source.path, open_gate(source, samples, quantize, scratch, progress)
     else:
-        with builder.progress.step("Checking the operators"):
-            builder.check(source.path)
-        graph, result, gate = quantize_model(source, samples, quantize, scratch, builder.progress)
+        builder.run(source.path, None, progress)
+        graph, result, gate = quantize_model(source, samples, quantize, scratch, progress)
         onnx, outcome = graph.write_beside_spool(), replace(outcome, quantization=result.to_json())
         if not result.passed:
             return outcome, None
     batches = batches_within(profile, gate.held_out) if options.toolchain.gpu else None
-    with builder.progress.step(_BUILDING):
-        tensors = builder.build(onnx, plan)
+    signature = builder.run(onnx, plan, progress)
     if batches:
-        with builder.progress.step("Running the engine"), TensorRtRuntime(plan) as engine:
+        with progress.step("Running the engine"), TensorRtRuntime(plan) as engine:
             check = check_engine(engine, source.path, gate.reference, batches, quantize.thresholds)
         outcome = replace(outcome, engine_check={**check, "synthetic_data": samples.is_synthetic})
         if not check["passed"]:
             return outcome, None
-    return replace(outcome, status=BuildStatus.INSTALLED), tensors
+    return replace(outcome, status=BuildStatus.INSTALLED), signature
 
 
 def _choose_batching(engine: Signature, source: Source, requested: int | None) -> Batching:
@@ -189,18 +182,13 @@ def _known_shapes(destination: Destination, samples: Samples | None, exported: P
 
 def _describe_build(options: BuildOptions, profile: Profile) -> dict[str, Any]:
     """Everything but the source that decides what is built."""
-    toolchain = options.toolchain
+    toolchain, gpu = options.toolchain, options.toolchain.gpu and options.toolchain.gpu.name
     return {
         **options.quantize.to_json(),
         "profile": {name: asdict(shapes) for name, shapes in profile.items()},
         "input_hints": [asdict(spec) for spec in options.input_hints],
         "workspace": options.workspace,
-        "toolchain": [
-            toolchain.runtime,
-            toolchain.version,
-            toolchain.capabilities,
-            toolchain.gpu and toolchain.gpu.name,
-        ],
+        "toolchain": [toolchain.runtime, toolchain.version, toolchain.capabilities, gpu],
         "repotool": __version__,
     }
 

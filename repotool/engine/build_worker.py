@@ -1,52 +1,56 @@
 """The one place that calls TensorRT's builder: a strongly typed path for versions 10 and 11 and for TensorRT-RTX.
 
-It runs as a child of `builder`, reads a job from stdin, and writes one JSON event to a line.
+It runs as a child of `Builder.run`, whose arguments come pickled on stdin. On stdout go the arguments of
+`Progress.update`, and last the signature or an error.
 """
 
 import contextlib
 import importlib
-import json
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
+from repotool.engine.builder import Builder
 from repotool.errors import RepotoolError
 from repotool.files import write_atomically
+from repotool.formats.signature import ModelFormat, ModelTensor, Profile, Signature
 from repotool.formats.tensorrt_plan import describe_tensor
 
-Emit = Callable[..., None]
+Emit = Callable[[object], None]
 _STEPS_WORTH_A_BAR = 20
 
 
-def run_job(job: dict[str, Any], emit: Emit) -> None:
-    trt = importlib.import_module(job["module"])
+def _build(job: Builder, onnx: Path, plan: Path | None, emit: Emit) -> Signature:
+    trt = importlib.import_module(job.toolchain.module)
     errors: list[str] = []
     logger = _make_logger(trt, errors)
     trt.init_libnvinfer_plugins(logger, "")
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)  # It owns the weights, and must outlive the build.
-    if not parser.parse_from_file(job["onnx"]):
-        raise _parser_error([parser.get_error(index) for index in range(parser.num_errors)], errors, job["source"])
+    if not parser.parse_from_file(str(onnx)):
+        raise _parser_error([parser.get_error(index) for index in range(parser.num_errors)], errors, job.source)
     config = builder.create_builder_config()
-    config.add_optimization_profile(_make_profile(builder, network, job["profile"]))
-    inputs = [_describe(network.get_input(index)) for index in range(network.num_inputs)]
-    outputs = [_describe(network.get_output(index)) for index in range(network.num_outputs)]
-    if job["plan"]:
+    config.add_optimization_profile(_make_profile(builder, network, job.profile))
+    inputs = tuple(_describe(network.get_input(index)) for index in range(network.num_inputs))
+    outputs = tuple(_describe(network.get_output(index)) for index in range(network.num_outputs))
+    if plan:
         _configure(trt, config, job)
         config.progress_monitor = monitor = _make_monitor(trt, emit)
-        with _timing_cache(config, job["timing_cache"]):
-            plan = builder.build_serialized_network(network, config)
-            if plan is None:
+        with _timing_cache(config, job.timing_cache):
+            engine = builder.build_serialized_network(network, config)
+            if engine is None:
                 raise RepotoolError(
-                    f"TensorRT could not build {job['source']}: {' '.join(errors[:3]) or 'it gave no reason.'}",
+                    f"TensorRT could not build {job.source}: {' '.join(errors[:3]) or 'it gave no reason.'}",
                     "If it names a shape, check the profile; if memory, raise --workspace or lower --max-shapes.",
                 )
         del monitor
-        Path(job["plan"]).write_bytes(plan)
-    emit(event="done", inputs=inputs, outputs=outputs)
+        plan.write_bytes(engine)
+    return Signature(plan or onnx, ModelFormat.TENSORRT, inputs, outputs, profiles=(job.profile,))
 
 
 def _make_logger(trt: Any, errors: list[str]) -> Any:
@@ -63,7 +67,7 @@ def _make_monitor(trt: Any, emit: Emit) -> Any:
 
     def report(phase: str, done: int) -> None:
         if phase in totals:
-            emit(event="progress", step=phase, done=done, total=totals[phase])
+            emit((phase, done, totals[phase]))
 
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
@@ -82,7 +86,7 @@ def _make_monitor(trt: Any, emit: Emit) -> Any:
     return Monitor()
 
 
-def _parser_error(faults: list[Any], logged: list[str], source: str) -> RepotoolError:
+def _parser_error(faults: list[Any], logged: list[str], source: Path) -> RepotoolError:
     lines = []
     for fault in faults[:5]:
         where = (
@@ -95,7 +99,7 @@ def _parser_error(faults: list[Any], logged: list[str], source: str) -> Repotool
     )
 
 
-def _make_profile(builder: Any, network: Any, shapes: dict[str, list[list[int]]]) -> Any:
+def _make_profile(builder: Any, network: Any, shapes: Profile) -> Any:
     profile = builder.create_optimization_profile()
     for tensor in (network.get_input(index) for index in range(network.num_inputs)):
         if tensor.is_shape_tensor:
@@ -103,7 +107,7 @@ def _make_profile(builder: Any, network: Any, shapes: dict[str, list[list[int]]]
                 f"The values of input {tensor.name!r} decide a shape, and such inputs are not supported.",
                 "Export the model with that value as a constant.",
             )
-        least, usual, most = shapes[tensor.name]
+        least, usual, most = astuple(shapes[tensor.name])
         # An engine reports an axis that can't vary as fixed. Fixing it here makes the outputs' shapes follow.
         shape = [low if low == high else -1 for low, high in zip(least, most, strict=True)]
         if shape != list(tensor.shape):
@@ -113,21 +117,20 @@ def _make_profile(builder: Any, network: Any, shapes: dict[str, list[list[int]]]
     return profile
 
 
-def _configure(trt: Any, config: Any, job: dict[str, Any]) -> None:
-    if job["workspace"] is not None:
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, job["workspace"])
+def _configure(trt: Any, config: Any, job: Builder) -> None:
+    if job.workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, job.workspace)
     if hasattr(config, "set_compute_capability"):
-        config.num_compute_capabilities = len(job["capabilities"])
-        for index, capability in enumerate(job["capabilities"]):
+        config.num_compute_capabilities = len(job.toolchain.capabilities)
+        for index, capability in enumerate(job.toolchain.capabilities):
             config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{capability}"), index)
 
 
 @contextlib.contextmanager
-def _timing_cache(config: Any, name: str | None) -> Iterator[None]:
-    if name is None:
+def _timing_cache(config: Any, path: Path | None) -> Iterator[None]:
+    if path is None:
         yield
         return
-    path = Path(name)
     cache = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
     if cache is None or not config.set_timing_cache(cache, ignore_mismatch=False):
         raise RepotoolError(
@@ -137,30 +140,32 @@ def _timing_cache(config: Any, name: str | None) -> Iterator[None]:
     write_atomically(path, bytes(config.get_timing_cache().serialize()))
 
 
-def _describe(tensor: Any) -> dict[str, Any]:
+def _describe(tensor: Any) -> ModelTensor:
     described = describe_tensor(tensor.name, tensor.dtype, tensor.shape)
     if described.unsupported:
         raise RepotoolError(
             f"{tensor.name!r} has the type {described.unsupported}, which Triton can't carry.",
             "Export the model with a cast to an ordinary type.",
         )
-    return {"name": described.name, "datatype": described.datatype, "shape": described.shape}
+    return described
 
 
 def main() -> None:
-    events = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    events = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Native libraries print too.
 
-    def emit(**event: Any) -> None:
+    def emit(event: object) -> None:
         try:
-            print(json.dumps(event), file=events, flush=True)
+            pickle.dump(event, events)
+            events.flush()
         except BrokenPipeError:  # The parent was killed.
             os._exit(1)
 
     try:
-        run_job(json.load(sys.stdin), emit)
+        job, onnx, plan = pickle.load(sys.stdin.buffer)
+        emit(_build(job, onnx, plan, emit))
     except RepotoolError as error:
-        emit(event="error", cause=error.cause, help=error.help)
+        emit(error)
 
 
 if __name__ == "__main__":

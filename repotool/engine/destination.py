@@ -70,7 +70,7 @@ class Destination:
         config_text, labels = self._config_text(signature, batching)
         contents: dict[Path, Path | str] = {self.folder / CONFIG_FILE: config_text, **labels}
         contents |= {plan: signature.path, sidecar_path(plan): sidecar.to_json()}
-        self._rehearse(contents, scratch / "rehearsal" / self.folder.name)
+        self._validate_copy(contents, scratch / "preview" / self.folder.name)
         if plan.parent.exists():
             raise RepotoolError(f"{plan.parent} appeared during the build.", "Run the command again.")
         install(contents, force=True)
@@ -97,12 +97,12 @@ class Destination:
                 )
         return render_config(wanted, comments), labels
 
-    def _rehearse(self, contents: dict[Path, Path | str], step: Path) -> None:
+    def _validate_copy(self, contents: dict[Path, Path | str], copy: Path) -> None:
         """Validate the folder as it would be, in a copy made of links."""
         if self.folder.exists():
-            shutil.copytree(self.folder, step, copy_function=lambda old, new: Path(new).symlink_to(Path(old).resolve()))
-        link_contents({step / target.relative_to(self.folder): content for target, content in contents.items()})
-        if errors := load_model(step).errors:
+            shutil.copytree(self.folder, copy, copy_function=lambda old, new: Path(new).symlink_to(Path(old).resolve()))
+        link_contents({copy / target.relative_to(self.folder): content for target, content in contents.items()})
+        if errors := load_model(copy).errors:
             listed = "".join(f"\n  {error.message}" for error in errors)
             raise RepotoolError(
                 f"With the new engine, Triton would refuse {self.folder}, so nothing was installed:{listed}",

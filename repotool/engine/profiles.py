@@ -65,7 +65,7 @@ def choose_profile(source: Source, options: ShapeOptions, known: KnownShapes) ->
         defaults = [_batch_bounds(options, known) if key == _BATCH else _known_bounds(*each, known) for each in places]
         # A size that a config fixes, or that any input's data gives, holds for all that share the axis.
         default = max(defaults, key=lambda each: (each[2] is not None, each[0] == each[2]))
-        bounds[key] = _combine(_asked_bounds(places, options), default, *places[0])
+        bounds[key] = _combine(_given_bounds(places, options), default, *places[0])
     profile = {}
     for tensor in inputs:
         axes = keys[tensor.name]
@@ -110,7 +110,7 @@ def _check_flags(inputs: Sequence[ModelTensor], options: ShapeOptions) -> None:
                 )
 
 
-def _asked_bounds(places: Sequence[tuple[ModelTensor, int]], options: ShapeOptions) -> list[int | None]:
+def _given_bounds(places: Sequence[tuple[ModelTensor, int]], options: ShapeOptions) -> list[int | None]:
     """A flag for one input also serves those that share the axis."""
     asked = []
     for bound, flag in enumerate(_FLAGS):

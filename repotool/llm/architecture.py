@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-_ALIASES = {
-    "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
-    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"),
-    "width": ("hidden_size", "n_embd", "n_embed", "d_model", "dim"),
-    "length": ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length"),
-    "experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
-    "active_experts": ("num_experts_per_tok", "experts_per_token", "moe_topk", "moe_k", "top_k_experts"),
-}
+_LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")
+_WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model", "dim")
+_LENGTH = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_ACTIVE_EXPERTS = ("num_experts_per_tok", "experts_per_token", "moe_topk", "moe_k", "top_k_experts")
 # Configs from before `layer_types`: in these families every n-th layer attends to everything, and the rest to a window.
 _FULL_LAYER_PERIODS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4, "gpt_oss": 2}
 # Published configs of these leave out values that equal the defaults of their class in `transformers`.
@@ -47,10 +45,11 @@ class Architecture:
         inner = next((each for each in nested if isinstance(each, dict)), config)
         self.model_type = str(inner.get("model_type") or "")
         self._config = {**_DEFAULTS.get(self.model_type, {}), **inner}
-
-    @property
-    def max_length(self) -> int | None:
-        return self._named("length")
+        self.max_length = self._count(*_LENGTH)
+        self.heads = self._count(*_HEADS)
+        self.ties_embeddings = bool(config.get("tie_word_embeddings", self._config.get("tie_word_embeddings", True)))
+        self.is_encoder_decoder = bool(config.get("is_encoder_decoder"))
+        self.has_latent_cache = self._count("kv_lora_rank") is not None
 
     @property
     def longest_context(self) -> int | None:
@@ -61,22 +60,10 @@ class Architecture:
         return self.max_length and max(round(self.max_length * stretch), self._count("model_max_length") or 0)
 
     @property
-    def heads(self) -> int | None:
-        return self._named("heads")
-
-    @property
     def experts(self) -> tuple[int, int] | None:
         """In a mixture of experts: how many run for each token, and how many there are."""
-        active, total = self._named("active_experts"), self._named("experts")
+        active, total = self._count(*_ACTIVE_EXPERTS), self._count(*_EXPERTS)
         return (active, total) if active and total and total > 1 else None
-
-    @property
-    def ties_embeddings(self) -> bool:
-        return bool(self._outer.get("tie_word_embeddings", self._config.get("tie_word_embeddings", True)))
-
-    @property
-    def is_encoder_decoder(self) -> bool:
-        return bool(self._outer.get("is_encoder_decoder"))
 
     @property
     def generates(self) -> bool:
@@ -89,10 +76,6 @@ class Architecture:
         """Layers such as Mamba's, which keep a state of fixed size in place of a cache."""
         return sum(not _attends(kind) and kind not in ("mlp", "moe") for kind in self._layer_kinds)
 
-    @property
-    def has_latent_cache(self) -> bool:
-        return self._count("kv_lora_rank") is not None
-
     @cached_property
     def cached_layers(self) -> list[CachedLayer]:
         """Empty where the model has no KV cache, or the config doesn't describe one."""
@@ -102,10 +85,6 @@ class Architecture:
         # The last layers of some models read an earlier layer's cache.
         kinds = self._layer_kinds[: len(self._layer_kinds) - (self._count("num_kv_shared_layers") or 0)]
         return [self._layer(kind, *shape) for kind in kinds if _attends(kind)]
-
-    def cache_bytes_per_token(self, value_bytes: float) -> int:
-        """Of the whole model, while no window is full."""
-        return self.cache_bytes(1, value_bytes)
 
     def cache_bytes(self, tokens: int, value_bytes: float, gpus: int = 1) -> int:
         """Of one sequence, on each of the `gpus` of tensor parallelism."""
@@ -125,7 +104,7 @@ class Architecture:
     def _head_shape(self) -> tuple[int, int] | None:
         if rank := self._count("kv_lora_rank"):
             return 1, rank + (self._count("qk_rope_head_dim") or 0)
-        heads, width = self.heads, self._named("width")
+        heads, width = self.heads, self._count(*_WIDTH)
         size = self._count("head_dim", "attention_head_dim", "kv_channels") or (heads and width and width // heads)
         if not (heads and size):
             return None
@@ -143,7 +122,7 @@ class Architecture:
 
     @cached_property
     def _layer_kinds(self) -> list[str]:
-        config, layers = self._config, range(min(self._named("layers") or 0, 10_000))
+        config, layers = self._config, range(min(self._count(*_LAYERS) or 0, 10_000))
         if isinstance(listed := config.get("layer_types") or config.get("layers_block_type"), list):
             return [str(kind) for kind in listed]
         if isinstance(pattern := config.get("hybrid_override_pattern"), str):
@@ -163,12 +142,13 @@ class Architecture:
             return (layer + 1) % period != 0
         return layer >= (self._count("max_window_layers") or 0)
 
-    def _named(self, meaning: str) -> int | None:
-        return self._count(*_ALIASES[meaning])
-
     def _count(self, *keys: str) -> int | None:
-        values = (self._config.get(key) for key in keys)
-        return next((value for value in values if type(value) is int and value > 0), None)
+        return first_count(self._config, *keys)
+
+
+def first_count(settings: Mapping[str, Any], *keys: str) -> int | None:
+    """The first of these values that is a positive whole number."""
+    return next((value for value in map(settings.get, keys) if type(value) is int and value > 0), None)
 
 
 def _attends(kind: str) -> bool:

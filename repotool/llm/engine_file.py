@@ -10,6 +10,7 @@ from typing import Any
 
 from repotool.config.text import Edit, apply_edits, line_start
 from repotool.errors import RepotoolError
+from repotool.llm.architecture import first_count
 from repotool.repository.diagnostics import Place
 
 _MAX_BYTES = 1 << 20
@@ -38,9 +39,7 @@ class EngineFile:
         return Place(self.path, line, column, len(found["key"]), self.text.split("\n"))
 
     def count(self, key: str) -> int | None:
-        """The value, where it is a positive whole number."""
-        value = self.values.get(key)
-        return value if type(value) is int and value > 0 else None
+        return first_count(self.values, key)
 
     def with_counts(self, changes: Mapping[str, int]) -> str:
         """The text with these top-level keys set. Its comments and its order stay."""

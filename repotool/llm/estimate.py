@@ -119,8 +119,7 @@ class Estimate:
             heads, values = layers[0].heads, layers[0].values_per_head
             yield (
                 f"The KV cache: from the config, {len(layers)} layers of {counted(heads, 'key-value head')}, "
-                f"each of {values} "
-                f"values for a token, in {self.cache_precision}."
+                f"each of {values} values for a token, in {self.cache_precision}."
             )
         if windowed := [layer.window for layer in layers if layer.window]:
             yield f"{len(windowed)} of those layers keep only their last {max(windowed):,} tokens."
@@ -146,7 +145,7 @@ class Estimate:
     @property
     def _is_quantized_here(self) -> bool:
         wanted = self.serving.precision
-        return bool(wanted and not wanted.torch_name and wanted is not self.weights.precision)
+        return bool(wanted and wanted.is_quantized and wanted is not self.weights.precision)
 
     @property
     def _weights_on_gpu(self) -> int:

@@ -54,11 +54,8 @@ def request_values(inputs: Collection[str], request: GenerationRequest) -> dict[
         **dict.fromkeys(_COUNTERS if request.counted else (), True),
     }
     if _SAMPLING in inputs:
-        sampling = {
-            "max_tokens": request.max_tokens,
-            "temperature": 0,
-            **({"ignore_eos": True} if request.exact else {}),
-        }
+        sampling = {"max_tokens": request.max_tokens, "temperature": 0}
+        sampling |= {"ignore_eos": True} if request.exact else {}
         own = {_SAMPLING: json.dumps(sampling | dict(request.extra))}
     else:
         offered |= dict.fromkeys(["top_k", f"{_LLM_API}top_k"], 1)

@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from repotool.backends import tensorrtllm, vllm
 from repotool.config.schema import parameter
@@ -59,27 +58,20 @@ def estimate_model(model: Model, serving: Serving) -> Estimate | None:
 
 def vllm_serving(file: EngineFile) -> Serving:
     share = file.values.get("gpu_memory_utilization")
-    return Serving(
-        precision=precision_named(file.values.get("dtype")),
-        cache_precision=precision_named(file.values.get("kv_cache_dtype")),
-        length=vllm_arguments.parse_length(file.values.get("max_model_len")),
-        tensor_parallel=file.count("tensor_parallel_size"),
-        pipeline_parallel=file.count("pipeline_parallel_size"),
-        memory_share=share
-        if isinstance(share, int | float) and 0 < share <= 1
-        else vllm_arguments.DEFAULT_MEMORY_SHARE,
-    )
+    share = share if isinstance(share, int | float) and 0 < share <= 1 else vllm_arguments.DEFAULT_MEMORY_SHARE
+    length = vllm_arguments.parse_length(file.values.get("max_model_len"))
+    return _serving(file, file.values.get("kv_cache_dtype"), length, share)
 
 
 def _llm_api_serving(file: EngineFile) -> Serving:
-    cache: Any = file.values.get("kv_cache_config")
-    return Serving(
-        precision=precision_named(file.values.get("dtype")),
-        cache_precision=precision_named(cache.get("dtype")) if isinstance(cache, dict) else None,
-        length=file.count("max_seq_len"),
-        tensor_parallel=file.count("tensor_parallel_size"),
-        pipeline_parallel=file.count("pipeline_parallel_size"),
-    )
+    cache = file.values.get("kv_cache_config")
+    return _serving(file, cache.get("dtype") if isinstance(cache, dict) else None, file.count("max_seq_len"), None)
+
+
+def _serving(file: EngineFile, cache_type: object, length: int | None, share: float | None) -> Serving:
+    """With the arguments that both engines name alike."""
+    parallel = file.count("tensor_parallel_size"), file.count("pipeline_parallel_size")
+    return Serving(precision_named(file.values.get("dtype")), precision_named(cache_type), length, *parallel, share)
 
 
 def _of_checkpoint(name: str, file: EngineFile, serving: Serving, quantization: object) -> Estimate:
@@ -98,14 +90,12 @@ def _of_checkpoint(name: str, file: EngineFile, serving: Serving, quantization: 
 
 def _of_engine(name: str, folder: Path, serving: Serving) -> Estimate:
     engine = read_engine(folder)
-    precision, cache = (precision_named(each or engine.model.get("dtype")) for each in engine.quantization)
-    weights = Weights(
-        None, sum(file.stat().st_size for file in engine.files), precision, method="the engine files' size"
-    )
+    size = sum(file.stat().st_size for file in engine.files)
+    weights = Weights(None, size, engine.precision, method="the engine files' size")
     config = {**engine.model, "head_dim": engine.model.get("head_size")}
-    built = Serving(None, cache, engine.max_length, engine.tensor_parallel, engine.gpus // engine.tensor_parallel)
-    chosen = Serving(length=serving.length, memory_share=serving.memory_share)
-    return Estimate(name, weights, Architecture(config), chosen.over(built))
+    length, stages = serving.length or engine.max_length, engine.gpus // engine.tensor_parallel
+    built = Serving(None, engine.cache_precision, length, engine.tensor_parallel, stages, serving.memory_share)
+    return Estimate(name, weights, Architecture(config), built)
 
 
 def _file_weights(path: Path) -> Weights:

@@ -70,14 +70,15 @@ def count_tensors(stored: Mapping[str, StoredTensor], checkpoint: Checkpoint) ->
     by_type: Counter[str] = Counter()
     for name, count in counts.items():
         by_type[kept[name].dtype] += count
-    return Weights(
-        parameters=sum(counts.values()),
-        stored_bytes=sum(tensor.size_bytes for tensor in kept.values()),
-        precision=quantized or next((_FLOATS.get(dtype) for dtype, _ in by_type.most_common(1)), None),
-        embedding_parameters=sum(count for name, count in counts.items() if _EMBEDDING.search(name)),
-        expert_parameters=sum(count for name, count in counts.items() if ".experts." in name),
-        method=f"from the safetensors headers, with tied weights once{left_out}",
-    )
+    size = sum(tensor.size_bytes for tensor in kept.values())
+    precision = quantized or next((_FLOATS.get(dtype) for dtype, _ in by_type.most_common(1)), None)
+    return _summed(counts, size, precision, f"from the safetensors headers, with tied weights once{left_out}")
+
+
+def _summed(counts: Mapping[str, int], stored_bytes: int, precision: Precision | None, method: str) -> Weights:
+    embeddings = sum(count for name, count in counts.items() if _EMBEDDING.search(name))
+    experts = sum(count for name, count in counts.items() if ".experts." in name)
+    return Weights(sum(counts.values()), stored_bytes, precision, embeddings, experts, method)
 
 
 def _is_loaded(name: str, tensor: StoredTensor, checkpoint: Checkpoint) -> bool:
@@ -125,11 +126,5 @@ def _count_from_config(checkpoint: Checkpoint) -> Weights:
             "Give a copy of the model that has safetensors weights.",
         ) from error
     precision = stored_quantization(checkpoint) or precision_named(config.dtype) or Precision.FP32
-    return Weights(
-        parameters=sum(counts.values()),
-        stored_bytes=sum(counts.values()) * precision.bits // 8,
-        precision=precision,
-        embedding_parameters=sum(count for name, count in counts.items() if _EMBEDDING.search(name)),
-        expert_parameters=sum(count for name, count in counts.items() if ".experts." in name),
-        method="from the config alone, by building the model without its weights",
-    )
+    size = sum(counts.values()) * precision.bits // 8
+    return _summed(counts, size, precision, "from the config alone, by building the model without its weights")

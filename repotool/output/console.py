@@ -3,7 +3,10 @@
 Markup is off, since names of models and tensors may hold brackets. Style with `rich.text.Text`.
 """
 
+from collections.abc import Iterable
+
 from rich.console import Console, RenderableType
+from rich.table import Column, Table
 from rich.text import Text
 
 _LOG_WIDTH = 160
@@ -24,3 +27,10 @@ def show(*parts: RenderableType) -> None:
             text = Text.assemble(*((piece.text, piece.style or "") for piece in line))
             text.rstrip()  # Cells are padded to their column's width.
             stdout.print(text)
+
+
+def labelled(rows: Iterable[tuple[str, str]]) -> Table:
+    table = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
+    for label, text in rows:
+        table.add_row(label, Text(text))
+    return table

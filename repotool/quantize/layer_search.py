@@ -16,9 +16,8 @@ from repotool.quantize.layers import Layer
 from repotool.quantize.options import QuantizeOptions, Thresholds
 from repotool.quantize.samples import SampleBatch, SampleSets, count_samples, first_batch_worth
 
-Trial = Callable[
-    [Sequence[Layer], Sequence[SampleBatch], str], Accuracy
-]  # The layers to quantize, samples, and a step.
+# Is given the layers to quantize, samples, and a step.
+Trial = Callable[[Sequence[Layer], Sequence[SampleBatch], str], Accuracy]
 
 _MOST_PROBES = 64
 _SHARE_KEPT_FOR_MARGIN = 0.75  # A margin of safety may not take the share of quantized weights below this.

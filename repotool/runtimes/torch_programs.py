@@ -4,7 +4,6 @@ import importlib
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +13,14 @@ from repotool.runtimes.base import ModelLoadError, ModelRunError
 from repotool.tensors.spec import VARIABLE, format_shape, shape_fits
 
 Values = Mapping[str, Any]  # Tensors, and lists of strings.
+TorchProgram = Callable[[Values], dict[str, Any]]
 _INDEXED = re.compile(r".*__(\d+)")
-
-
-@dataclass(frozen=True)
-class TorchProgram:
-    call: Callable[[Values], Any]
-    name_outputs: Callable[[Any], dict[str, Any]]
-
-    def __call__(self, inputs: Values) -> dict[str, Any]:
-        return self.name_outputs(self.call(inputs))
 
 
 def load_torchscript(torch: Any, path: Path, device: Any) -> Any:
     """With no device, the weights go where they were when the file was saved."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # TorchScript is deprecated, and is still what most repositories hold.
+    # TorchScript is deprecated, and is still what most repositories hold.
+    with warnings.catch_warnings(action="ignore"):
         return torch.jit.load(str(path), map_location=device).eval()
 
 
@@ -43,11 +34,9 @@ def torchscript_program(module: Any, inputs: Sequence[str], outputs: Sequence[st
         return _pick(list(_leaves(result)), positions)
 
     if len(arguments) == 1 and arguments[0].type.kind() == "DictType":
-        return TorchProgram(lambda values: module.forward(dict(values)), name_outputs)
+        return lambda values: name_outputs(module.forward(dict(values)))
     keywords = _keywords([argument.name for argument in arguments], inputs)
-    return TorchProgram(
-        lambda values: module.forward(**{keywords[name]: values[name] for name in values}), name_outputs
-    )
+    return lambda values: name_outputs(module.forward(**{keywords[name]: values[name] for name in values}))
 
 
 def _keywords(arguments: Sequence[str], inputs: Sequence[str]) -> dict[str, str]:
@@ -96,7 +85,7 @@ def archive_program(
         run = _compiled(signature, device, capturable)
     else:
         run = _exported(torch, path, device)
-    return TorchProgram(lambda values: run([values[name] for name in order]), lambda results: _pick(results, positions))
+    return lambda values: _pick(run([values[name] for name in order]), positions)
 
 
 def _flat_positions(tensors: Sequence[ModelTensor], names: Sequence[str], prefix: str, known: bool) -> dict[str, int]:
@@ -149,8 +138,7 @@ def _check_input(expected: ModelTensor, bounds: ShapeRange | None, tensor: Any) 
 
 def _exported(torch: Any, path: Path, device: Any) -> Callable[[list[Any]], Any]:
     pytree = importlib.import_module("torch.utils._pytree")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         program = importlib.import_module("torch.export.passes").move_to_device_pass(torch.export.load(path), device)
         module, in_spec = program.module(), program.call_spec.in_spec
 

@@ -159,10 +159,10 @@ class PythonInstance:
             if error:
                 process.stop()
             process.finish()
-            self._bury(process, error)
+            self._fail_open_requests(process, error)
         return error is None
 
-    def _bury(self, process: ModelProcess, start_error: RepotoolError | None) -> None:
+    def _fail_open_requests(self, process: ModelProcess, start_error: RepotoolError | None) -> None:
         death = self._death(process)
         with self._turn:
             self._serving = None

@@ -23,7 +23,7 @@ ResponseFields = tuple[ServerError | None, bool, Parameters | None]
 
 
 def request_fields(request: Request) -> RequestFields:
-    flags = SEQUENCE_START * request.sequence_start + SEQUENCE_END * request.sequence_end
+    flags = (SEQUENCE_START if request.sequence_start else 0) | (SEQUENCE_END if request.sequence_end else 0)
     return request.id, request.sequence_id, flags, request.timeout_us, request.parameters, tuple(request.outputs)
 
 

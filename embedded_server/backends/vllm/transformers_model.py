@@ -102,7 +102,7 @@ def _cached_tokens(arguments: dict[str, Any], architecture: Architecture, model:
     else:
         room = psutil.virtual_memory().available * _HOST_MEMORY_SHARE
     wanted = (longest + 2 * _PAGE_TOKENS) * (parse_length(arguments.get("max_num_seqs")) or _DEFAULT_SEQUENCES)
-    affordable = room / architecture.cache_bytes_per_token(model.dtype.itemsize)
+    affordable = room / architecture.cache_bytes(1, model.dtype.itemsize)
     return int(min(wanted, affordable, max(_MOST_CACHED_TOKENS, longest + 2 * _PAGE_TOKENS)))
 
 

@@ -1,7 +1,7 @@
 """A built TensorRT-LLM engine, between a tokenizer and a detokenizer, in an ensemble that takes text."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from repotool.authoring.drafting import Draft
 from repotool.authoring.llm.options import LlmOptions, locate_tokenizer
@@ -12,31 +12,19 @@ from repotool.config.render import Comments
 from repotool.errors import RepotoolError
 from repotool.llm.built_engine import BuiltEngine
 from repotool.llm.tensorrtllm_arguments import PARAMETERS
-from repotool.precision import precision_named
 from repotool.spelling import did_you_mean
+from repotool.tensors.datatypes import DataType
+from repotool.tensors.spec import TensorSpec
 
 _DEFAULT_BATCH = 64
 
-
-class _DeclaredTensor(NamedTuple):
-    data_type: str
-    dims: tuple[int, ...] = (1,)
-    optional: bool = False
-
-
-_TEXT = _DeclaredTensor("TYPE_STRING")
-_INTEGER = _DeclaredTensor("TYPE_INT32")
-_TOKENS = {
-    "input_ids": _DeclaredTensor("TYPE_INT32", (-1,)),
-    "input_lengths": _INTEGER,
-    "end_id": _INTEGER,
-    "pad_id": _INTEGER,
-}
-_GENERATED = {
-    "output_ids": _DeclaredTensor("TYPE_INT32", (-1, -1)),
-    "sequence_length": _DeclaredTensor("TYPE_INT32", (-1,)),
-}
-_TEXT_OUTPUT = {"text_output": _DeclaredTensor("TYPE_STRING", (-1,))}
+_TEXT = [TensorSpec("text_input", DataType.BYTES, (1,))]
+_TOKENS = [
+    TensorSpec("input_ids", DataType.INT32, (-1,)),
+    *(TensorSpec(name, DataType.INT32, (1,)) for name in ("input_lengths", "end_id", "pad_id")),
+]
+_GENERATED = [TensorSpec("output_ids", DataType.INT32, (-1, -1)), TensorSpec("sequence_length", DataType.INT32, (-1,))]
+_TEXT_OUTPUT = [TensorSpec("text_output", DataType.BYTES, (-1,))]
 # What clients pass straight to the engine. The ensemble's names are those of NVIDIA's own ensemble.
 _ENGINE_NAMES = {
     "max_tokens": "request_output_len",
@@ -44,16 +32,15 @@ _ENGINE_NAMES = {
     "top_k": "runtime_top_k",
     "top_p": "runtime_top_p",
 }
-_CONTROLS = {
-    "max_tokens": _INTEGER,
-    "stream": _DeclaredTensor("TYPE_BOOL", optional=True),
-    **dict.fromkeys(["min_tokens", "top_k"], _DeclaredTensor("TYPE_INT32", optional=True)),
-    **dict.fromkeys(
-        ["temperature", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty"],
-        _DeclaredTensor("TYPE_FP32", optional=True),
-    ),
-    "seed": _DeclaredTensor("TYPE_UINT64", optional=True),
+_CONTROL_TYPES = {
+    "max_tokens": DataType.INT32,
+    "stream": DataType.BOOL,
+    **dict.fromkeys(["min_tokens", "top_k"], DataType.INT32),
+    **dict.fromkeys(["temperature", "top_p"], DataType.FP32),
+    **dict.fromkeys(["repetition_penalty", "presence_penalty", "frequency_penalty"], DataType.FP32),
+    "seed": DataType.UINT64,
 }
+_CONTROLS = [TensorSpec(name, kind, (1,), optional=name != "max_tokens") for name, kind in _CONTROL_TYPES.items()]
 
 
 def draft_engine_pipeline(engine: BuiltEngine, name: str, options: LlmOptions) -> list[Draft]:
@@ -67,9 +54,10 @@ def draft_engine_pipeline(engine: BuiltEngine, name: str, options: LlmOptions) -
         raise RepotoolError(f"The backend has no parameter '{unknown[0]}'.", did_you_mean(unknown[0], PARAMETERS))
     tokenizer = locate_tokenizer(options.tokenizer)
     rows = options.max_sequences or engine.max_batch_size or _DEFAULT_BATCH
-    first = _python_step(f"{name}_tokenizer", rows, {"text_input": _TEXT}, _TOKENS, tokenizer)
+    parameters = {"tokenizer_dir": tokenizer}
+    first = _on_cpu(_config(f"{name}_tokenizer", rows, _TEXT, _TOKENS), python.SPEC.name, parameters)
     middle = _engine_step(f"{name}_engine", rows, engine, tokenizer, options.settings)
-    last = _python_step(f"{name}_detokenizer", rows, _GENERATED, _TEXT_OUTPUT, tokenizer)
+    last = _on_cpu(_config(f"{name}_detokenizer", rows, _GENERATED, _TEXT_OUTPUT), python.SPEC.name, parameters)
     notes = [f"The engine stays in {engine.folder}; the server must see it under that path."]
     if engine.gpus > 1:
         notes.append(f"The engine spans {engine.gpus} GPUs: start Triton with NVIDIA's launch_triton_server.py.")
@@ -86,10 +74,9 @@ def draft_engine_pipeline(engine: BuiltEngine, name: str, options: LlmOptions) -
 
 
 def require_as_built(engine: BuiltEngine, options: LlmOptions) -> None:
-    weights, cache = (precision_named(each or engine.model.get("dtype")) for each in engine.quantization)
     fixed = {
-        "--precision": (options.precision, weights),
-        "--kv-precision": (options.cache_precision, cache),
+        "--precision": (options.precision, engine.precision),
+        "--kv-precision": (options.cache_precision, engine.cache_precision),
         "--tensor-parallel": (options.tensor_parallel, engine.tensor_parallel),
         "--max-length": (options.max_length, engine.max_length),
     }
@@ -101,14 +88,12 @@ def require_as_built(engine: BuiltEngine, options: LlmOptions) -> None:
             )
 
 
-def _config(
-    name: str, rows: int, inputs: Mapping[str, _DeclaredTensor], outputs: Mapping[str, _DeclaredTensor]
-) -> ModelConfig:
+def _config(name: str, rows: int, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> ModelConfig:
     config = ModelConfig(name=name, max_batch_size=rows)
-    for key, tensor in inputs.items():
-        config.input.add(name=key, data_type=tensor.data_type, dims=tensor.dims, optional=tensor.optional)
-    for key, tensor in outputs.items():
-        config.output.add(name=key, data_type=tensor.data_type, dims=tensor.dims)
+    for spec in inputs:
+        config.input.add(name=spec.name, data_type=spec.datatype.config_name, dims=spec.shape, optional=spec.optional)
+    for spec in outputs:
+        config.output.add(name=spec.name, data_type=spec.datatype.config_name, dims=spec.shape)
     return config
 
 
@@ -121,15 +106,9 @@ def _on_cpu(config: ModelConfig, backend: str, parameters: Mapping[str, str]) ->
     return config
 
 
-def _python_step(
-    name: str, rows: int, inputs: Mapping[str, _DeclaredTensor], outputs: Mapping[str, _DeclaredTensor], tokenizer: str
-) -> ModelConfig:
-    return _on_cpu(_config(name, rows, inputs, outputs), python.SPEC.name, {"tokenizer_dir": tokenizer})
-
-
 def _engine_step(name: str, rows: int, engine: BuiltEngine, tokenizer: str, settings: Mapping[str, str]) -> ModelConfig:
-    controls = {_ENGINE_NAMES.get(key, key): tensor for key, tensor in _CONTROLS.items()}
-    config = _config(name, rows, _TOKENS | controls, _GENERATED)
+    controls = [replace(spec, name=_ENGINE_NAMES.get(spec.name, spec.name)) for spec in _CONTROLS]
+    config = _config(name, rows, _TOKENS + controls, _GENERATED)
     for tensor in config.input:
         if tensor.name == "input_ids":
             tensor.allow_ragged_batch = True
@@ -150,7 +129,7 @@ def _engine_step(name: str, rows: int, engine: BuiltEngine, tokenizer: str, sett
 
 
 def _ensemble(name: str, rows: int, members: list[ModelConfig]) -> ModelConfig:
-    config = _config(name, rows, {"text_input": _TEXT} | _CONTROLS, _TEXT_OUTPUT)
+    config = _config(name, rows, _TEXT + _CONTROLS, _TEXT_OUTPUT)
     config.platform = ENSEMBLE.name
     outer = {inner: key for key, inner in _ENGINE_NAMES.items()}
     for member in members:

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from repotool.authoring.llm.options import LlmOptions, locate_tokenizer
@@ -32,14 +31,11 @@ _DEFAULTS = {
     "encoder_input_features_data_type": "TYPE_FP16",
     "prompt_embedding_table_data_type": "TYPE_FP16",
 }
-
-
-@dataclass(frozen=True)
-class FilledTemplates:
-    texts: dict[Path, str]  # Of every config that has placeholders.
-    defaults: dict[str, str]  # The values that nobody asked for.
-    needed: dict[str, list[str]]  # Unset, and in the way of loading: for each, the models that have it.
-    optional: list[str]  # Unset, and taken by the backend to mean its default.
+_FLAG_OF = {
+    "engine_dir": "--engine DIR",
+    "tokenizer_dir": "--tokenizer DIR",
+    "triton_max_batch_size": "--max-batch-size N",
+}
 
 
 def read_templates(folder: Path) -> dict[Path, str]:
@@ -57,7 +53,10 @@ def holds_templates(folder: Path, any_kind: bool) -> bool:
     return bool(names if any_kind else names & {*_DEFAULTS, "triton_max_batch_size", "engine_dir", "tokenizer_dir"})
 
 
-def fill_templates(templates: Mapping[Path, str], options: LlmOptions, engine: BuiltEngine | None) -> FilledTemplates:
+def fill_templates(
+    templates: Mapping[Path, str], options: LlmOptions, engine: BuiltEngine | None
+) -> tuple[dict[Path, str], list[str]]:
+    """The filled texts, and notes on the values that nobody asked for and on those still unset."""
     present = {name for text in templates.values() for name in _placeholders(text)}
     if unknown := sorted(set(options.settings) - present):
         raise RepotoolError(f"No config has the placeholder ${{{unknown[0]}}}.", did_you_mean(unknown[0], present))
@@ -71,7 +70,15 @@ def fill_templates(templates: Mapping[Path, str], options: LlmOptions, engine: B
                 optional.add(name)
             else:
                 needed[name].append(path.parent.name)
-    return FilledTemplates(texts, defaults, dict(needed), sorted(optional - set(needed)))
+    notes = []
+    if defaults:
+        notes.append(f"Filled by default: {', '.join(f'{key}={value}' for key, value in defaults.items())}.")
+    if unset := sorted(optional - set(needed)):
+        notes.append(f"Unset, so the backend's defaults apply: {', '.join(unset)}.")
+    for name, models in needed.items():
+        flag = _FLAG_OF.get(name, f"--set {name}=VALUE")
+        notes.append(f"Still unset, and needed by {', '.join(models)}: ${{{name}}}. Give {flag}.")
+    return texts, notes
 
 
 def _given_values(options: LlmOptions, engine: BuiltEngine | None) -> dict[str, str]:
