@@ -33,10 +33,14 @@ class OutputAccuracy:
         if self.misshapen or self.non_finite:
             count, what = (self.non_finite, "NaN or infinite values") if self.non_finite else (self.misshapen, "")
             return [f"{self.name} has {count} {what or 'batches of another shape'}"]
+        if self.top1 is None:
+            return [f"{self.name} was not compared: on these samples it is empty, or holds only masks"]
+        if self.cosine is None and not limits.top1 and limits.max_error is None:
+            return [f"{self.name} was not compared: it holds no floats, and --min-top1 is 0"]
         faults = []
-        if self.cosine is not None and self.cosine < limits.cosine:
+        if self.cosine is not None and not self.cosine >= limits.cosine:
             faults.append(f"has a cosine of {self.cosine:.5f}, under {limits.cosine:g}")
-        elif self.cosine is not None and self.relative_error > limits.relative_error:
+        elif self.cosine is not None and not self.relative_error <= limits.relative_error:
             faults.append(f"has a relative error of {self.relative_error:.3g}, over {limits.relative_error:.3g}")
         if limits.max_error is not None and self.largest_error > limits.max_error:
             faults.append(f"is off by as much as {self.largest_error:.3g}, over {limits.max_error:g}")
@@ -61,6 +65,8 @@ class Accuracy:
     outputs: tuple[OutputAccuracy, ...]
 
     def faults(self, limits: Thresholds) -> list[str]:
+        if not self.outputs:
+            return ["no output was compared"]
         return [fault for output in self.outputs for fault in output.faults(limits)]
 
     @property

@@ -1,5 +1,6 @@
 """What the user asks of the quantizer. Light, so that `--help` is fast."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -21,11 +22,26 @@ class Method(StrEnum):
     MSE = "mse"
 
 
+def _require_finite(flags: dict[str, float | None]) -> None:
+    """NaN is neither above nor below a limit, so it passes a flag's range, and then every comparison."""
+    for flag, value in flags.items():
+        if value is not None and not math.isfinite(value):
+            raise RepotoolError(f"{flag} is {value}, which nothing can fail.", "Give a finite number.")
+
+
 @dataclass(frozen=True)
 class Thresholds:
     cosine: float
     top1: float
     max_error: float | None = None
+
+    def __post_init__(self) -> None:
+        _require_finite({"--min-cosine": self.cosine, "--min-top1": self.top1, "--max-error": self.max_error})
+        if not (self.cosine or self.top1) and self.max_error is None:
+            raise RepotoolError(
+                "With --min-cosine 0 and --min-top1 0, the accuracy gate would pass a ruined model.",
+                "Raise one of them, or give --max-error.",
+            )
 
     @property
     def top1_with_toss_ups(self) -> float:
@@ -64,6 +80,9 @@ class QuantizeOptions:
     classifiers: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        _require_finite({"--percentile": self.percentile, "--min-quantized": self.min_quantized})
+        if self.classifiers and not self.thresholds.top1:
+            raise RepotoolError("--classifier asks for a check that --min-top1 0 turns off.", "Drop one of them.")
         if self.block_size not in (64, 128):
             raise RepotoolError(f"TensorRT has no INT4 blocks of {self.block_size}.", "Give --block-size 64 or 128.")
 

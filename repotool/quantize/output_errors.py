@@ -11,6 +11,8 @@ from repotool.tensors.wire import Array
 
 _LEAST_WIDTH_FOR_A_COSINE = 8  # The direction of a shorter vector is noise whenever it is near zero.
 _MOST_VALUES_AT_ONCE = 1 << 22
+_LEAST_FLOAT = 3.38e38  # In size: that of BF16, which FP32's just passes.
+_MASK_ROUNDING = 1e-6  # What is left of a score that was added to a mask.
 
 
 @dataclass
@@ -48,8 +50,9 @@ class OutputErrors:
         self.answers.append(np.stack(np.broadcast_arrays(is_equal, 1, 1.0, 0.0), axis=1))
 
     def _add_floats(self, expected: Array, actual: Array, rows: int, is_real: Array | None) -> None:
-        # A masked score is "minus infinity" however it is spelt, and would drown the rest.
-        is_masked = (expected <= -1e9) & (actual <= -5e3)
+        is_masked = _masked(expected, actual)
+        if is_masked.all():
+            return
         expected[is_masked] = actual[is_masked] = 0
         expected, actual = compare.comparable(expected, actual)
         self.non_finite += max(compare.count_non_finite(expected, actual), int(np.isinf(expected).sum()))
@@ -65,7 +68,7 @@ class OutputErrors:
             self.narrow.append(np.stack([expected.ravel(), actual.ravel()]))
         else:
             self.cosines.append(compare.cosines(expected.reshape(rows, -1), actual.reshape(rows, -1)))
-        expected[is_masked] = actual[is_masked] = -1e9
+        expected[is_masked] = actual[is_masked] = min(expected.min(), actual.min()) - 1e9
         if is_real is not None:
             expected, actual, rows = expected[is_real], actual[is_real], int(is_real.sum())
         if expected.size:
@@ -89,6 +92,23 @@ class OutputErrors:
             top1=_agreement(answers),
             decided_top1=_agreement(answers[is_decided]) if self.is_classifier else None,
         )
+
+
+def _masked(expected: Array, actual: Array) -> Array:
+    """The scores that are "minus infinity" on both sides, however it is spelt. They would drown the rest.
+
+    A mask is a constant that somebody typed, such as -1e9, -2**32 or the type's least. Other huge values are results.
+    """
+    is_mask: Array = np.array(expected <= -1e9)
+    if not is_mask.any():
+        return is_mask
+    sizes = np.minimum(-expected[is_mask], _LEAST_FLOAT)
+    digits, powers = sizes / 10 ** np.floor(np.log10(sizes)), np.log2(sizes)
+    is_round = (np.abs(digits - digits.round()) < _MASK_ROUNDING) | (np.abs(powers - powers.round()) < _MASK_ROUNDING)
+    is_mask[is_mask] = is_round | (sizes == _LEAST_FLOAT)
+    # A softened mask must still lie below every real score.
+    is_mask &= (actual <= -5e3) & (actual < np.min(actual, initial=np.inf, where=~is_mask))
+    return is_mask
 
 
 def _class_scores(output: Array, rows: int) -> Array:

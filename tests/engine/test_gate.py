@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+from repotool.errors import RepotoolError
 from repotool.output.progress import Progress
 from repotool.precision import Precision
-from repotool.quantize.options import DEFAULT_THRESHOLDS, QuantizeOptions
+from repotool.quantize.options import DEFAULT_THRESHOLDS, QuantizeOptions, Thresholds
 from repotool.quantize.output_errors import OutputErrors
 from repotool.quantize.samples import collect_samples
 from repotool.quantize.source import open_source
@@ -127,3 +128,22 @@ def test_a_lost_infinity_is_a_fault():
     output = OutputErrors("y", is_classifier=False)
     output.add(np.array([[np.inf, 1]]), np.array([[5.0, 1]]), 1, None)
     assert output.result().faults(DEFAULT_THRESHOLDS[Precision.FP8])
+
+
+def test_huge_negative_results_are_no_masks():
+    output = OutputErrors("energy", is_classifier=False)
+    output.add(np.array([[-1.788e10, -2.31e10]]), np.array([[-1.788e5, -2.31e5]]), 1, None)
+    assert "relative error" in output.result().faults(DEFAULT_THRESHOLDS[Precision.FP16])[0]
+
+
+@pytest.mark.parametrize("values", [np.zeros((1, 0)), np.full((1, 4), -1e9)])
+def test_an_output_with_nothing_to_compare_is_no_pass(values):
+    output = OutputErrors("y", is_classifier=False)
+    output.add(values, values, 1, None)
+    assert "was not compared" in output.result().faults(DEFAULT_THRESHOLDS[Precision.FP16])[0]
+
+
+@pytest.mark.parametrize("limits", [(np.nan, 0.9), (0.9, np.nan), (0.9, 0.9, np.nan), (0.9, 0.9, np.inf), (0, 0)])
+def test_thresholds_that_nothing_can_fail_are_refused(limits):
+    with pytest.raises(RepotoolError, match="--m"):
+        Thresholds(*limits)
