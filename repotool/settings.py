@@ -8,11 +8,12 @@ from typing import Any, get_args, get_origin
 
 from repotool.errors import RepotoolError
 from repotool.files import open_text
-from repotool.spelling import did_you_mean
+from repotool.spelling import did_you_mean, is_typo
 
 SETTINGS_FILE = "repotool.toml"
 FORMAT_VERSION = 1
 _MAX_BYTES = 1 << 20
+_MEANT_AS_TOML = ("toml", "tml", "toml.txt", "toml.toml")
 _TYPE_NAMES = {str: "text in quotes", bool: "true or false", int: "a whole number", float: "a number", dict: "a table"}
 _TABLE: Any = dict  # Whose keys are checked in their turn.
 _LOAD_KEYS = {**dict.fromkeys(["slo_p50", "slo_p95", "slo_p99", "budget", "input_data"], str), "shapes": list[str]}
@@ -85,7 +86,7 @@ def read_settings(root: Path, table: str, **flags: Any) -> Settings:
     """`flags` go by the table's keys. One that was not typed is None, False or an empty list."""
     assert flags.keys() <= TABLES[table].keys(), flags
     path = root / SETTINGS_FILE
-    content = _read(path) if path.is_file() else {}
+    content = _read(path) if _is_present(path) else {}
     check_format_version(content, FORMAT_VERSION, path)
     check_keys(content, {"format_version": int, **dict.fromkeys(TABLES, dict)}, str(path))
     stored = content.get(table, {})
@@ -111,6 +112,19 @@ def check_keys(settings: Mapping[str, Any], keys: Mapping[str, Any], where: str)
             raise RepotoolError(f"{where} has an unknown key '{key}'.", did_you_mean(key, keys))
         if not _has_type(value, keys[key]):
             raise RepotoolError(f"{where} gives {key} = {value!r}.", f"Write {_describe(keys[key])}.")
+
+
+def _is_present(path: Path) -> bool:
+    """Settings that were meant to apply and can't be read must not pass for none."""
+    if path.is_file():
+        return True
+    if path.exists() or path.is_symlink():
+        raise RepotoolError(f"{path} is a folder or a broken link, so no settings can be read.", "Make it a file.")
+    for other in path.parent.glob("*.[tT]*[lL]*"):
+        stem, _, ending = other.name.lower().lstrip(".").partition(".")
+        if is_typo(stem.replace("-", ""), path.stem) and ending in _MEANT_AS_TOML and other.is_file():
+            raise RepotoolError(f"{other} is not read, because of its name.", f"Name it {SETTINGS_FILE}.")
+    return False
 
 
 def _read(path: Path) -> dict[str, Any]:

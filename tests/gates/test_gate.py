@@ -145,3 +145,10 @@ def test_a_mistake_in_the_settings_is_an_error(tmp_path, text, message):
     write_scorer(tmp_path)
     with pytest.raises(RepotoolError, match=message):
         settings_of(tmp_path, f"[gate]\n{text}")
+
+
+@pytest.mark.parametrize("name", ["Repotool.toml", ".repotool.toml", "repo-tool.toml", "repotool.toml.txt"])
+def test_settings_under_a_name_that_is_not_read_are_an_error(tmp_path, name):
+    (tmp_path / name).write_text("[gate]\n")
+    with pytest.raises(RepotoolError, match=f"{name} is not read"):
+        read_settings(tmp_path, "gate")
