@@ -79,4 +79,5 @@ class Measurement(Latencies):
     gpu: GpuUse | None = None
     stream: StreamFigures | None = None
     machine_cpu_share: float | None = None  # Of all the cores of the measuring machine.
+    drift_ms: tuple[float, float] | None = None  # The median latency early and late, where they are far apart.
     inconclusive: list[str] = field(default_factory=list)  # Why some of these figures should not be relied on.

@@ -10,7 +10,7 @@ import psutil
 
 from perf.arrivals import Schedule, poisson
 from perf.clients import open_client
-from perf.clients.base import Client
+from perf.clients.base import CONTROL_TIMEOUT_S, Answer, Client, InferRequest
 from perf.endpoint import Endpoint
 from perf.generator.messages import Records, RunPlan, Script
 from perf.generator.pool import WorkerPool
@@ -46,6 +46,9 @@ class MeterOptions:
     shared_memory: bool = False
     gpu_probe: GpuProbe | None = None
     on_tick: Callable[[float], None] = lambda fraction_done: None
+    trial_timeout: float = CONTROL_TIMEOUT_S
+    sampled_answers: int = 0  # After each run, up to this many from each process go to `on_sample`.
+    on_sample: Callable[[InferRequest, Answer], None] = lambda request, answer: None
 
 
 class Runner:
@@ -77,12 +80,14 @@ class Runner:
 
     def run(self, load: Load) -> tuple[Measurement, Records]:
         """Runs again with more processes if these were the bottleneck."""
+        answers: list[tuple[int, bytes]] = []
         while True:
             measurement, records = self._run_once(load)
+            answers += records.answers
             generator = measurement.generator
             most = min(self._most_processes, load.concurrency or self._most_processes)
             if not (generator.is_bottleneck and generator.cpu_share > _BUSY_WORKER and len(self._pool) < most):
-                return measurement, records
+                return measurement, replace(records, answers=answers)
             size = min(most, 2 * len(self._pool))
             self._pool.close()
             self._pool = WorkerPool(self._endpoint, self._scripts, size)
@@ -97,6 +102,7 @@ class Runner:
             arrivals=None if load.rate is None else load.schedule(load.rate, span, load.seed),
             concurrency=load.concurrency,
             abandon_after=load.abandon_after,
+            sampled_answers=self._options.sampled_answers,
         )
         before = read_statistics(self._client) if self._client else {}
         psutil.cpu_percent()
@@ -117,15 +123,20 @@ class Meter:
         with ExitStack() as resources:
             client = resources.enter_context(closing(open_client(endpoint)))
             binary = "binary_tensor_data" in client.server_metadata().get("extensions", [])
-            scripts = []
+            scripts: list[list[Script]] = []
+            self._client, self._on_sample = client, options.on_sample
+            self._requests: list[InferRequest] = []
             for workload in workloads:
                 # A sequence beyond the model's slots would wait for a whole other one to end.
                 lanes = min(options.sequences, workload.model.sequence_slots or options.sequences)
                 lists = request_lists(workload, lanes, binary)
                 if options.shared_memory:
                     lists = resources.enter_context(in_shared_memory(client, workload, lists))
-                send_trial_request(client, lists[0][0], workload)
-                scripts.append([encode_script(client, requests) for requests in lists])
+                send_trial_request(client, lists[0][0], workload, options.trial_timeout)
+                scripts.append([])
+                for requests in lists:
+                    scripts[-1].append(encode_script(client, requests, len(self._requests)))
+                    self._requests += requests
             shares = {workload.model.name: workload.share for workload in workloads}
             self._runner = resources.enter_context(closing(Runner(endpoint, shares, scripts, options, client)))
             self._resources = resources.pop_all()
@@ -137,4 +148,7 @@ class Meter:
         self._resources.close()
 
     def measure(self, load: Load) -> Measurement:
-        return self._runner.run(load)[0]
+        measurement, records = self._runner.run(load)
+        for place, kept in records.answers:
+            self._on_sample(self._requests[place], self._client.decode(kept))
+        return measurement

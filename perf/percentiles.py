@@ -18,6 +18,11 @@ _STUDENT_T = {0.80: 1.476, 0.95: 2.571}
 _TREND_BLOCKS = 8
 _TREND_CORRELATION = 0.85
 _GROWTH_PER_SECOND = 0.004
+# A share of the run's time, and how many times its median must differ from that of the run's other end. A short
+# stretch needs more, since it may be one long queue.
+_DRIFTS = ((0.25, 2.0), (0.1, 5.0))
+_FEWEST_IN_A_STRETCH = 4
+_LEAST_DRIFT_MS = 1.0
 
 
 def samples_needed(name: str) -> int:
@@ -53,3 +58,20 @@ def is_growing(due: Times, latencies: Times) -> bool:
     if span <= 0 or rise < max(medians[:2].mean(), _GROWTH_PER_SECOND * span):
         return False
     return bool(np.corrcoef(moments, medians)[0, 1] > _TREND_CORRELATION)
+
+
+def drift(due: Times, milliseconds: Times) -> tuple[float, float] | None:
+    """The median latency early and late in the run, if they are so far apart that it has no one distribution.
+
+    Unlike `is_growing`, this sees a fall as well as a rise, and a step as well as a slope.
+    """
+    for share, factor in _DRIFTS if len(due) else ():
+        span = share * (due[-1] - due[0])
+        early, late = milliseconds[due <= due[0] + span], milliseconds[due >= due[-1] - span]
+        if min(len(early), len(late)) < _FEWEST_IN_A_STRETCH:
+            continue
+        low, high = sorted((early, late), key=np.median)
+        is_apart = np.quantile(high, 0.1) > np.quantile(low, 0.9)
+        if is_apart and np.median(high) > max(factor * np.median(low), np.median(low) + _LEAST_DRIFT_MS):
+            return float(np.median(early)), float(np.median(late))
+    return None

@@ -38,12 +38,12 @@ def _as_sequence(steps: Sequence[InferRequest], identifier: int) -> Iterator[Inf
         yield replace(step, parameters={"sequence_id": identifier, **flags})
 
 
-def send_trial_request(client: Client, request: InferRequest, workload: Workload) -> None:
+def send_trial_request(client: Client, request: InferRequest, workload: Workload, timeout: float) -> None:
     """One request goes first, so that wrong inputs give one message and not a run of errors."""
     if workload.model.stateful:
         request = replace(request, parameters={**request.parameters, "sequence_end": True})
     try:
-        client.infer(request)
+        client.infer(request, timeout)
     except RefusedError as error:
         raise RefusedError(
             f"{request.model!r} refused a trial request ({workload.description}): {error}",
@@ -51,9 +51,9 @@ def send_trial_request(client: Client, request: InferRequest, workload: Workload
         ) from error
 
 
-def encode_script(client: Client, requests: Sequence[InferRequest]) -> Script:
+def encode_script(client: Client, requests: Sequence[InferRequest], first: int = 0) -> Script:
     ends = tuple(position for position, request in enumerate(requests) if request.parameters.get("sequence_end"))
-    return Script([client.encode(request) for request in requests], ends)
+    return Script([client.encode(request) for request in requests], ends, first=first)
 
 
 @contextmanager

@@ -89,8 +89,10 @@ def likely_to_hold(measurement: Measurement, objectives: Sequence[Objective]) ->
 
 
 def verdict(measurement: Measurement, objectives: Sequence[Objective]) -> Verdict:
+    drift = measurement.drift_ms
     if within_limits(measurement, objectives):
-        return Verdict.MET if has_enough_samples(measurement, objectives) else Verdict.INCONCLUSIVE
-    # A generator that ran late is no fault of the server's.
-    excused = measurement.generator.is_bottleneck and not measurement.errors
+        return Verdict.MET if has_enough_samples(measurement, objectives) and not drift else Verdict.INCONCLUSIVE
+    # A generator that ran late is no fault of the server's, and a model that is still settling may yet be fast enough.
+    is_settling = drift and drift[1] < min(drift[0], *(each.limit_ms for each in objectives))
+    excused = (measurement.generator.is_bottleneck or is_settling) and not measurement.errors
     return Verdict.INCONCLUSIVE if excused else Verdict.MISSED

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from perf.figures import figure
 from perf.generator.messages import Records, RunPlan, Times
 from perf.measurement import GeneratorLoad, Latencies, Measurement
-from perf.percentiles import QUANTILES, interval, is_growing, percentile, samples_needed
+from perf.percentiles import QUANTILES, drift, interval, is_growing, percentile, samples_needed
 
 _SATURATED_CPU = 0.9
 _NOTABLE_LAG_MS = 2.0
@@ -26,7 +27,7 @@ def summarize(records: Records, plan: RunPlan, warmup: float, models: Sequence[s
     timed = (records.due >= warmup) & ~records.failed
     due, milliseconds = records.due[timed], (records.finished - records.due)[timed] * 1e3
     overall = latencies_of(milliseconds)
-    growing = is_growing(due, milliseconds / 1e3)
+    growing, drift_ms = is_growing(due, milliseconds / 1e3), drift(due, milliseconds)
     generator = _generator_load(records, overall, processes)
     return Measurement(
         **vars(overall),
@@ -40,7 +41,8 @@ def summarize(records: Records, plan: RunPlan, warmup: float, models: Sequence[s
         overloaded=records.abandoned or (growing and not closed),
         generator=generator,
         by_model={name: latencies_of(milliseconds[records.model[timed] == index]) for index, name in enumerate(models)},
-        inconclusive=_doubts(overall.samples, growing, generator),
+        drift_ms=drift_ms,
+        inconclusive=_doubts(overall.samples, growing, drift_ms, generator),
     )
 
 
@@ -78,7 +80,7 @@ def _generator_load(records: Records, latencies: Latencies, processes: int) -> G
     return GeneratorLoad(processes, records.cpu_share, lag_ms, late or records.cpu_share > _SATURATED_CPU)
 
 
-def _doubts(samples: int, growing: bool, generator: GeneratorLoad) -> list[str]:
+def _doubts(samples: int, growing: bool, ends: tuple[float, float] | None, generator: GeneratorLoad) -> list[str]:
     doubts = []
     if short := [
         f"{name} needs {samples_needed(name):,}" for name in ("p50", "p95", "p99") if samples < samples_needed(name)
@@ -86,6 +88,12 @@ def _doubts(samples: int, growing: bool, generator: GeneratorLoad) -> list[str]:
         doubts.append(f"Too few samples: the run has {samples:,}, and {', '.join(short)}.")
     if growing:
         doubts.append("Latency grew through the run, so a longer one would give higher percentiles.")
+    elif ends:
+        early, late = (figure(each, "ms") for each in ends)
+        doubts.append(
+            f"Latency {'fell' if ends[1] < ends[0] else 'rose'} through the run, from about {early} to {late}, so the "
+            "percentiles depend on its length. If the model is still settling, give it a longer warm-up."
+        )
     if generator.is_bottleneck:
         doubts.append(
             f"The load generator is a bottleneck: it used {generator.cpu_share:.0%} of a core, and was "

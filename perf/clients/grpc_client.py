@@ -6,6 +6,7 @@ from typing import Any
 import grpc
 import orjson
 from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from perf.clients.base import (
@@ -17,6 +18,7 @@ from perf.clients.base import (
     Json,
     Parameters,
     RefusedError,
+    StuckModelError,
     UnreachableError,
 )
 from perf.clients.grpc_answers import read_response, read_stream
@@ -63,8 +65,8 @@ class GrpcClient:
     def model_config(self, model: str, version: str = "") -> Json:
         return config_to_json(self._call_with("ModelConfig", name=model, version=version).config)
 
-    def statistics(self) -> Json:
-        return _as_json(self._call_with("ModelStatistics"))
+    def statistics(self, model: str = "") -> Json:
+        return _as_json(self._call_with("ModelStatistics", name=model))
 
     def repository_index(self) -> list[Json]:
         return list(_as_json(self._call_with("RepositoryIndex"))["models"])
@@ -83,23 +85,29 @@ class GrpcClient:
     def unregister_region(self, name: str) -> None:
         self._call_with("SystemSharedMemoryUnregister", name=name)
 
-    def infer(self, request: InferRequest) -> None:
-        self._call("ModelInfer", _inference(request))
+    def infer(self, request: InferRequest, timeout: float = CONTROL_TIMEOUT_S) -> None:
+        self._call("ModelInfer", _inference(request), timeout)
 
     def exchange(self, requests: Sequence[InferRequest]) -> list[Answer]:
         messages = [_inference(request) for request in requests]
         calls = [self._stub.ModelInfer.future(message, **self._call_options(ANSWER_TIMEOUT_S)) for message in messages]
-        return [self._answer(call, lambda call: read_response(call.result())) for call in calls]
+        return self._answers(requests, calls, lambda call: read_response(call.result()))
 
     def exchange_streams(self, requests: Sequence[InferRequest], outputs: Sequence[TensorSpec]) -> list[Answer]:
         messages = [_inference(request) for request in requests]
         # A stream for each, which the server closes after the request's last response.
         options = self._call_options(ANSWER_TIMEOUT_S)
         calls = [self._stub.ModelStreamInfer(iter([message]), **options) for message in messages]
-        return [self._answer(call, read_stream) for call in calls]
+        return self._answers(requests, calls, read_stream)
 
     def encode(self, request: InferRequest) -> bytes:
         return bytes(_inference(request).SerializeToString())
+
+    def decode(self, kept: bytes) -> Answer:
+        try:
+            return read_response(service_pb2.ModelInferResponse.FromString(kept[5:]))  # After a flag and the length.
+        except DecodeError as error:
+            return Answer(error=f"the answer is not KServe v2: {error}")
 
     def close(self) -> None:
         self._channel.close()
@@ -110,11 +118,16 @@ class GrpcClient:
         except (RefusedError, UnreachableError):
             return False
 
-    def _answer(self, call: Any, read: Callable[[Any], Answer]) -> Answer:
-        try:
-            return read(call)
-        except grpc.RpcError as error:
-            return Answer(error=self._refusal("ModelInfer", error))
+    def _answers(
+        self, requests: Sequence[InferRequest], calls: list[Any], read: Callable[[Any], Answer]
+    ) -> list[Answer]:
+        answers = []
+        for request, call in zip(requests, calls, strict=True):
+            try:
+                answers.append(read(call))
+            except grpc.RpcError as error:
+                answers.append(Answer(error=self._refusal("ModelInfer", error, request.model, ANSWER_TIMEOUT_S)))
+        return answers
 
     def _call_options(self, timeout: float) -> Json:
         return {"timeout": timeout, "metadata": [(name.lower(), value) for name, value in self._endpoint.headers]}
@@ -126,15 +139,18 @@ class GrpcClient:
         try:
             return getattr(self._stub, method)(message, **self._call_options(timeout))
         except grpc.RpcError as error:
-            raise RefusedError(self._refusal(method, error)) from error
+            raise RefusedError(self._refusal(method, error, getattr(message, "model_name", ""), timeout)) from error
 
-    def _refusal(self, method: str, error: Any) -> str:
+    def _refusal(self, method: str, error: Any, model: str, timeout: float) -> str:
         """What the server said. Raises UnreachableError if it was not the server that spoke."""
         details = str(error.details() or error.code().name)
         # UNAVAILABLE is both what a server says when it is busy, and what gRPC says when there is no server.
         silent = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
         if silent and (method == "ServerLive" or not self.is_live()):
             raise UnreachableError(self._endpoint.address, "gRPC", details) from error
+        # A server uses the same code for a request that expired in its queue, but with words of its own.
+        if model and error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and "deadline exceeded" in details.lower():
+            raise StuckModelError(model, timeout) from error
         return details
 
 

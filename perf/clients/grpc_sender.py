@@ -38,8 +38,9 @@ class GrpcSender:
     async def connect(self, expected_in_flight: int) -> None:
         await self._open()  # A failure here comes again at the first request, which is where it is counted.
 
-    def send(self, number: int, payload: bytes) -> None:
-        self._waiting.append(Http2Stream(number, len(payload).to_bytes(5) + payload))  # The first byte: not compressed.
+    def send(self, number: int, payload: bytes, keep: bytearray | None = None) -> None:
+        body = len(payload).to_bytes(5) + payload  # The first byte: not compressed.
+        self._waiting.append(Http2Stream(number, body, keep))
         self._send_waiting()
 
     async def close(self) -> None:
@@ -77,7 +78,7 @@ class GrpcSender:
 
     def _on_end(self, exchange: Http2Stream) -> None:
         if exchange.is_untouched:  # Proxies renew connections every so many requests. The clock keeps running.
-            self._waiting.append(Http2Stream(exchange.number, exchange.body))
+            self._waiting.append(Http2Stream(exchange.number, exchange.body, exchange.keep))
             self._send_waiting()
         else:
             self._on_answer(exchange.number, exchange.failure or _error_in(exchange))

@@ -2,7 +2,7 @@
 
 grpcio costs about 200 microseconds a request, which is more than a small model does, and on a shared machine comes out
 of the server's cores. Here the request's headers are encoded once. Neither side keeps a table of headers, so a block of
-the server's always means the same, and is decoded once too. Answers' bodies are passed on or dropped.
+the server's always means the same, and is decoded once too. Answers' bodies are passed on, kept or dropped.
 """
 
 import asyncio
@@ -33,6 +33,7 @@ class Http2Stream:
 
     number: int
     body: bytes
+    keep: bytearray | None = None  # For the answer's body.
     sent: int = 0
     granted: int = 0  # Bytes that may be sent beyond the stream's first window.
     headers: Mapping[str, str] | None = None  # The answer's, with its trailers.
@@ -154,6 +155,8 @@ class Http2Connection(asyncio.Protocol):
             self._received = 0
         if payload and (exchange := self._open.get(stream)):
             exchange.has_data = True
+            if exchange.keep is not None:
+                exchange.keep += _unpadded(payload) if flags & _PADDED else payload
             if self._on_body:
                 self._on_body(exchange.number, _unpadded(payload) if flags & _PADDED else payload)
         if flags & _END_STREAM:

@@ -1,8 +1,11 @@
 """KServe v2 over HTTP. tritonclient's own is not used: it runs on gevent, which prints a traceback at Ctrl-C."""
 
 import http.client
+import io
+import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from typing import cast
 from urllib.parse import quote
 
 import orjson
@@ -15,6 +18,7 @@ from perf.clients.base import (
     InferRequest,
     Json,
     RefusedError,
+    StuckModelError,
     UnreachableError,
 )
 from perf.clients.http_answers import read_events, read_response
@@ -42,6 +46,13 @@ def _headers(endpoint: Endpoint, own: Mapping[str, str]) -> dict[str, str]:
     return {"Host": endpoint.address, **users, **own}
 
 
+class _Received(io.BytesIO):
+    """Bytes that have come already, with as much of a socket as `HTTPResponse` uses."""
+
+    def makefile(self, mode: str) -> io.BytesIO:
+        return self
+
+
 class HttpClient:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
@@ -64,15 +75,16 @@ class HttpClient:
     def model_config(self, model: str, version: str = "") -> Json:
         return self._get(f"{model_path(model, version)}/config")
 
-    def statistics(self) -> Json:
-        return self._get("/models/stats")
+    def statistics(self, model: str = "") -> Json:
+        return self._get(f"{model_path(model)}/stats" if model else "/models/stats")
 
     def repository_index(self) -> list[Json]:
         return list(orjson.loads(self._call("POST", "/repository/index", b"{}")))
 
     def load(self, model: str, config: Json | None = None) -> None:
         body = {} if config is None else {"parameters": {"config": orjson.dumps(config).decode()}}
-        self._call("POST", f"/repository{model_path(model)}/load", orjson.dumps(body), timeout=LOAD_TIMEOUT_S)
+        with self._waiting_for(model, LOAD_TIMEOUT_S):
+            self._call("POST", f"/repository{model_path(model)}/load", orjson.dumps(body), timeout=LOAD_TIMEOUT_S)
 
     def unload(self, model: str) -> None:
         self._call("POST", f"/repository{model_path(model)}/unload", b"{}")
@@ -84,18 +96,26 @@ class HttpClient:
     def unregister_region(self, name: str) -> None:
         self._call("POST", f"/systemsharedmemory/region/{name}/unregister", b"")
 
-    def infer(self, request: InferRequest) -> None:
-        self._call("POST", *_inference(request))
+    def infer(self, request: InferRequest, timeout: float = CONTROL_TIMEOUT_S) -> None:
+        with self._waiting_for(request.model, timeout):
+            self._call("POST", *_inference(request), timeout)
 
     def exchange(self, requests: Sequence[InferRequest]) -> list[Answer]:
-        return self._exchange([self.encode(request) for request in requests], read_response)
+        with self._waiting_for(requests[0].model, ANSWER_TIMEOUT_S):
+            return self._exchange([self.encode(request) for request in requests], read_response)
 
     def exchange_streams(self, requests: Sequence[InferRequest], outputs: Sequence[TensorSpec]) -> list[Answer]:
         payloads = [self._post(*_generation(request)) for request in requests]
-        return self._exchange(payloads, lambda response: read_events(response, outputs))
+        with self._waiting_for(requests[0].model, ANSWER_TIMEOUT_S):
+            return self._exchange(payloads, lambda response: read_events(response, outputs))
 
     def encode(self, request: InferRequest) -> bytes:
         return self._post(*_inference(request))
+
+    def decode(self, kept: bytes) -> Answer:
+        with http.client.HTTPResponse(cast(socket.socket, _Received(kept))) as response:
+            response.begin()
+            return read_response(response)
 
     def close(self) -> None:
         """Nothing is held: each call has its own connection, so none can go stale between runs."""
@@ -121,6 +141,15 @@ class HttpClient:
                     Answer(error=error_text(response.status, response.read())) if refused else read(response)
                 )
         return answers
+
+    @contextmanager
+    def _waiting_for(self, model: str, timeout: float) -> Iterator[None]:
+        try:
+            yield
+        except UnreachableError as error:
+            if isinstance(error.__cause__, TimeoutError) and self.is_live():
+                raise StuckModelError(model, timeout) from error
+            raise
 
     @contextmanager
     def _connection(self, timeout: float) -> Iterator[http.client.HTTPConnection]:

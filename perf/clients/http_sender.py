@@ -29,11 +29,11 @@ class HttpSender:
         # A failure here comes again at the first request, which is where it is counted.
         self.idle += [connection for connection in opened if connection in self.open]
 
-    def send(self, number: int, payload: bytes) -> None:
+    def send(self, number: int, payload: bytes, keep: bytearray | None = None) -> None:
         if self.idle:
-            self.idle.pop().send(number, payload)
+            self.idle.pop().send(number, payload, keep)
             return
-        task = asyncio.create_task(self._open_and_send(number, payload))
+        task = asyncio.create_task(self._open_and_send(number, payload, keep))
         self._opening.add(task)
         task.add_done_callback(self._opening.discard)
 
@@ -52,13 +52,13 @@ class HttpSender:
         )
         return connection
 
-    async def _open_and_send(self, number: int, payload: bytes) -> None:
+    async def _open_and_send(self, number: int, payload: bytes, keep: bytearray | None) -> None:
         try:
             connection = await self._open()
         except OSError as error:
             self.on_answer(number, f"{UNREACHABLE}: {error}")
         else:
-            connection.send(number, payload)
+            connection.send(number, payload, keep)
 
 
 class _Http1Connection(asyncio.Protocol):
@@ -67,9 +67,10 @@ class _Http1Connection(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
         self._number: int | None = None
         self._error_body = b""
+        self._keep: bytearray | None = None
 
-    def send(self, number: int, payload: bytes) -> None:
-        self._number = number
+    def send(self, number: int, payload: bytes, keep: bytearray | None) -> None:
+        self._number, self._keep = number, keep
         if self._transport.is_closing():
             self.connection_lost(None)
         else:
@@ -90,6 +91,8 @@ class _Http1Connection(asyncio.Protocol):
         self._answer("the server closed the connection")
 
     def data_received(self, data: bytes) -> None:
+        if self._keep is not None:
+            self._keep += data
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserError:
@@ -131,11 +134,11 @@ class _StreamConnection(_Http1Connection):
         self._is_streaming = False
         self._expiry: asyncio.TimerHandle | None = None
 
-    def send(self, number: int, payload: bytes) -> None:
+    def send(self, number: int, payload: bytes, keep: bytearray | None) -> None:
         if self._expiry:
             self._expiry.cancel()
         self._headers, self._is_streaming = {}, False
-        super().send(number, payload)
+        super().send(number, payload, keep)
 
     def connection_lost(self, exc: Exception | None) -> None:
         # An answer with neither of these headers ends with its connection.

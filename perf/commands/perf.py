@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
@@ -37,6 +38,7 @@ from repotool.llm.requests import generates_text
 from repotool.output.console import stderr
 from repotool.output.formats import FORMAT_OPTION, Format
 
+_FIRST_REQUEST_S = 10.0  # A model may set itself up on its first request, whatever the timeout for the rest.
 _STATUS = {Verdict.MET: ExitStatus.OK, Verdict.MISSED: ExitStatus.FAILED, Verdict.INCONCLUSIVE: ExitStatus.INCONCLUSIVE}
 
 
@@ -111,6 +113,8 @@ def perf(
 
     with _progress_bar() as on_tick:
         settings = MeterOptions(processes, sequences, shared_memory, probe_for(endpoint, metrics_url), on_tick)
+        if timeout:
+            settings = replace(settings, trial_timeout=max(plans[False][0].timeout, _FIRST_REQUEST_S))
         if isinstance(subject, OpenAiModel) or generates_text(
             [spec.name for spec in subject.inputs], subject.decoupled
         ):

@@ -12,6 +12,7 @@ import numpy as np
 from perf.clients import open_sender
 from perf.endpoint import Endpoint
 from perf.generator.alarm import Alarm
+from perf.generator.answer_sample import AnswerSample
 from perf.generator.messages import Records, RunPlan, Script
 from perf.generator.stream_sender import StreamSender
 
@@ -32,6 +33,10 @@ class _Cursor:
         payload = self._script.payloads[self._position]
         self._position = (self._position + 1) % len(self._script.payloads)
         return payload
+
+    @property
+    def place(self) -> int:
+        return self._script.first + self._position
 
     @property
     def is_in_sequence(self) -> bool:
@@ -69,6 +74,7 @@ class Driver:
         self._failed: list[int] = []
         self._errors: Counter[str] = Counter()
         self._in_flight: dict[int, _Cursor] = {}
+        self._sample = AnswerSample(plan.sampled_answers) if plan.sampled_answers else None
         self._closing_sequences = 0
         self._oldest = 0
         self._abandoned = False
@@ -79,7 +85,8 @@ class Driver:
 
     async def run(self, start: float) -> Records:
         self._start = start
-        await asyncio.sleep(start - time.monotonic())
+        while (early := start - time.monotonic()) > 0:  # The loop's timers round to a millisecond, either way.
+            await asyncio.sleep(early)
         cpu_before = time.process_time()
         self._alarm = Alarm(self._on_alarm)
         try:
@@ -120,7 +127,8 @@ class Driver:
 
     def _send(self, number: int, cursor: _Cursor) -> None:
         self._in_flight[number] = cursor
-        self._sender.send(number, cursor.take())
+        keep = self._sample.place_for(number, cursor.place) if self._sample else None
+        self._sender.send(number, cursor.take(), keep)
 
     def _on_answer(self, number: int, error: str | None) -> None:
         if number < 0:
@@ -130,6 +138,8 @@ class Driver:
         if error is not None:
             self._failed.append(number)
             self._errors[error] += 1
+        elif self._sample:
+            self._sample.on_answer(number)
         model, cursor = self._model[number], self._in_flight.pop(number)
         if self._held_back[model]:
             self._send(self._held_back[model].popleft(), cursor)
@@ -175,6 +185,6 @@ class Driver:
         failed[self._failed] = True
         due, lag, model = np.array(self._due, float), np.array(self._lag, float), np.array(self._model, np.int64)
         generations = list(map(self._streams.generations.get, range(len(due)))) if self._streams else []
-        return Records(
-            due, lag, finished, failed, model, self._errors, self._abandoned, cpu_share, self._start, generations
-        )
+        answers = self._sample.answers(set(np.flatnonzero(failed).tolist())) if self._sample else []
+        columns = due, lag, finished, failed, model
+        return Records(*columns, self._errors, self._abandoned, cpu_share, self._start, generations, answers)

@@ -22,6 +22,7 @@ class Script:
     payloads: Sequence[bytes]
     sequence_ends: tuple[int, ...] = ()
     stream_format: StreamFormat | None = None  # For requests that are answered in a stream of tokens.
+    first: int = 0  # The place of its first request among those of all the scripts.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class RunPlan:
     arrivals: Times | None = None
     concurrency: int = 0
     abandon_after: float = float("inf")  # Stop sending once a request has waited this long, or has failed.
+    sampled_answers: int = 0  # The most answers that a worker keeps.
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Records:
     cpu_share: float  # Of one core, in the busiest worker.
     start: float = 0.0  # By `time.monotonic()`, on which `generations` are timed.
     generations: Sequence[Generation | None] = field(default_factory=list)  # For streams; None for one never sent.
+    answers: Sequence[tuple[int, bytes]] = ()  # A sample, each after its request's place among all the scripts'.
 
     @staticmethod
     def merge(parts: Sequence["Records"]) -> "Records":
@@ -65,6 +68,7 @@ class Records:
             **columns,
             start=parts[0].start,
             generations=[generations[index] for index in order] if generations else [],
+            answers=[answer for part in parts for answer in part.answers],
             errors=sum((part.errors for part in parts), Counter()),
             abandoned=any(part.abandoned for part in parts),
             cpu_share=max(part.cpu_share for part in parts),

@@ -40,7 +40,7 @@ class StreamSender:
         # Over HTTP, streams open their own: an idle connection can hold one of a small server's few threads.
         await self._sender.connect(0)
 
-    def send(self, number: int, payload: bytes) -> None:
+    def send(self, number: int, payload: bytes, keep: bytearray | None = None) -> None:
         generation = self.generations[number] = Generation()
         self._readers[number] = self._new_reader(generation, self._format)
         self._sender.send(number, freshened(payload, self._random) if self._format.fresh_prompts else payload)

@@ -5,12 +5,15 @@ import signal
 import ssl
 import subprocess
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import numpy as np
 import psutil
 import pytest
 
+from perf.clients import open_client
+from perf.clients.base import InferRequest, StuckModelError
+from perf.endpoint import Tls, parse_endpoint
 from tests.support.backends import write_python_model
 from tests.support.cli import REPOTOOL, free_port, program_or_skip, run_repotool
 from tests.support.server import running_server, wait_until
@@ -47,6 +50,8 @@ def server(tmp_path_factory):
     repository = tmp_path_factory.mktemp("models")
     write_sleepy(repository, config="dynamic_batching {}")
     write_sleepy(repository, "serial")
+    write_sleepy(repository, "slow", batch_ms=1000)
+    write_picky(repository, "settling", "time.sleep(0.25 if self.count < 7 else 0.005)")
     write_picky(repository, "flaky", "self.count % 10 == 0")
     write_picky(repository, "sevens", "(x != 7).any() or len(x) != 2")
     write_picky(
@@ -201,3 +206,15 @@ def test_headers_and_tls_reach_a_proxy(server, protocol, tmp_path):
     finally:
         loop.call_soon_threadsafe(loop.stop)
     assert b"ranking" in seen
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_model_that_gives_no_answer_is_blamed_and_not_the_port(server, protocol):
+    endpoint = parse_endpoint(f"{protocol}://{getattr(server, protocol)}", None, [], Tls())
+    with closing(open_client(endpoint)) as client, pytest.raises(StuckModelError, match="'slow' gave no answer"):
+        client.infer(InferRequest("slow", {"x": np.ones((1, 4), np.float32)}), timeout=0.2)
+
+
+def test_a_run_whose_latency_falls_gives_no_verdict(server):
+    result = perf(server, "settling", "--concurrency=1", "--duration=4s", "--warmup=0s", "--slo-p50=5s", status=3)
+    assert any(doubt.startswith("Latency fell") for doubt in result["inconclusive"])

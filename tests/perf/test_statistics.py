@@ -6,7 +6,7 @@ import pytest
 from benchmarks.known_queues import interval_coverage, mm1_latencies
 from perf.arrivals import Pattern, make_schedule, poisson, read_replay
 from perf.commands.levels import parse_levels
-from perf.percentiles import interval, is_growing
+from perf.percentiles import drift, interval, is_growing
 from repotool.errors import RepotoolError
 
 
@@ -28,6 +28,26 @@ def test_there_is_no_interval_from_too_few_samples():
 @pytest.mark.parametrize(("load", "grows"), [(0.8, False), (1.1, True)])
 def test_a_queue_grows_only_past_its_capacity(load, grows):
     assert {is_growing(*mm1_latencies(load, 10_000, seed)) for seed in range(10)} == {grows}
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda time: 30 + 270 * np.exp(-5 * time),
+        lambda time: np.where(time < 0.12, 300, 30),
+        lambda time: np.where(time < 0.7, 30, 90),
+    ],
+)
+def test_latency_that_falls_or_steps_has_drifted(shape):
+    due = np.linspace(0, 1, 400)
+    early, late = drift(due, shape(due) * np.random.default_rng(0).lognormal(0, 0.1, 400))
+    assert (early > late) == (shape(0) > shape(1))
+
+
+@pytest.mark.parametrize("load", [0.3, 0.8])
+def test_a_steady_queue_has_not_drifted(load):
+    runs = (mm1_latencies(load, 2000, seed) for seed in range(50))
+    assert not any(drift(due, 1e3 * latencies) for due, latencies in runs)
 
 
 def test_poisson_arrivals_are_seeded_and_exponential():
