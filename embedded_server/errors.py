@@ -1,21 +1,21 @@
 """The errors that reach a client. Each frontend maps `ErrorStatus` to its own codes, in one place."""
 
-from enum import Enum, auto
+from enum import IntEnum
 
 from repotool.errors import RepotoolError
 
 
-class ErrorStatus(Enum):
-    """Triton's error classes, under the names that `TritonError` gives them in a Python model."""
+class ErrorStatus(IntEnum):
+    """Triton's error classes, under the names and numbers that `TritonError` gives them in a Python model."""
 
-    UNKNOWN = auto()
-    INTERNAL = auto()
-    NOT_FOUND = auto()
-    INVALID_ARG = auto()
-    UNAVAILABLE = auto()
-    UNSUPPORTED = auto()
-    ALREADY_EXISTS = auto()
-    CANCELLED = auto()
+    UNKNOWN = 0
+    INTERNAL = 1
+    NOT_FOUND = 2
+    INVALID_ARG = 3
+    UNAVAILABLE = 4
+    UNSUPPORTED = 5
+    ALREADY_EXISTS = 6
+    CANCELLED = 7
 
 
 class ServerError(RepotoolError):

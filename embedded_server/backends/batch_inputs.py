@@ -1,8 +1,6 @@
 """The tensors that `batch_input` adds to a ragged batch, so that the model can tell its requests apart."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +16,7 @@ def _item_shapes(tensors: Sequence[Array]) -> Array:
     return np.array([tensor.shape[1:] for tensor in tensors for _ in range(len(tensor))])
 
 
+# Each is given the source input of every request.
 KINDS: dict[str, Callable[[Sequence[Array]], Array]] = {
     "BATCH_ELEMENT_COUNT": _element_counts,
     "BATCH_ACCUMULATED_ELEMENT_COUNT": lambda tensors: np.cumsum(_element_counts(tensors)),
@@ -26,15 +25,3 @@ KINDS: dict[str, Callable[[Sequence[Array]], Array]] = {
     "BATCH_ITEM_SHAPE": _item_shapes,
     "BATCH_ITEM_SHAPE_FLATTEN": lambda tensors: _item_shapes(tensors).ravel(),
 }
-
-
-@dataclass(frozen=True)
-class BatchInput:
-    targets: Sequence[str]
-    source: str
-    kind: str
-    dtype: np.dtype[Any]
-
-    def describe(self, tensors: Sequence[Array]) -> Array:
-        """`tensors` holds the source input of each request."""
-        return KINDS[self.kind](tensors).astype(self.dtype)

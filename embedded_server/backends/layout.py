@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from embedded_server.backends.batch_inputs import BatchInput
+from embedded_server.backends.batch_inputs import KINDS
 from embedded_server.backends.reshape import input_reshapes, output_reshapes
 from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.messages import Request, Response
@@ -27,15 +27,11 @@ class BatchLayout:
         self._output_reshapes = output_reshapes(config)
         self._ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch and self._batched}
         self._shape_tensors = {tensor.name for tensor in all_tensors(config) if tensor.is_shape_tensor}
-        self._batch_inputs = [
-            BatchInput(
-                list(each.target_name),
-                each.source_input[0],
-                each.Kind.Name(each.kind),
-                read_datatype(each.data_type).dtype,
-            )
+        self._batch_inputs = {
+            name: (each.source_input[0], KINDS[each.Kind.Name(each.kind)], read_datatype(each.data_type).dtype)
             for each in config.batch_input
-        ]
+            for name in each.target_name
+        }
         self._scattered_like = {name: each.source_input[0] for each in config.batch_output for name in each.target_name}
         self._output_types = {tensor.name: read_datatype(tensor.data_type) for tensor in config.output}
         self._scalar_shapes = {tensor.name: (1,) * len(tensor.dims) for tensor in config.output}
@@ -53,9 +49,8 @@ class BatchLayout:
             else:
                 joined = _join(name, parts, allocate)
                 batch[name] = self._input_reshapes[name](joined) if name in self._input_reshapes else joined
-        for extra in self._batch_inputs:
-            description = extra.describe([request.inputs[extra.source] for request in requests])
-            batch.update(dict.fromkeys(extra.targets, description))
+        for name, (source, describe, dtype) in self._batch_inputs.items():
+            batch[name] = describe([request.inputs[source] for request in requests]).astype(dtype)
         return batch
 
     def scatter(self, requests: Sequence[Request], outputs: Mapping[str, Array]) -> list[Response]:

@@ -1,12 +1,11 @@
 """Triton's ONNX Runtime settings, as options of the runtime."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from embedded_server.backends.interface import ModelSource, Placement
 from embedded_server.backends.settings import ConfigParameters, gpu_of, model_file
 from repotool.config import ModelConfig
-from repotool.config.schema import InstanceGroup
 from repotool.errors import RepotoolError
 from repotool.runtimes.onnx import OnnxOptions, OnnxRuntime, Optimization
 
@@ -47,7 +46,7 @@ def onnx_options(config: ModelConfig, placement: Placement) -> OnnxOptions:
         inter_op_threads=settings.integer("inter_op_thread_count", 0),
         parallel=settings.choice("execution_mode", False, {"0": False, "1": True}),
         optimization=_LEVELS.get(config.optimization.graph.level, "all"),
-        shares_cores=_instance_count(config.instance_group) > 1,
+        shares_cores=sum(max(group.count, 1) * max(len(group.gpus), 1) for group in config.instance_group) > 1,
         memory_arena=settings.flag("enable_mem_arena", True),
         memory_pattern=settings.flag("enable_mem_pattern", True),
         session_entries={key: value for key, value in settings.values.items() if key.startswith("session.")},
@@ -56,10 +55,6 @@ def onnx_options(config: ModelConfig, placement: Placement) -> OnnxOptions:
         tensorrt=_tensorrt_options(on_gpu["tensorrt"]) if "tensorrt" in on_gpu else None,
         operator_libraries=list(config.model_operations.op_library_filename),
     )
-
-
-def _instance_count(groups: Sequence[InstanceGroup]) -> int:
-    return sum(max(group.count, 1) * max(len(group.gpus), 1) for group in groups)
 
 
 def _cuda_options(settings: ConfigParameters) -> dict[str, str]:

@@ -2,9 +2,8 @@
 
 from embedded_server.backends.interface import ModelSource, Placement
 from embedded_server.backends.settings import ConfigParameters, model_file
-from repotool.config import ModelConfig
+from repotool.config.schema import batch_axis, model_dims
 from repotool.runtimes.openvino import OpenVinoOptions, OpenVinoRuntime
-from repotool.tensors.spec import VARIABLE, Shape
 
 _PROPERTIES = ("PERFORMANCE_HINT", "INFERENCE_NUM_THREADS", "COMPILATION_NUM_THREADS", "NUM_STREAMS")
 
@@ -15,17 +14,11 @@ def open_runtime(source: ModelSource, placement: Placement) -> OpenVinoRuntime:
     properties = {key: settings.values[key].upper() for key in _PROPERTIES if key in settings.values}
     if settings.flag("HINT_BF16", False):
         properties["INFERENCE_PRECISION_HINT"] = "bf16"
+    reshaped = config.input if settings.flag("RESHAPE_IO_LAYERS", False) else []
     options = OpenVinoOptions(
         properties,
-        input_shapes=_input_shapes(config) if settings.flag("RESHAPE_IO_LAYERS", False) else {},
+        input_shapes={each.name: (*batch_axis(config), *model_dims(each)) for each in reshaped},
         pad_batches=config.max_batch_size > 0 and settings.flag("ENABLE_BATCH_PADDING", False),
         extension=settings.values.get("CPU_EXTENSION_PATH", ""),
     )
     return OpenVinoRuntime(model_file(source, "model.xml"), options)
-
-
-def _input_shapes(config: ModelConfig) -> dict[str, Shape]:
-    batch = (VARIABLE,) if config.max_batch_size else ()
-    return {
-        each.name: (*batch, *(each.reshape.shape if each.HasField("reshape") else each.dims)) for each in config.input
-    }

@@ -1,19 +1,18 @@
 """A config's `reshape`: the client's shapes on one side, the model's on the other."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from embedded_server.errors import ErrorStatus, ServerError
 from repotool.config import ModelConfig
-from repotool.config.schema import ConfigTensor
-from repotool.tensors.spec import VARIABLE, format_shape
+from repotool.config.schema import batch_axis
+from repotool.tensors.spec import VARIABLE, Shape, format_shape
 from repotool.tensors.wire import Array
 
 
 class Reshape:
     """Variable sizes carry over in order: under [-1, 4] -> [2, 2, -1], a tensor of [3, 4] becomes [2, 2, 3]."""
 
-    def __init__(self, name: str, source: Sequence[int], target: Sequence[int], batched: bool) -> None:
-        batch = (VARIABLE,) if batched else ()
+    def __init__(self, name: str, source: Sequence[int], target: Sequence[int], batch: Shape) -> None:
         self._name = name
         self._source = (*batch, *source)
         self._target = (*batch, *target)
@@ -31,14 +30,10 @@ class Reshape:
 
 
 def input_reshapes(config: ModelConfig) -> dict[str, Reshape]:
-    batched = config.max_batch_size > 0
-    return {each.name: Reshape(each.name, each.dims, each.reshape.shape, batched) for each in _reshaped(config.input)}
+    reshaped = (each for each in config.input if each.HasField("reshape"))
+    return {each.name: Reshape(each.name, each.dims, each.reshape.shape, batch_axis(config)) for each in reshaped}
 
 
 def output_reshapes(config: ModelConfig) -> dict[str, Reshape]:
-    batched = config.max_batch_size > 0
-    return {each.name: Reshape(each.name, each.reshape.shape, each.dims, batched) for each in _reshaped(config.output)}
-
-
-def _reshaped(tensors: Iterable[ConfigTensor]) -> list[ConfigTensor]:
-    return [tensor for tensor in tensors if tensor.HasField("reshape")]
+    reshaped = (each for each in config.output if each.HasField("reshape"))
+    return {each.name: Reshape(each.name, each.reshape.shape, each.dims, batch_axis(config)) for each in reshaped}

@@ -10,11 +10,12 @@ from typing import Literal
 
 from embedded_server.backends.interface import Host, Instance, ModelSource, Placement
 from embedded_server.backends.registry import find_backend
+from embedded_server.control.catalog import Catalog
 from embedded_server.control.folders import Stamp, Upload
 from embedded_server.control.placement import place_groups, placements
 from embedded_server.options import ServerOptions
 from embedded_server.scheduling.cache import ResponseCache
-from embedded_server.scheduling.ensemble import EnsembleScheduler, FindModel
+from embedded_server.scheduling.ensemble import EnsembleScheduler
 from embedded_server.scheduling.model import ServedModel
 from embedded_server.scheduling.scheduler import DynamicScheduler, Scheduler
 from embedded_server.scheduling.sequence import SequenceScheduler
@@ -33,7 +34,7 @@ class Surroundings:
     options: ServerOptions
     gpu_count: int
     host: Host
-    find_model: FindModel
+    catalog: Catalog
     cache: ResponseCache | None
 
 
@@ -79,7 +80,7 @@ class Deployment:
         active = [worker for worker in self.workers if worker not in self.passive]
         scheduler: Scheduler
         if config.HasField("ensemble_scheduling"):
-            scheduler = EnsembleScheduler(config, surroundings.find_model, statistics, decoupled)
+            scheduler = EnsembleScheduler(config, surroundings.catalog.find, statistics, decoupled)
         elif self.sequence_inputs:
             scheduler = SequenceScheduler(config, self.sequence_inputs, active, statistics)
         else:

@@ -1,7 +1,7 @@
 """The server as backends see it, from their own threads."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Coroutine
 from typing import Protocol, TypeVar
 
 from prometheus_client import CollectorRegistry
@@ -42,13 +42,13 @@ class ServerHost:
         async def is_ready_now() -> bool:
             return self._control.catalog.is_ready(name, version)
 
-        return self._wait_for(is_ready_now)
+        return self._wait_for(is_ready_now())
 
     def load(self, name: str, config_json: str | None = None, files: dict[str, bytes] | None = None) -> None:
-        self._wait_for(lambda: self._control.load(name, config_json, files or {}))
+        self._wait_for(self._control.load(name, config_json, files or {}))
 
     def unload(self, name: str, *, dependents: bool = False) -> None:
-        self._wait_for(lambda: self._control.unload(name, dependents=dependents))
+        self._wait_for(self._control.unload(name, dependents=dependents))
 
     def _submit(self, request: Request) -> None:
         try:
@@ -56,8 +56,5 @@ class ServerHost:
         except Exception as error:
             request.fail(ServerError.wrap(error))
 
-    def _wait_for(self, work: Callable[[], Awaitable[T]]) -> T:
-        async def run() -> T:
-            return await work()
-
-        return asyncio.run_coroutine_threadsafe(run(), self._loop).result()
+    def _wait_for(self, work: Coroutine[None, None, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()

@@ -38,9 +38,7 @@ class ModelManager:
         cache = ResponseCache(options.cache_bytes) if options.cache_bytes else None
         self._options = options
         self._load_options = LoadOptions(config_name=options.config_name, auto_complete=options.auto_complete)
-        self._swapper = Swapper(
-            self.catalog, Surroundings(options, len(self.gpus), self.host, self.catalog.find, cache)
-        )
+        self._swapper = Swapper(Surroundings(options, len(self.gpus), self.host, self.catalog, cache))
         self._entries: dict[str, ModelEntry] = {}
         self._failures: dict[str, str] = {}
         self._requested: set[str] = set()  # By name, rather than as an ensemble's member.
@@ -73,7 +71,7 @@ class ModelManager:
             check_file_names(override)
         upload = await asyncio.to_thread(Upload, name, files) if files else None
         if not upload:
-            await asyncio.to_thread(_download_changes)
+            await asyncio.to_thread(self._folders, download=True)
         try:
             await self._load(name, ModelOrigin(upload.folder if upload else self._folder_of(name), override, upload))
         finally:
@@ -87,8 +85,7 @@ class ModelManager:
 
     async def poll(self) -> None:
         """Follow the repository: load what is new, changed or still failing, and unload what has gone."""
-        await asyncio.to_thread(_download_changes)
-        folders = await asyncio.to_thread(self._folders)
+        folders = await asyncio.to_thread(self._folders, download=True)
         stamps = {name: await asyncio.to_thread(stamp_folder, folder) for name, folder in folders.items()}
         self._requested.update(folders)
         current = {name for name, entry in self._entries.items() if entry.stamp == stamps.get(name)}
@@ -115,8 +112,10 @@ class ModelManager:
                 "Start the server with --model-control-mode explicit.",
             )
 
-    def _folders(self) -> dict[str, Path]:
+    def _folders(self, *, download: bool = False) -> dict[str, Path]:
         try:
+            if download:
+                refresh_copies()
             return find_folders(self._options.repositories)
         except (RepotoolError, OSError) as error:
             raise ServerError(ErrorStatus.INTERNAL, f"failed to poll model repository: {error}") from None
@@ -232,13 +231,6 @@ class ModelManager:
         if self._failures.get(name) != str(error):  # Polling meets the same failure again and again.
             _log.error("%s", error)
         self._failures[name] = str(error)
-
-
-def _download_changes() -> None:
-    try:
-        refresh_copies()
-    except RepotoolError as error:
-        raise ServerError(ErrorStatus.INTERNAL, f"failed to poll model repository: {error}") from None
 
 
 def _unreadable(name: str, reason: str) -> ServerError:

@@ -22,9 +22,8 @@ def place_groups(config: ModelConfig, device: Device, gpu_count: int) -> ModelCo
     if device is Device.CPU:
         config, engine = copy_config(config), backend_spec(config.backend).engine
         for group in config.instance_group:
-            if (
-                group.kind == InstanceGroup.KIND_GPU
-            ):  # As many instances as the named GPUs, or else one GPU, would hold.
+            if group.kind == InstanceGroup.KIND_GPU:
+                # As many instances as the named GPUs, or else one GPU, would hold.
                 group.kind, group.count = InstanceGroup.KIND_CPU, max(1, group.count) * max(1, len(group.gpus))
                 group.ClearField("gpus")
             elif group.kind == InstanceGroup.KIND_MODEL and engine and engine.follows_instance_group:

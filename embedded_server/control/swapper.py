@@ -5,7 +5,6 @@ import logging
 from collections.abc import Sequence
 
 from embedded_server.backends.interface import ModelSource
-from embedded_server.control.catalog import Catalog
 from embedded_server.control.deployment import Deployment, Surroundings
 from embedded_server.control.entry import ModelEntry
 from embedded_server.control.folders import stamp_version
@@ -16,8 +15,8 @@ _log = logging.getLogger(__name__)
 
 
 class Swapper:
-    def __init__(self, catalog: Catalog, surroundings: Surroundings) -> None:
-        self._catalog = catalog
+    def __init__(self, surroundings: Surroundings) -> None:
+        self._catalog = surroundings.catalog
         self._surroundings = surroundings
         self._retiring: set[asyncio.Task[None]] = set()
 

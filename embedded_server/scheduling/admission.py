@@ -29,7 +29,7 @@ class Admission:
         self.outputs = {tensor.name: tensor_spec(config, tensor) for tensor in config.output}
         self._all_outputs = tuple(self.outputs)
         # Real traffic repeats a few layouts, so most requests cost one look-up.
-        self._check_layout = lru_cache(maxsize=1024)(self._judge_layout)
+        self._check_layout = lru_cache(maxsize=1024)(self._check_new_layout)
 
     def admit(self, request: Request) -> None:
         """Fill in the request's rows, shape key, size and outputs. Raises ServerError."""
@@ -51,7 +51,7 @@ class Admission:
         else:
             request.outputs = self._all_outputs
 
-    def _judge_layout(self, layout: _Layout) -> tuple[int, Hashable]:
+    def _check_new_layout(self, layout: _Layout) -> tuple[int, Hashable]:
         self._check_names([name for name, _, _ in layout])
         rows = self._count_rows(layout) if self._max_rows else 1
         for name, dtype, shape in layout:

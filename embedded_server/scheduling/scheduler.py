@@ -32,28 +32,16 @@ class Scheduler(Protocol):
         """No request will follow. Finish those held, then let the workers go."""
 
 
-class DynamicScheduler:
+class DynamicScheduler(Dispatcher):
     """The dynamic batcher; or, where the config has none, a plain queue in front of the instances."""
 
     def __init__(self, config: ModelConfig, workers: Sequence[Worker], statistics: Statistics) -> None:
-        self._dispatcher = Dispatcher(
-            BatchingPolicy[Request](BatchSettings.from_config(config, len(workers))),
-            workers,
-            partial(answer, statistics=statistics),
-            partial(reject, statistics=statistics),
+        policy = BatchingPolicy[Request](BatchSettings.from_config(config, len(workers)))
+        super().__init__(
+            policy, workers, partial(answer, statistics=statistics), partial(reject, statistics=statistics)
         )
-
-    @property
-    def pending(self) -> int:
-        return self._dispatcher.pending
 
     def enqueue(self, request: Request) -> None:
         ticket = Ticket(request, request.rows, request.shape_key, request.priority, request.timeout_us / 1e6)
-        if not self._dispatcher.add(ticket):
+        if not self.add(ticket):
             raise ServerError(ErrorStatus.UNAVAILABLE, "Exceeds maximum queue size")
-
-    def stop_waiting(self) -> None:
-        self._dispatcher.stop_waiting()
-
-    def close(self) -> None:
-        self._dispatcher.close()

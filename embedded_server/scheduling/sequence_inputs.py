@@ -1,6 +1,5 @@
 """The tensors that the sequence batcher adds to a request: its controls, and its sequence's implicit state."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,18 +15,11 @@ from repotool.tensors.wire import Array
 State = dict[str, Array]  # By the name of the input that it is fed to.
 
 
-@dataclass(frozen=True)
-class _Flag:
-    name: str
-    kind: str  # START, END or READY.
-    values: tuple[Array, Array]  # For false, and for true.
-
-
 class SequenceInputs:
     def __init__(self, config: ModelConfig, folder: Path) -> None:
         self._model = config.name
         self._batch = (1,) if config.max_batch_size else ()
-        self._flags: list[_Flag] = []
+        self._flags: dict[str, tuple[str, tuple[Array, Array]]] = {}  # START, END or READY, and its false and true.
         self._id_input: tuple[str, DataType] | None = None
         for control_input in config.sequence_batching.control_input:
             for control in control_input.control:
@@ -35,7 +27,7 @@ class SequenceInputs:
                 if kind == "CORRID":
                     self._id_input = control_input.name, read_datatype(control.data_type)
                 else:
-                    self._flags.append(_Flag(control_input.name, kind, self._flag_values(control)))
+                    self._flags[control_input.name] = kind, self._flag_values(control)
         states = config.sequence_batching.state
         self._initial = {state.input_name: self._initial_state(state, folder) for state in states}
         self._state_inputs = {state.output_name: state.input_name for state in states}
@@ -70,7 +62,7 @@ class SequenceInputs:
         return Request(like.model_name, inputs, discard, like.model_version)
 
     def _controls(self, truth: dict[str, bool], sequence_id: int | str) -> dict[str, Array]:
-        controls = {flag.name: flag.values[truth.get(flag.kind, False)] for flag in self._flags}
+        controls = {name: values[truth.get(kind, False)] for name, (kind, values) in self._flags.items()}
         if self._id_input:
             name, datatype = self._id_input
             if datatype is DataType.BYTES:

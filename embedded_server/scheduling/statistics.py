@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from embedded_server.messages import Request
@@ -20,9 +20,6 @@ class Duration:
     def add(self, ns: int, count: int = 1) -> None:
         self.count += count
         self.ns += ns
-
-    def describe(self) -> dict[str, int]:
-        return {"count": self.count, "ns": self.ns}
 
 
 @dataclass
@@ -69,10 +66,10 @@ class Statistics:
             "last_inference": self.last_inference_ms,
             "inference_count": self.rows,
             "execution_count": self.executions,
-            "inference_stats": {phase: duration.describe() for phase, duration in self.phases.items()},
+            "inference_stats": {phase: asdict(duration) for phase, duration in self.phases.items()},
             "response_stats": {},
             "batch_stats": [
-                {"batch_size": rows, **{p: each.describe() for p, each in zip(COMPUTE_PHASES, durations, strict=True)}}
+                {"batch_size": rows, **{p: asdict(each) for p, each in zip(COMPUTE_PHASES, durations, strict=True)}}
                 for rows, durations in sorted(self.batches.items())
             ],
             "memory_usage": [],

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from embedded_server.backends.interface import ModelSource
-from embedded_server.backends.settings import ConfigParameters
+from repotool.config.schema import parameter
 from repotool.errors import RepotoolError
 
 _log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _IS_RECENT = "import sys; sys.exit(sys.version_info < (3, 11))"
 
 def find_interpreter(source: ModelSource) -> str:
     """An environment that is absent or too old is passed over: most exist only beside one deployment."""
-    setting = ConfigParameters(source.config).values.get("EXECUTION_ENV_PATH")
+    setting = parameter(source.config, "EXECUTION_ENV_PATH")
     if not setting:
         return sys.executable
     path = Path(setting.replace("$$TRITON_MODEL_DIRECTORY", str(source.folder))).absolute()

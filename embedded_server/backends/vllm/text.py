@@ -41,7 +41,7 @@ class Transcript:
         ]
         if found:
             start, length = min(found)
-            self._text = self._text[: start + length * self._sampling.include_stop_str_in_output]
+            self._text = self._text[: start + length if self._sampling.include_stop_str_in_output else start]
         return bool(found)
 
     def end(self) -> None:

@@ -12,9 +12,9 @@ from contextlib import aclosing, contextmanager
 from typing import Any
 
 from embedded_server.backends.interface import ModelSource, Placement
-from embedded_server.backends.settings import ConfigParameters
 from embedded_server.backends.vllm.engine import Candidates, Completion, EngineOutput, Prompt
-from repotool.backends.vllm import ADAPTERS_FILE, wants_adapters
+from repotool.backends.vllm import ADAPTERS_FILE, ENGINE, wants_adapters
+from repotool.config.schema import parameter
 from repotool.gpus import visible_gpus
 from repotool.llm.engine_file import read_engine_file
 
@@ -91,7 +91,7 @@ def _candidates(position: Any) -> Candidates:
 def _devices(source: ModelSource, placement: Placement) -> dict[str, str]:
     if placement.kind == "GPU":
         return {"CUDA_VISIBLE_DEVICES": str(visible_gpus()[placement.gpu].nvml_index)}
-    listed = ConfigParameters(source.config).values.get("GPU_DEVICE_IDS")
+    listed = parameter(source.config, ENGINE.gpus_parameter)
     return {"CUDA_VISIBLE_DEVICES": listed.replace(" ", "")} if listed else {}
 
 

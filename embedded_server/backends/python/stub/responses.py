@@ -5,12 +5,7 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 
 from embedded_server.backends.python.protocol import ResponseFields, response_fields
-from embedded_server.backends.python.stub.errors import (
-    TritonError,
-    TritonModelException,
-    from_server_error,
-    to_server_error,
-)
+from embedded_server.backends.python.stub.errors import TritonError, TritonModelException
 from embedded_server.backends.python.stub.link import link
 from embedded_server.backends.python.stub.tensor import Tensor
 from embedded_server.errors import ErrorStatus, ServerError
@@ -74,7 +69,7 @@ class InferenceResponse:
 
 def to_response(response: InferenceResponse, wanted: Collection[str], final: bool = True) -> Response:
     if response._error is not None:
-        return Response(error=to_server_error(response._error), final=final)
+        return Response(error=ServerError(response._error.code(), response._error.message()), final=final)
     outputs = {each.name(): each.as_numpy() for each in response._tensors if not wanted or each.name() in wanted}
     return Response(outputs, None, final, response._parameters)
 
@@ -82,7 +77,7 @@ def to_response(response: InferenceResponse, wanted: Collection[str], final: boo
 def from_reply(fields: ResponseFields, outputs: Mapping[str, Array]) -> InferenceResponse:
     error, _, parameters = fields
     tensors = [Tensor(name, array) for name, array in outputs.items()]
-    return InferenceResponse(tensors, from_server_error(error) if error else None, parameters)
+    return InferenceResponse(tensors, TritonError(error.cause, error.status) if error else None, parameters)
 
 
 class InferenceResponseSender:
