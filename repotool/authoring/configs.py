@@ -85,10 +85,11 @@ def require_servable(signature: Signature) -> None:
             raise RepotoolError(f"{subject} of type {kind}, which Triton can't carry.", _help_for(signature, tensor))
         if not tensor.name:
             raise RepotoolError(f"{signature.path} has an {side} without a name.", _naming_advice(side))
-        if signature.format is ModelFormat.ONNX and tensor in signature.required_inputs and tensor.shape is None:
+        is_sure = not tensor.optional and tensor.name not in signature.unsure_outputs
+        if signature.format is ModelFormat.ONNX and is_sure and tensor.shape is None:
             raise RepotoolError(
-                f"{subject} with no declared rank, which Triton takes for a scalar.",
-                "Export the model again with a shape for it. Any of its sizes may be variable.",
+                f"{subject} with no declared rank, or a wrong one, which Triton takes for a scalar.",
+                "Export the model again with its true shape declared. Any of its sizes may be variable.",
             )
         if 0 in (tensor.shape or ()) and not tensor.optional:
             raise RepotoolError(

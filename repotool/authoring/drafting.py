@@ -1,15 +1,17 @@
 """From a model file to everything that its folder needs. Nothing is written here."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from repotool.authoring.batch_axis import Batching, choose_batching
 from repotool.authoring.configs import KIND_BY_FORMAT, config_text, require_servable, self_describing_config_text
 from repotool.authoring.hints import Hints, apply_hints, require_complete
+from repotool.backends.onnxruntime import BF16_SINCE
 from repotool.errors import RepotoolError
 from repotool.formats.errors import SignatureUnavailableError
+from repotool.formats.onnx_rows import RowTrial
 from repotool.formats.opening import data_file_faults, open_model_file
 from repotool.formats.python import CLASS_NAME, read_python_model
 from repotool.formats.reading import read_signature
@@ -17,6 +19,8 @@ from repotool.formats.sidecar import PlanRuntime, SidecarError, sidecar_path
 from repotool.formats.signature import ModelFormat, Signature
 from repotool.formats.tensorflow import CONVERSION_ADVICE
 from repotool.formats.tensorrt_plan import plan_runtime
+from repotool.tensors.datatypes import DataType
+from repotool.tensors.spec import VARIABLE
 
 _LONGEST_NAME = 200
 
@@ -47,6 +51,9 @@ def read_model(path: Path) -> Signature:
         return Signature(path, ModelFormat.TENSORRT, inputs_known=False, outputs_known=False)
     for fault in data_file_faults(signature):
         raise fault
+    if (session := signature.session_fault) and session.kind == "invalid":
+        refusal = f"ONNX Runtime {session.runtime_version} refuses {path}: {session.reason}."
+        raise RepotoolError(refusal, "Export the model again, with its weights.")
     if signature.format is ModelFormat.TENSORFLOW:
         raise RepotoolError(f"{path} is taken for a TensorFlow model.", CONVERSION_ADVICE)
     if signature.format is ModelFormat.PYTHON:
@@ -145,8 +152,23 @@ def _notes(signature: Signature, batching: Batching) -> tuple[str, ...]:
             f"{assumption if batching.max_batch_size else ''}"
             "Where a size varies, give --input with -1 there."
         )
+    if signature.format is ModelFormat.ONNX:
+        notes += _onnx_notes(signature)
     if signature.details.get("runtime") == PlanRuntime.RTX:
         notes.append("This is a TensorRT-RTX plan. `repotool serve` runs it; Triton is not expected to.")
     if signature.format is ModelFormat.PYTHON:
         notes.append("Only this one file is used. Any module of your own that it imports belongs beside model.py.")
     return tuple(filter(None, notes))
+
+
+def _onnx_notes(signature: Signature) -> Iterator[str]:
+    if any(tensor.datatype is DataType.BF16 for tensor in (*signature.required_inputs, *signature.outputs)):
+        yield f"BF16 inputs and outputs need Triton {BF16_SINCE} or later."
+    if (fault := signature.session_fault) and fault.kind == "no kernel":
+        yield f"It loads only on a GPU, if at all. On the CPU, ONNX Runtime says: {fault.reason}."
+    elif fault:
+        library = " Name the operator's library in model_operations." if fault.kind == "unknown operator" else ""
+        yield f"The outputs' dims are as the file declares them, since ONNX Runtime can't open it: {fault.reason}.{library}"
+    elif all((tensor.shape or ())[:1] == (VARIABLE,) for tensor in signature.required_inputs):
+        for name in RowTrial(signature).squeezed_outputs():
+            yield f"For one row, {name!r} loses an axis. Export it with the axis named, as in squeeze(-1)."

@@ -1,22 +1,53 @@
 """The ONNX Runtime backend."""
 
+import re
 from collections.abc import Iterator
-from operator import attrgetter
+from dataclasses import replace
+from pathlib import Path
 
 from repotool.backends.completion import add_batcher, fill_lists, lacks_tensors
-from repotool.backends.releases import GENERAL_IMAGE
-from repotool.backends.spec import SWITCH, WHOLE_NUMBER, BackendSpec, ConfigFault, ModelKind, ParameterValues
+from repotool.backends.hash_order import in_hash_order
+from repotool.backends.onnxruntime_settings import PARAMETERS, check_settings
+from repotool.backends.releases import GENERAL_IMAGE, find_release, version_key
+from repotool.backends.spec import BackendSpec, ModelKind
 from repotool.config import ModelConfig
-from repotool.formats.signature import ModelFormat, Signature
-from repotool.spelling import did_you_mean
+from repotool.formats.errors import SignatureUnavailableError, WrongFormatError
+from repotool.formats.opening import open_model_file
+from repotool.formats.reading import read_declared_signature
+from repotool.formats.signature import ModelFormat, ModelTensor, Signature
 from repotool.tensors.spec import VARIABLE
 
-_ACCELERATORS = {"gpu_execution_accelerator": ("tensorrt", "cuda"), "cpu_execution_accelerator": ("openvino",)}
+BF16_SINCE = "26.03"
+UNOPTIMIZED = 2  # As `optimization.graph.level`.
+# Until this ONNX Runtime, the shapes after these operators were not inferred again once constants had been folded.
+_KEEPS_SIZES_SINCE, _LOSING_OPERATORS = (1, 24), ("GreaterOrEqual", "LessOrEqual")
 
 
 def can_batch(signature: Signature) -> bool:
-    tensors = (*signature.required_inputs, *signature.outputs)
-    return all(tensor.shape is None or tensor.shape[:1] == (VARIABLE,) for tensor in tensors)
+    return not unbatchable(signature, (*signature.required_inputs, *signature.outputs))
+
+
+def unbatchable(signature: Signature, tensors: tuple[ModelTensor, ...]) -> list[ModelTensor]:
+    """A tensor of unknown rank is a scalar to Triton, unless its own ONNX Runtime may know the rank."""
+    known = (each for each in tensors if each.shape is not None or each.name not in signature.unsure_outputs)
+    return [tensor for tensor in known if (tensor.shape or ())[:1] != (VARIABLE,)]
+
+
+def _read_file(path: Path, config: ModelConfig, release: str | None) -> Signature:
+    from repotool.formats.onnx_session import with_session_outputs
+
+    if path.suffix.lower() == ".ort" and path.is_file():
+        with open_model_file(path) as file:
+            if re.match(rb"(?s).{4}ORTM", file.read(8)):
+                raise SignatureUnavailableError(path, "is in ONNX Runtime's own format, which repotool doesn't read.")
+        fault = "is not in ONNX Runtime's own format, which is what the suffix .ort makes it read."
+        raise WrongFormatError(path, fault, f"Rename it to {path.stem}.onnx, in default_model_filename too.")
+    runtime = find_release(release).least_onnx_runtime if release else None
+    return with_session_outputs(
+        read_declared_signature(path, ModelFormat.ONNX),
+        optimize=config.optimization.graph.level != UNOPTIMIZED,
+        lost_at=_LOSING_OPERATORS if runtime and version_key(runtime) < _KEEPS_SIZES_SINCE else (),
+    )
 
 
 def _complete(config: ModelConfig, signature: Signature, default_max_batch_size: int) -> None:
@@ -25,19 +56,14 @@ def _complete(config: ModelConfig, signature: Signature, default_max_batch_size:
     if can_batch(signature):
         config.max_batch_size = config.max_batch_size or default_max_batch_size
         add_batcher(config, config.max_batch_size)
-    by_name = attrgetter("name")
-    fill_lists(config, sorted(signature.required_inputs, key=by_name), sorted(signature.outputs, key=by_name))
+    fill_lists(config, _as_listed(signature, signature.required_inputs), _as_listed(signature, signature.outputs))
 
 
-def _check_accelerators(config: ModelConfig, release: str | None) -> Iterator[ConfigFault]:
-    groups = config.instance_group
-    on_cpu = bool(groups) and all(group.kind == group.KIND_CPU for group in groups)
-    for side, names in _ACCELERATORS.items():
-        for index, accelerator in enumerate(getattr(config.optimization.execution_accelerators, side)):
-            if accelerator.name not in names and not (on_cpu and side.startswith("gpu")):
-                where = ("optimization", "execution_accelerators", side, index, "name")
-                message = f"ONNX Runtime has no {side} '{accelerator.name}'."
-                yield ConfigFault("invalid-parameter", where, message, did_you_mean(accelerator.name, names))
+def _as_listed(signature: Signature, tensors: tuple[ModelTensor, ...]) -> Iterator[ModelTensor]:
+    by_name = {tensor.name: tensor for tensor in tensors}
+    for name in in_hash_order(by_name):
+        is_scalar = by_name[name].shape is None and name not in signature.unsure_outputs
+        yield replace(by_name[name], shape=()) if is_scalar else by_name[name]
 
 
 SPEC = BackendSpec(
@@ -45,16 +71,11 @@ SPEC = BackendSpec(
     "ONNX Runtime",
     aliases=("onnx", "ort"),
     kinds=(ModelKind("onnxruntime", "model.onnx", ModelFormat.ONNX, "onnxruntime_onnx", "either"),),
+    read_file=_read_file,
     is_inferred=True,
     is_checked=True,
-    parameters={
-        "intra_op_thread_count": WHOLE_NUMBER,
-        "inter_op_thread_count": WHOLE_NUMBER,
-        "execution_mode": ParameterValues(r"\s*[01](\D.*)?", "0 (sequential) or 1 (parallel)"),
-        "enable_mem_arena": SWITCH,
-        "enable_mem_pattern": SWITCH,
-    },
-    check_config=_check_accelerators,
+    parameters=PARAMETERS,
+    check_config=check_settings,
     refuses_repeated_inputs=True,
     needs_exact_inputs=True,
     complete=_complete,

@@ -68,6 +68,7 @@ _ONNX_LIMITS = {
     "1.28": (13, 26),
     "1.30": (13, 26),
 }
+_ONNX_ML_OPSETS = {"1.10": 2, "1.16": 3, "1.17": 4}  # Later ones read 5.
 _ONNX_FLOOR = (8, 15)  # ONNX Runtime 1.10, which Triton had long before OLDEST.
 # Only the releases for which NVIDIA states it. An image for TensorRT-LLM may have an older one.
 _TENSORRT = {
@@ -95,6 +96,15 @@ class Release:
     onnx_runtime: str | None
     onnx_limits: tuple[int, int]  # Where the runtime is not known, what it reads at the least.
     tensorrt: str | None
+    least_onnx_runtime: str  # Its own, or else the last one that is known before it.
+
+    @property
+    def onnx_ml_opset(self) -> int:
+        return _ONNX_ML_OPSETS.get(self.least_onnx_runtime, 5)
+
+
+def version_key(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
 
 
 def parse_release(text: str) -> str:
@@ -110,4 +120,5 @@ def parse_release(text: str) -> str:
 def find_release(name: str) -> Release:
     so_far = [runtime for first, runtime in _ONNX_RUNTIME.items() if first <= name]
     limits = max((_ONNX_LIMITS[runtime] for runtime in so_far if runtime), default=_ONNX_FLOOR)
-    return Release(name, so_far[-1] if OLDEST <= name <= NEWEST else None, limits, _TENSORRT.get(name))
+    least = next(filter(None, reversed(so_far)), "1.10")
+    return Release(name, so_far[-1] if OLDEST <= name <= NEWEST else None, limits, _TENSORRT.get(name), least)

@@ -1,7 +1,9 @@
 """The record of what one of Triton's backends expects. The defaults are what is assumed of an unknown backend."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from repotool.backends.releases import TritonImage
@@ -30,6 +32,12 @@ class ParameterValues(NamedTuple):
 
 WHOLE_NUMBER = ParameterValues(r"\s*[+-]?\d+.*", "a whole number")
 SWITCH = ParameterValues(r"(?i:true|false|on|off|1|0)", "true or false")
+
+
+def leading_integer(text: str) -> int | None:
+    """As C++'s stoi, with which backends read a number: it ignores what follows."""
+    match = re.match(r"\s*[+-]?[0-9]{1,30}", text)
+    return int(match[0]) if match else None
 
 
 class ConfigFault(NamedTuple):
@@ -70,6 +78,7 @@ class BackendSpec:
     # Files
     kinds: tuple[ModelKind, ...] = ()  # The first is the default.
     choose_file: Callable[[ModelConfig], ChosenFile] | None = None  # Where more than `platform` decides.
+    read_file: Callable[[Path, ModelConfig, str | None], Signature] | None = None  # Where config or release matter.
     is_inferred: bool = False  # Triton's core chooses this backend by a platform or a file's name.
     needs_platform: bool = False
     runs_script: bool = False  # The model is the user's own Python code, with a process for each instance.

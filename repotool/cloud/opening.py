@@ -13,7 +13,7 @@ from repotool.cloud.store import Objects, Store, StoreError
 from repotool.cloud.urls import parse_url
 from repotool.errors import RepotoolError
 from repotool.formats.errors import ModelFileError
-from repotool.formats.reading import read_signature
+from repotool.formats.reading import read_declared_signature
 from repotool.output.progress import Progress, show_progress
 from repotool.repository.discovery import locate
 from repotool.repository.folders import list_folder
@@ -76,7 +76,7 @@ class _CopiedKeys:
         """A plan's sidecar, OpenVINO's weights, and the external data that a model file names."""
         self._cover([f"{key}.json", f"{posixpath.splitext(key)[0]}.bin"])
         with suppress(ModelFileError):  # The command will meet the same fault, and report it.
-            locations = [posixpath.normpath(each.location) for each in read_signature(file).data_files]
+            locations = [posixpath.normpath(each.location) for each in read_declared_signature(file).data_files]
             beside = [each for each in locations if not each.startswith(("/", "../")) and each not in (".", "..")]
             self._cover([posixpath.join(posixpath.dirname(key), each) for each in beside])
 

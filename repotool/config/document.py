@@ -90,6 +90,8 @@ class _Binder:
             if field is None:
                 continue
             here = (*path, field.name)
+            if self._is_batcher_of_ensemble(entry, field, block):
+                continue
             if self._is_taken(entry, message, field) or not self._has_right_form(entry, field):
                 self._document.lost.add(here)
                 continue
@@ -120,6 +122,15 @@ class _Binder:
             self._document.lost.add((*path, near_miss(entry.name, fields) or entry.name))
         return fields[ranked[0]] if sure else None
 
+    def _is_batcher_of_ensemble(self, entry: FieldEntry, field: Field, block: Block) -> bool:
+        """Whichever of the two comes first, it is the batcher that must go."""
+        is_batcher = field.name in ("dynamic_batching", "sequence_batching")
+        if not is_batcher or all(each.name != "ensemble_scheduling" for each in block.entries):
+            return False
+        message = f"An ensemble has no {field.name} of its own: each step goes through its member's scheduler."
+        self._report("duplicate-field", entry.name_span, message, f"Move {field.name} to the members' configs.")
+        return True
+
     def _is_taken(self, entry: FieldEntry, message: Message, field: Field) -> bool:
         if not is_repeated(field) and is_set(message, field):
             in_map = is_map_entry(message.DESCRIPTOR)
@@ -127,9 +138,10 @@ class _Binder:
             self._report("duplicate-field", entry.name_span, f"{field.name} is given twice.", help)
             return True
         if field.containing_oneof and (rival := message.WhichOneof(field.containing_oneof.name)):
-            self._report(
-                "duplicate-field", entry.name_span, f"{field.name} and {rival} exclude each other.", "Keep one."
-            )
+            help = "Keep one."
+            if {field.name, rival} == {"dynamic_batching", "sequence_batching"}:
+                help = "Keep one. For a model with state, that is sequence_batching, whose `oldest` forms batches too."
+            self._report("duplicate-field", entry.name_span, f"{field.name} and {rival} exclude each other.", help)
             return True
         return False
 

@@ -1,4 +1,4 @@
-"""An ONNX file's signature, read from the wire format: no weight is loaded, and `onnx` is seldom imported."""
+"""The signature that an ONNX file declares, read from the wire format: no weight is loaded, and no library."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -14,16 +14,16 @@ from repotool.formats.onnx_wire import (
     ModelField,
     NodeField,
     TensorField,
+    external_entries,
     may_hold_weights,
     read_value_info,
+    tensor_dims,
 )
 from repotool.formats.opening import COPY_AGAIN, file_size
-from repotool.formats.protobuf_wire import ByteRange, OverrunError, WireError, integer, integers, text
+from repotool.formats.protobuf_wire import ByteRange, OverrunError, WireError, integer, text
 from repotool.formats.signature import ModelFormat, ModelTensor, Signature, WeightsFile
-from repotool.tensors.spec import VARIABLE
 
 _DEEPEST_SUBGRAPH = 32  # protobuf itself stops at 100 levels of messages, and a subgraph takes three.
-_HIGHEST_RANK = 64
 _FIRST_IR_WITH_OVERRIDES = 4
 
 
@@ -45,10 +45,6 @@ def read(file: BinaryIO, path: Path) -> Signature:
             fault = f"is truncated: it has {model.size:,} bytes, and its content runs on to byte {error.end:,}."
             raise DamagedFileError(path, fault, COPY_AGAIN) from error
         raise DamagedFileError(path, f"is a corrupt ONNX file: {error}.", COPY_AGAIN) from error
-    if _outputs_are_vague(signature):
-        from repotool.formats.onnx_shapes import with_inferred_outputs
-
-        return with_inferred_outputs(signature, file)
     return signature
 
 
@@ -57,31 +53,6 @@ def _looks_like_onnx(file: BinaryIO) -> bool:
     file.seek(0)
     head = file.read(2)
     return len(head) == 2 and head[0] == 0x08 and 0 < head[1] < 64
-
-
-def _outputs_are_vague(signature: Signature) -> bool:
-    """Whether an output has a variable axis that no input accounts for.
-
-    Exporters write names such as `Addlogits_dim_1` for sizes that they didn't work out. ONNX Runtime does work them
-    out, and Triton holds the config to what ONNX Runtime reports.
-    """
-    variable = {
-        tensor.axis_name(axis) or axis
-        for tensor in signature.inputs
-        for axis, size in enumerate(tensor.shape or ())
-        if size == VARIABLE
-    }
-    if any(tensor.shape and tensor.shape[0] == VARIABLE for tensor in signature.inputs):
-        variable.add(0)
-    return any(
-        tensor.shape is None
-        or any(
-            size == VARIABLE and variable.isdisjoint((axis, tensor.axis_name(axis)))
-            for axis, size in enumerate(tensor.shape)
-        )
-        for tensor in signature.outputs
-        if not tensor.unsupported
-    )
 
 
 def _not_onnx(path: Path) -> WrongFormatError:
@@ -151,18 +122,7 @@ def _weigh_node(node: ByteRange, weights: _WeightTotals, depth: int) -> None:
 
 def _weigh_tensor(tensor: ByteRange, weights: _WeightTotals) -> str:
     """Add a TensorProto to `weights`, and return its name."""
-    dims: list[int] = []
-    values: dict[int, int | ByteRange] = {}
-    external: dict[str, str] = {}
-    for number, value in tensor.fields():
-        values[number] = value
-        if number == TensorField.DIMS:
-            dims += integers(value)
-        elif number == TensorField.EXTERNAL_DATA and isinstance(value, ByteRange):
-            entry = value.last_values()
-            external[text(entry.get(1))] = text(entry.get(2))
-    if len(dims) > _HIGHEST_RANK or any(size < 0 for size in dims):
-        raise WireError(f"the tensor at byte {tensor.start:,} has an impossible shape")
+    values, dims = tensor.last_values(), tensor_dims(tensor)
     count = math.prod(dims)
     _, bits = ELEMENT_TYPES.get(integer(values.get(TensorField.TYPE)), ("", 0))
     size = (count * bits + 7) // 8 if bits else tensor.size
@@ -171,6 +131,7 @@ def _weigh_tensor(tensor: ByteRange, weights: _WeightTotals) -> str:
     weights.count += count
     weights.size += size
     if values.get(TensorField.DATA_LOCATION) == EXTERNAL:
+        external = external_entries(tensor)
         try:
             end = int(external.get("offset") or 0) + int(external.get("length") or size)
         except ValueError:

@@ -59,15 +59,19 @@ def data_file_faults(signature: Signature) -> list[ModelFileError]:
     return [fault for fault in faults if fault]
 
 
+def is_inside_folder(location: str) -> bool:
+    path = PurePosixPath(location)
+    return not (path.is_absolute() or ".." in path.parts or "\0" in location)
+
+
 def _data_file_fault(model: Path, data_file: WeightsFile) -> ModelFileError | None:
-    location = PurePosixPath(data_file.location)
-    if location.is_absolute() or ".." in location.parts or "\0" in data_file.location:
+    if not is_inside_folder(data_file.location):
         return ExternalDataError(
             model,
             f"keeps its weights in {data_file.location!r}, outside its own folder, which runtimes refuse.",
             "Save the model again with its external data beside it.",
         )
-    path = model.parent / location
+    path = model.parent / data_file.location
     try:
         with open_model_file(path) as file:
             size = file_size(file)

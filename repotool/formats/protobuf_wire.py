@@ -1,5 +1,6 @@
 """Walking a protobuf message in a file without loading it, so that gigabytes of weights cost one seek."""
 
+import io
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
@@ -67,6 +68,10 @@ class ByteRange(NamedTuple):
 
     def last_values(self) -> dict[int, "int | ByteRange"]:
         return dict(self.fields())
+
+
+def in_memory(content: bytes) -> ByteRange:
+    return ByteRange(io.BytesIO(content), 0, len(content))
 
 
 def text(value: int | ByteRange | None) -> str:

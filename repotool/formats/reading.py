@@ -67,6 +67,16 @@ _STRANGERS = {
 
 
 def read_signature(path: Path, expected: ModelFormat | None = None) -> Signature:
+    """As `read_declared_signature`, but that an ONNX file's outputs are as ONNX Runtime reports them."""
+    signature = read_declared_signature(path, expected)
+    if signature.format is not ModelFormat.ONNX:
+        return signature
+    from repotool.formats.onnx_session import with_session_outputs
+
+    return with_session_outputs(signature)
+
+
+def read_declared_signature(path: Path, expected: ModelFormat | None = None) -> Signature:
     """Read a model file, or its folder form, without loading weights or running code.
 
     Raises a kind of `ModelFileError`. With `expected`, any other format is a `WrongFormatError`, but for one

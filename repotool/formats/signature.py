@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
+from typing import Literal
 
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import Shape
@@ -79,6 +80,15 @@ class WeightsFile:
 
 
 @dataclass(frozen=True)
+class SessionFault:
+    """Why ONNX Runtime could not open a graph. "unchecked" says nothing against the graph."""
+
+    kind: Literal["invalid", "unknown operator", "no kernel", "unchecked"]
+    reason: str
+    runtime_version: str = ""  # Such as "1.22".
+
+
+@dataclass(frozen=True)
 class Signature:
     path: Path  # The file itself, also where the folder form was given.
     format: ModelFormat
@@ -93,6 +103,9 @@ class Signature:
     ir_version: int | None = None
     opsets: Mapping[str, int] = field(default_factory=dict)  # By domain; the default one is "ai.onnx".
     details: Mapping[str, str] = field(default_factory=dict)  # Further facts: "producer", "device", "objective"...
+    unsure_outputs: Mapping[str, str] = field(default_factory=dict)  # Why Triton may see another shape for each.
+    session_fault: SessionFault | None = None
+    may_change_rows: bool = False  # Whether a trial of the ONNX graph on a batch is worth its time.
 
     @property
     def required_inputs(self) -> tuple[ModelTensor, ...]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from repotool.backends import tensorrtllm, vllm
 from repotool.config.schema import parameter
 from repotool.errors import RepotoolError
-from repotool.formats.reading import read_signature
+from repotool.formats.reading import read_declared_signature
 from repotool.formats.signature import Signature
 from repotool.llm import vllm_arguments
 from repotool.llm.architecture import Architecture
@@ -101,7 +101,7 @@ def _of_engine(name: str, folder: Path, serving: Serving) -> Estimate:
 def _file_weights(path: Path) -> Weights:
     if path.suffix == ".safetensors":
         return count_tensors(read_header(path), Checkpoint(str(path.resolve().parent), {"tie_word_embeddings": False}))
-    return _signature_weights(read_signature(path))
+    return _signature_weights(read_declared_signature(path))
 
 
 def _signature_weights(signature: Signature) -> Weights:

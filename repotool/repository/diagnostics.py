@@ -69,6 +69,7 @@ class Diagnostic:
     related: tuple[Related, ...] = ()
     fix: Fix | None = field(default=None, compare=False)
     config_field: FieldPath = field(default=(), compare=False)
+    explains: tuple[FieldPath, ...] = field(default=(), compare=False)  # What is reported in these follows from it.
 
     @property
     def file(self) -> Path:

@@ -23,7 +23,7 @@ _COMPARISONS = {
 def check_config(model: Model) -> Diagnostics:
     spec = model.spec
     for fault in spec.check_config(model.config, model.options.triton_release) if spec.check_config else ():
-        yield RULES[fault.code].at(model, fault.where, fault.message, fault.help)
+        yield RULES[fault.code].at(model, fault.where, fault.message, fault.help or None)
     if spec in _CONFIG_CHECKS:
         yield from _CONFIG_CHECKS[spec](model)
 

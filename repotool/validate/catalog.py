@@ -12,9 +12,11 @@ from repotool.validate.rules import (
     files,
     gpu_memory,
     instances,
+    labels,
     language_models,
     layout,
     onnx,
+    onnx_graph,
     pytorch,
     sequences,
     signatures,
@@ -28,14 +30,14 @@ from repotool.validate.rules import (
 # A rule belongs to the first of these modules that has it, so a module comes after those that it imports rules from.
 _TOPICS = {
     "The config's text": (syntax, suppression),
-    "Layout and versions": (layout, alternatives),
+    "Layout and versions": (layout, labels, alternatives),
     "Backends": (backend,),
     "Model files": (files,),
     "Tensors": (tensors,),
     "Batching": (batching,),
     "Warm-up and instances": (warmup, instances),
+    "The config against the model's file": (signatures, onnx_graph, onnx, tensorrt, pytorch),
     "Sequences": (sequences,),
-    "The config against the model's file": (signatures, onnx, tensorrt, pytorch),
     "Ensembles": (ensemble_graph, ensemble_members),
     "Language models and GPU memory": (language_models, gpu_memory),
 }

@@ -23,15 +23,23 @@ from repotool.validate.rules import (
     ensemble_members,
     files,
     instances,
+    labels,
     layout,
     sequences,
     syntax,
     tensors,
     warmup,
 )
+from repotool.validate.rules.signatures import RUNTIME_MISMATCH
 from repotool.validate.versions import open_version
 
-_ANY_MODEL = (tensors.check_tensors, batching.check_batching, sequences.check_sequences, layout.check_named_files)
+_ANY_MODEL = (
+    tensors.check_tensors,
+    batching.check_batching,
+    sequences.check_sequences,
+    layout.check_gpu_files,
+    labels.check_labels,
+)
 _BACKEND_MODEL = (
     instances.check_instances,
     warmup.check_warmup,
@@ -155,9 +163,19 @@ def _tidied(model: Model, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]
             errors += is_error
         if errors >= MAX_PROBLEMS:
             break
-    if errors:  # Advice on speed can wait until it loads.
+    kept = syntax.blamed_on_line_ends(model, _without_consequences(kept))
+    if errors or any(each.code == RUNTIME_MISMATCH.code for each in kept):  # Speed can wait until it answers rightly.
         kept = [diagnostic for diagnostic in kept if diagnostic.severity is not Severity.HINT]
     return sorted(dict.fromkeys(kept), key=lambda each: (str(each.file), each.line or 0, each.column or 0))
+
+
+def _without_consequences(diagnostics: list[Diagnostic]) -> list[Diagnostic]:
+    explained = [(path, cause) for cause in diagnostics for path in cause.explains]
+    return [
+        each
+        for each in diagnostics
+        if not any(each.config_field[: len(path)] == path and each.code != cause.code for path, cause in explained)
+    ]
 
 
 def _is_echo(document: Document, diagnostic: Diagnostic) -> bool:

@@ -3,8 +3,9 @@
 import json
 import linecache
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -16,6 +17,7 @@ from repotool.validate.catalog import RULES
 
 JSON_FORMAT_VERSION = 1
 _WIDEST_SOURCE = 120
+_MOST_NAMED = 8
 _COLORS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.HINT: "cyan", Severity.NOTE: "blue"}
 _SARIF_LEVELS = {Severity.ERROR: "error", Severity.WARNING: "warning"}
 
@@ -39,7 +41,21 @@ def summary(diagnostics: Sequence[Diagnostic], models: int) -> str:
 
 
 def as_text(diagnostics: Sequence[Diagnostic], paint: Paint) -> str:
-    return "".join("\n".join(_text_lines(diagnostic, paint)) + "\n\n" for diagnostic in diagnostics)
+    return "".join("\n".join(_text_lines(diagnostic, paint)) + "\n\n" for diagnostic in _hints_once(diagnostics))
+
+
+def _hints_once(diagnostics: Sequence[Diagnostic]) -> Iterator[Diagnostic]:
+    """For people. The first of each kind of hint stands for the rest, and names their models."""
+    models: dict[str, dict[str, None]] = defaultdict(dict)
+    for each in diagnostics:
+        if each.severity is Severity.HINT:
+            models[each.code][each.model] = None
+    for each in diagnostics:
+        if each.severity is not Severity.HINT:
+            yield each
+        elif names := list(models.pop(each.code, ())):
+            listed = ", ".join(names[:_MOST_NAMED]) + (", ..." if names[_MOST_NAMED:] else "")
+            yield replace(each, message=f"{each.message} In {len(names)} models: {listed}") if names[1:] else each
 
 
 def _text_lines(diagnostic: Diagnostic, paint: Paint) -> list[str]:
@@ -131,7 +147,7 @@ def as_github(diagnostics: Sequence[Diagnostic]) -> str:
         return "".join(f"%{ord(each):02X}" if each in special else printable(each) for each in text)
 
     lines = []
-    for each in diagnostics:
+    for each in _hints_once(diagnostics):
         properties = {"file": _from_working_folder(each.file).as_posix(), "line": each.line, "col": each.column}
         properties["title"] = each.code
         listed = ",".join(f"{key}=" + escaped(str(value), "%\r\n:,") for key, value in properties.items() if value)

@@ -31,13 +31,16 @@ class Rule:
         *,
         fix: Fix | None = None,
         related: tuple[Related, ...] = (),
+        explains: tuple[FieldPath, ...] = (),
     ) -> Diagnostic:
         """Without a `help` for this very case, the rule's own is given."""
         place = where if isinstance(where, Place) else Place(where) if isinstance(where, Path) else model.place(where)
         config_field = () if isinstance(where, Span | Path | Place) else where
         help = self.help if help is None else help
         fix = fix if self.fixable else None
-        return Diagnostic(self.code, self.severity, model.name, place, message, help, related, fix, config_field)
+        return Diagnostic(
+            self.code, self.severity, model.name, place, message, help, related, fix, config_field, explains
+        )
 
 
 def follow(config: ModelConfig, path: FieldPath) -> Message:

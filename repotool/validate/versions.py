@@ -19,8 +19,9 @@ def open_version(model: Model, version: Version, listing: Listing) -> Diagnostic
     spec = model.spec
     name, file_format = spec.model_file(model.config)
     if name:
-        # The choice among `cc_model_filenames` depends on the GPU, so any one of them will do.
-        candidates = [name, *sorted(model.config.cc_model_filenames.values())]
+        # The choice among `cc_model_filenames` depends on the GPU, so any one of them will do. A CPU takes none.
+        on_cpu = any(group.kind == group.KIND_CPU for group in model.config.instance_group)
+        candidates = [name, *sorted(() if on_cpu else model.config.cc_model_filenames.values())]
         version.file = next((path for each in candidates if exists(path := version.folder / each.lstrip("/"))), None)
         if version.file is None:
             yield from layout.missing_model_file(model, version, name, listing)
@@ -45,11 +46,16 @@ def open_version(model: Model, version: Version, listing: Listing) -> Diagnostic
 
 def _open_file(model: Model, version: Version, file_format: ModelFormat) -> Diagnostics:
     assert version.file is not None
-    version.signature = read_signature(version.file, file_format)
+    if model.spec.read_file:
+        version.signature = model.spec.read_file(version.file, version.config, model.options.triton_release)
+    else:
+        version.signature = read_signature(version.file, file_format)
     for fault in data_file_faults(version.signature):
         yield files.file_fault(model, fault)
     if model.options.auto_complete:
         is_vague = any(tensor.shape is None for tensor in (*version.signature.inputs, *version.signature.outputs))
+        if model.spec.read_file:  # It knows what the backend makes of a tensor without a rank.
+            is_vague = bool(version.signature.unsure_outputs)
         model.open_ended |= is_vague and model.spec.completes_from_file(version.config)
         config = copy_config(version.config)
         if model.spec.complete:

@@ -9,7 +9,7 @@ from repotool.config.schema import parameter
 from repotool.repository.folders import Listing, exists, list_folder, version_number
 from repotool.repository.model import Model
 from repotool.spelling import did_you_mean, near_miss
-from repotool.validate.rule import ERROR, NOTE, WARNING, Diagnostics, Rule, setting
+from repotool.validate.rule import ERROR, NOTE, WARNING, Diagnostics, Rule, quoted, setting
 
 NO_BACKEND = Rule(
     "no-backend",
@@ -63,11 +63,19 @@ INVALID_PARAMETER = Rule(
     "A backend's parameter or accelerator is missing, or has a value that the backend refuses.",
     "Give it a value that the message lists.",
 )
+REFUSED_ON_GPU = Rule(
+    "refused-on-gpu",
+    WARNING,
+    "A setting that only GPU instances read is invalid, and the config leaves the kind of instance open. The model "
+    "loads on a server without a GPU, and fails on one that has a GPU.",
+    "Give it a value that the message lists.",
+)
 IGNORED_PARAMETER = Rule(
     "ignored-parameter",
     WARNING,
-    "A parameter's key is close to one that the backend reads. Backends ignore unknown keys, so it has no effect.",
-    "Correct the key.",
+    "A parameter's key is close to one that the backend reads, or is one of ONNX Runtime's own. "
+    "Backends ignore unknown keys, so it has no effect.",
+    "Correct the key, or remove it.",
 )
 _ALIASES = {alias: spec.name for spec in SPECS.values() for alias in spec.aliases} | PLATFORM_BACKENDS
 
@@ -124,9 +132,14 @@ def _no_backend(model: Model, listing: Listing) -> Diagnostics:
                     f'Rename {name} to {kind.filename}, or write backend: "{kind.backend}" and '
                     f'default_model_filename: "{name}".'
                 )
-        elif not names[1:]:
-            message += f" Version {model.versions[-1].number} is empty."
+        else:
+            others = [name for name in names[1:] if not name.startswith(".")]
+            lacks = f"Version {model.versions[-1].number} has no model file" + (
+                f" that Triton knows by name, only {quoted(others[:3])}" if others else ""
+            )
+            message = f"{lacks}, so Triton can't tell which backend runs '{model.name}'."
             help = f"Put the model's file in {model.versions[-1].folder}, named model.onnx, model.py or the like."
+            help += " For another kind of file, write its backend in config.pbtxt." if others else ""
         if version_number(listing.folders[0]) != model.versions[-1].number:
             message += f" It looks only in the first subfolder, '{listing.folders[0]}'."
         yield NO_BACKEND.at(model, (), message, help)

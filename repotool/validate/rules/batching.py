@@ -2,7 +2,7 @@
 
 from repotool.config import FieldPath
 from repotool.config.schema import Batcher, model_config_pb2
-from repotool.repository.model import Model
+from repotool.repository.model import Model, Version
 from repotool.tensors.spec import VARIABLE
 from repotool.units import format_duration
 from repotool.validate.rule import ERROR, HINT, WARNING, Diagnostics, Rule, quoted
@@ -84,7 +84,10 @@ def check_batching(model: Model) -> Diagnostics:
         yield from check_preferred_sizes(model, ("dynamic_batching",), model.written.dynamic_batching)
         yield from _advise_batcher(model)
     elif config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice") and not may_get_batcher:
-        yield NO_DYNAMIC_BATCHING.at(model, ("max_batch_size",), "Requests are never batched together.")
+        help = NO_DYNAMIC_BATCHING.help
+        if model.spec.runs_script:
+            help = f"If execute() runs its requests as one batch, a{help[1:]}"
+        yield NO_DYNAMIC_BATCHING.at(model, ("max_batch_size",), "Requests are never batched together.", help)
     yield from _check_priorities(model)
     yield from _check_queues(model)
     yield from _check_cache_and_metrics(model)
@@ -111,16 +114,26 @@ def _advise_batcher(model: Model) -> Diagnostics:
     if config.max_batch_size == 0:
         if not model.open_ended and not batcher.preferred_batch_size and not _tunes_queue(batcher):
             message = "dynamic_batching forms no batches, since max_batch_size is 0."
-            help = "Set max_batch_size, and leave the batch axis out of dims."
+            help = "Set max_batch_size, and leave the batch axis out of dims; or remove dynamic_batching."
+            if any(_has_fixed_first_axis(version) for version in model.versions):
+                help = "Remove it: the model's file has no variable first axis to batch along."
             yield IDLE_SETTING.at(model, ("dynamic_batching",), message, help)
         return
     varying = [tensor.name for tensor in config.input if VARIABLE in tensor.dims and not tensor.allow_ragged_batch]
     if varying and config.max_batch_size > 1:
         message = f"Only requests with equal shapes of {quoted(varying)} are batched together."
-        yield VARIABLE_SHAPE_BATCHING.at(model, ("dynamic_batching",), message)
+        help = "Pad requests to a few fixed sizes."
+        if model.spec.runs_script:  # It gets each request apart, so it needs no other change.
+            help = "If execute() takes requests of different sizes, add allow_ragged_batch: true to those inputs."
+        yield VARIABLE_SHAPE_BATCHING.at(model, ("dynamic_batching",), message, help)
     if batcher.max_queue_delay_microseconds >= 1_000_000:
         message = f"A lone request waits {format_duration(batcher.max_queue_delay_microseconds / 1e6)} for company."
         yield LONG_QUEUE_DELAY.at(model, ("dynamic_batching", "max_queue_delay_microseconds"), message)
+
+
+def _has_fixed_first_axis(version: Version) -> bool:
+    tensors = (*version.signature.required_inputs, *version.signature.outputs) if version.signature else ()
+    return any(tensor.shape is not None and tensor.shape[:1] != (VARIABLE,) for tensor in tensors)
 
 
 def _tunes_queue(batcher: model_config_pb2.ModelDynamicBatching) -> bool:

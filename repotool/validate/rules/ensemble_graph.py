@@ -43,6 +43,14 @@ ENSEMBLE_CYCLE = Rule(
     "Steps wait for each other's results, or ensembles contain each other.",
     "Break the circle. A loop needs a Python model that calls the others (BLS).",
 )
+UNREQUESTABLE_OUTPUT = Rule(
+    "unrequestable-output",
+    WARNING,
+    "An output of the ensemble also feeds a step. When a request names only some outputs, Triton drops a step that it "
+    'still needs, and answers 400, "unexpected deadlock".',
+    "Have the later step's model pass the tensor through, and make that the output. Or have clients ask for every "
+    "output.",
+)
 STEPS: FieldPath = ("ensemble_scheduling", "step")
 
 
@@ -81,6 +89,8 @@ def read_steps(model: Model) -> list[ConfiguredStep]:
 def check_ensemble_fields(model: Model) -> Diagnostics:
     config = model.written
     if not config.HasField("ensemble_scheduling"):
+        if any(len(path) == 1 for path in model.document.lost):
+            return  # It may be the field that was not understood.
         yield INVALID_ENSEMBLE.at(
             model, ("platform",), "The ensemble has no ensemble_scheduling.", "Add it, with its steps."
         )
@@ -141,7 +151,7 @@ def check_flow(model: Model, steps: Sequence[ConfiguredStep]) -> Diagnostics:
         loose_ends if len(loose_ends) > clashes else ()
     )  # A result under the wrong name leaves its own unwritten.
     if not loose_ends:
-        yield from _check_cycles(model, steps)
+        yield from list(_check_cycles(model, steps)) or _check_partial_requests(model, steps)
 
 
 def _check_loose_ends(
@@ -207,3 +217,38 @@ def _check_cycles(model: Model, steps: Sequence[ConfiguredStep]) -> Diagnostics:
             "other's results."
         )
         yield ENSEMBLE_CYCLE.at(model, (*stuck[0].path, "model_name"), message, related=related)
+
+
+def _check_partial_requests(model: Model, steps: Sequence[ConfiguredStep]) -> Diagnostics:
+    names = [tensor.name for tensor in model.config.output]
+    read = {link.tensor for step in steps for link in step.reads}
+    index = next((index for index, name in enumerate(names) if name in read), None)
+    if index is None or len(names) > 100:
+        return
+    requests = [[name] for name in names] + [[other for other in names if other != name] for name in names]
+    if failing := next((each for each in requests if each and not _is_answered(model, steps, each)), None):
+        message = (
+            f"'{names[index]}' is an output and also feeds a step, so a request for only {quoted(failing)} fails with "
+            '"unexpected deadlock".'
+        )
+        yield UNREQUESTABLE_OUTPUT.at(model, ("output", index, "name"), message)
+
+
+def _is_answered(model: Model, steps: Sequence[ConfiguredStep], wanted: Sequence[str]) -> bool:
+    """Triton drops a step once it has counted off each of its results as unwanted, or as read by no step that is left.
+
+    It doesn't ask whether an unwanted one is still read, nor whether an unread one is wanted.
+    """
+    writers = {link.tensor: index for index, step in enumerate(steps) for link in step.writes}
+    counts = [len(step.writes) for step in steps]
+    left = dict(enumerate(steps))
+    ignored = {tensor.name for tensor in model.config.output} - set(wanted)
+    while ignored:
+        dropped = []
+        for index in (writers[name] for name in ignored if name in writers):
+            counts[index] -= 1
+            dropped += [left.pop(index)] if counts[index] == 0 else []
+        still_read = {link.tensor for step in left.values() for link in step.reads}
+        ignored = {link.tensor for step in dropped for link in step.reads} - still_read
+    made = {link.tensor for step in in_running_order(model, list(left.values())) for link in step.writes}
+    return all(name in made for name in wanted if name in writers)

@@ -1,6 +1,5 @@
 """Folders, versions, and the files that a config names."""
 
-import posixpath
 import re
 from pathlib import Path
 
@@ -75,21 +74,8 @@ MISSING_GPU_FILE = Rule(
     "A file that `cc_model_filenames` names is missing, so the model fails on GPUs of that compute capability.",
     "Add the file, or remove the entry.",
 )
-MISSING_LABELS = Rule(
-    "missing-labels",
-    ERROR,
-    "`label_filename` names a file that is not in the model's folder.",
-    "Put the file beside config.pbtxt, not in a version's folder.",
-)
-LABEL_COUNT = Rule(
-    "label-count",
-    WARNING,
-    "The label file has another number of lines than the output has classes, so labels come out shifted or blank.",
-    "Give one label on each line, in the order of the classes.",
-)
 _LOOKS_LIKE_VERSION = re.compile(r"(?:v|ver|version)?[ _.-]?\d+(?:\D.*)?", re.IGNORECASE)
 _MODEL_SUFFIXES = (*(Path(kind.filename).suffix for kind in INFERRED_KINDS), ".engine", ".trt", ".pth", ".ubj", ".pb")
-_LARGEST_LABEL_FILE = 64 << 20
 
 
 def check_listing(model: Model, listing: Listing) -> Diagnostics:
@@ -214,6 +200,8 @@ def _find_misplaced(model: Model, version: Version, name: str, content: Listing,
     if other := next((kind for kind in INFERRED_KINDS if kind.filename in names and kind.filename != name), None):
         field = f'platform: "{other.platform}"' if other.platform else f'backend: "{other.backend}"'
         return f"It has {other.filename}: for that file, write {field}."
+    if not set(names).isdisjoint(model.config.cc_model_filenames.values()):
+        return f"An instance on the CPU takes none of cc_model_filenames. Add {name}, or write kind: KIND_GPU."
     alike = (each for each in names if Path(each).suffix.lower() == Path(name).suffix)
     if (
         near := next(alike, None)
@@ -224,35 +212,9 @@ def _find_misplaced(model: Model, version: Version, name: str, content: Listing,
     return _expected_tree(model, version.number)
 
 
-def check_named_files(model: Model) -> Diagnostics:
-    for capability, name in model.config.cc_model_filenames.items():
-        for version in model.versions:
-            if version.file and not exists(version.folder / name):
+def check_gpu_files(model: Model) -> Diagnostics:
+    for version in (each for each in model.versions if each.file and model.config.cc_model_filenames):
+        for capability, name in model.config.cc_model_filenames.items():
+            if not exists(version.folder / name):
                 message = f"Version {version.number} has no {name}, for compute capability {capability}."
                 yield MISSING_GPU_FILE.at(model, ("cc_model_filenames", capability, "value"), message)
-    for index, output in enumerate(model.config.output):
-        if output.label_filename:
-            yield from _check_labels(model, index)
-
-
-def _check_labels(model: Model, index: int) -> Diagnostics:
-    output, where = model.config.output[index], ("output", index, "label_filename")
-    name = output.label_filename
-    path = model.folder / name.lstrip("/")
-    if posixpath.normpath(f"/parent/{model.name}/{name}").split("/")[1:3] != ["parent", model.name]:
-        yield MISSING_LABELS.at(model, where, f"'{name}' is outside the model's folder, which Triton refuses.")
-    elif not exists(path):
-        near = near_miss(name, list_folder(model.folder).files, least=0.7)
-        help = f"Did you mean '{near}'?" if near else None
-        yield MISSING_LABELS.at(model, where, f"The label file '{name}' is not in {model.folder}.", help)
-    elif len(output.dims) == 1 and output.dims[0] > 1 and path.is_file() and path.stat().st_size < _LARGEST_LABEL_FILE:
-        try:
-            with path.open("rb") as file:
-                count = len(file.read().rstrip().splitlines())
-        except OSError as error:
-            yield UNREADABLE_PATH.at(model, path, f"The label file can't be read: {error.strerror}.")
-            return
-        if count != output.dims[0]:
-            yield LABEL_COUNT.at(
-                model, where, f"{name} has {count} labels, but '{output.name}' has {output.dims[0]} classes."
-            )

@@ -7,6 +7,7 @@ from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE, format_shape, shape_fits
 from repotool.validate.rule import ERROR, WARNING, Diagnostics, Rule
 from repotool.validate.rules.batching import check_preferred_sizes
+from repotool.validate.rules.signatures import RUNTIME_MISMATCH
 from repotool.validate.rules.warmup import data_file_fault
 
 INVALID_CONTROL = Rule(
@@ -126,9 +127,15 @@ def _check_initial_state(
         yield INVALID_STATE.at(model, (*path, "data_type"), message, "Give both the same type.")
     if VARIABLE in initial.dims or not shape_fits(tuple(initial.dims), tuple(state.dims)):
         message = f"The initial state has dims {format_shape(initial.dims)}, for a state of {format_shape(state.dims)}."
-        yield INVALID_STATE.at(
-            model, (*path, "dims"), message, "Give the state's dims, with a size in place of each -1."
+        yield INVALID_STATE.at(model, (*path, "dims"), message, "Give the state's dims, with 1 in place of each -1.")
+    elif tuple(initial.dims) != (first := tuple(map(abs, state.dims))):
+        outcome = "every request fails" if 0 in initial.dims else "the model gets only its first values"
+        message = (
+            f"Triton gives the first state the dims {format_shape(first)}, each -1 becoming 1, whatever the initial "
+            f"state has. With {format_shape(initial.dims)}, {outcome}."
         )
+        help = f"Write dims: {format_shape(first)}, and have the model build its first state when START is set."
+        yield RUNTIME_MISMATCH.at(model, (*path, "dims"), message, help)
     if not initial.WhichOneof("state_data"):
         yield INVALID_STATE.at(model, path, "The initial state has no data.", "Add zero_data: true, or a data_file.")
     elif initial.HasField("data_file") and (

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from repotool.config import FieldPath, ModelConfig
 from repotool.config.schema import ConfigTensor, Message, datatype_of, enum_name, model_config_pb2, model_dims
+from repotool.formats.first_axis import batch_axis_doubt
 from repotool.formats.signature import ModelTensor, Signature, find_tensor
 from repotool.repository.diagnostics import ChangeConfig, Diagnostic
 from repotool.repository.model import Model
@@ -61,10 +63,9 @@ UNSUPPORTED_TENSOR = Rule(
 RUNTIME_MISMATCH = Rule(
     "runtime-mismatch",
     WARNING,
-    "The config contradicts the model's file in a way that the backend doesn't check when it loads. "
-    "Requests then fail, "
-    "or are answered wrongly.",
-    "Make the config agree with what `repotool inspect` shows for the file.",
+    "The config contradicts itself or the model's file in a way that Triton doesn't check when it loads: a scalar in "
+    "a batch, say, or a state of another type. Requests then fail, or are answered wrongly.",
+    "Make the edit that the message gives. `repotool inspect` shows the file's tensors.",
 )
 
 # Whether a size in the file allows a size in the config.
@@ -113,10 +114,14 @@ class FileComparison:
     signature: Signature
     file: str  # As messages name it, such as "1/model.onnx".
 
-    def pairs(self) -> list[Pair]:
+    def pairs(self, *, malformed_too: bool = False) -> list[Pair]:
         sides = {"input": self.signature.inputs, "output": self.signature.outputs}
         found = ((path, tensor, find_tensor(tensor.name, sides[str(path[0])])) for path, tensor in self.model.tensors())
-        return [Pair(path, tensor, actual) for path, tensor, actual in found if actual and is_well_formed(tensor)]
+        return [
+            Pair(path, tensor, actual)
+            for path, tensor, actual in found
+            if actual and (malformed_too or is_well_formed(tensor))
+        ]
 
     def fed_names(self) -> Named:
         """Everything that Triton hands to the model."""
@@ -174,7 +179,7 @@ class FileComparison:
             yield self._batch_axis_in_dims(pair, BATCH_AXIS_IN_DIMS if rule.severity is ERROR else rule)
             return
         where = (*pair.path, "reshape", "shape") if pair.configured.HasField("reshape") else (*pair.path, "dims")
-        help = f"Write {_dims_text(wanted, batched) if where[-1] == 'dims' else f'shape: {_spaced(wanted)}'}."
+        help = f"Write {dims_text(wanted, batched) if where[-1] == 'dims' else f'shape: {_spaced(wanted)}'}."
         if len(wanted) == len(dims):
             axis = next(axis for axis, sizes in enumerate(zip(wanted, dims, strict=True)) if not test(*sizes))
             message = (
@@ -184,7 +189,7 @@ class FileComparison:
             return
         given = f"{format_shape((VARIABLE, *dims))}, with the batch axis" if batched else format_shape(dims)
         message = f"'{name}' has the shape {format_shape(shape)} in {self.file}, and the config makes it {given}."
-        if not batched and fits(shape[1:], dims, test):
+        if not batched and shape[:1] == (VARIABLE,) and fits(shape[1:], dims, test):
             help = f"Set max_batch_size above 0, which adds the batch axis, or write dims: {_spaced(shape)}."
         yield rule.at(self.model, where, message, help)
 
@@ -206,14 +211,51 @@ class FileComparison:
             f"The dims of '{pair.configured.name}' include the batch axis. {source}, so they mean "
             f"{format_shape((VARIABLE, *dims))}, and {self.file} has {format_shape(pair.actual.shape or ())}."
         )
-        help = f"Write {_dims_text(dims[1:], batched=True)}."
-        return rule.at(self.model, (*pair.path, "dims"), message, help, fix=ChangeConfig(drop_axis))
+        where, help = (*pair.path, "dims"), f"Write {dims_text(dims[1:], batched=True)}."
+        config = self.model.config
+        if ragged := [tensor.name for tensor in config.input if tensor.allow_ragged_batch]:
+            if not pair.is_input:
+                scatter = f'target_name: "{pair.configured.name}" kind: BATCH_SCATTER_WITH_INPUT_SHAPE'
+                help = (
+                    f"If it has a value for each element of the ragged '{ragged[0]}', add batch_output {{ {scatter} "
+                    f'source_input: "{ragged[0]}" }}. If it has one for each row, w{help[1:]}'
+                )
+            return rule.at(self.model, where, message, help)
+        if self.first_axis_doubt:
+            message = f"The first axis of {self.file} seems to be no batch axis: {self.first_axis_doubt}. {source}."
+            help = f"{self.unbatching_help(self.pairs())} If it is one, drop the first size from dims."
+            return rule.at(self.model, ("max_batch_size",), message, help)
+        return rule.at(self.model, where, message, help, fix=ChangeConfig(drop_axis))
+
+    def has_plain_rows(self) -> bool:
+        """Whether every input starts with an axis that varies, and none is flattened on its way to the model."""
+        config, inputs = self.model.config, self.signature.required_inputs
+        is_ragged = bool(config.batch_input) or any(tensor.allow_ragged_batch for tensor in config.input)
+        return bool(inputs) and not is_ragged and all((tensor.shape or ())[:1] == (VARIABLE,) for tensor in inputs)
+
+    @cached_property
+    def first_axis_doubt(self) -> str:
+        """Why the file's first axis, though it varies, may be something other than rows."""
+        return batch_axis_doubt(self.signature) if self.has_plain_rows() else ""
+
+    def unbatching_help(self, pairs: Sequence[Pair]) -> str:
+        """Every edit that turning batching off takes."""
+        written = self.model.written
+        shapes = {
+            f"{dims_text(pair.actual.shape or (), batched=False)} for '{pair.configured.name}'": None for pair in pairs
+        }
+        needless = ["reshape"] if any(pair.configured.HasField("reshape") for pair in pairs) else []
+        needless += ["dynamic_batching"] if written.HasField("dynamic_batching") else []
+        # Where a list is left to Triton, it would turn batching on again.
+        listing = "" if written.input and written.output else ", list every input and output"
+        removal = f" Remove {' and '.join(needless)}." if needless else ""
+        return f"Write max_batch_size: 0{listing}, and give whole shapes: {', '.join(list(shapes)[:8])}.{removal}"
 
     def _describe(self, tensor: ModelTensor) -> str:
         batched = self.model.config.max_batch_size > 0
         fields = [f'name: "{tensor.name}"']
         fields += [f"data_type: {tensor.datatype.config_name}"] if tensor.datatype else []
-        fields += [_dims_text(tensor.shape[batched:], batched)] if tensor.shape is not None else []
+        fields += [dims_text(tensor.shape[batched:], batched)] if tensor.shape is not None else []
         return f"{{ {' '.join(fields)} }}"
 
 
@@ -236,5 +278,5 @@ def _spaced(shape: Shape) -> str:
     return f"[ {', '.join(map(str, shape))} ]" if shape else "[ ]"
 
 
-def _dims_text(dims: Shape, batched: bool) -> str:
+def dims_text(dims: Shape, batched: bool) -> str:
     return f"dims: {_spaced(dims or (1,))}" + (" reshape { shape: [ ] }" if batched and not dims else "")

@@ -1,9 +1,11 @@
 """A config's text."""
 
+import re
+
 from repotool.config.text import Span
 from repotool.config.tokens import PLACEHOLDER, find_strings
 from repotool.llm.tensorrtllm_arguments import OPTIONAL_PLACEHOLDERS, TEMPLATE_MARKS
-from repotool.repository.diagnostics import EditText, Related
+from repotool.repository.diagnostics import Diagnostic, EditText, Related
 from repotool.repository.model import Model
 from repotool.validate.rule import ERROR, WARNING, Diagnostics, Rule
 
@@ -26,7 +28,7 @@ INVALID_CHARACTER = Rule(
     "invalid-character",
     ERROR,
     "The config holds curly quotes, a non-breaking or invisible space, or a `//` comment, often "
-    "pasted from a web page.",
+    "pasted from a web page; or lone carriage returns make a comment hide settings that the model needs.",
     "Use straight quotes and plain spaces, and start comments with `#`.",
     fixable=True,
 )
@@ -68,6 +70,12 @@ DUPLICATE_KEY = Rule(
     "A map has two entries with one key. Triton keeps the last, and says nothing.",
     "Remove one of them, or correct its key.",
 )
+HIDDEN_SETTINGS = Rule(
+    "hidden-settings",
+    WARNING,
+    "Lines end in a lone carriage return, where Triton doesn't end a comment. So it ignores what follows one.",
+    "Save the config with LF or CRLF line ends.",
+)
 LIMIT_EXCEEDED = Rule(
     "limit-exceeded",
     ERROR,
@@ -80,6 +88,10 @@ _BY_CODE = {rule.code: rule for rule in (*_PARSER_RULES, UNFILLED_PLACEHOLDER, L
 
 def check_text(model: Model) -> Diagnostics:
     document = model.document
+    if span := _hidden_by_comment(model.text):
+        yield HIDDEN_SETTINGS.at(
+            model, span, "This comment's line ends in a lone CR, so it runs on over the next ones."
+        )
     for problem in document.problems:
         fix = EditText(problem.edits) if problem.edits else None
         yield _BY_CODE[problem.code].at(model, problem.span, problem.message, problem.help or None, fix=fix)
@@ -93,3 +105,23 @@ def check_text(model: Model) -> Diagnostics:
                     continue  # TensorRT-LLM's models take these to mean the default.
                 if match[0].startswith("$"):  # Braces alone are at home in a prompt template.
                     yield QUOTED_PLACEHOLDER.at(model, Span(*match.span()), f"{match[0]} was never filled in.")
+
+
+def _hidden_by_comment(text: str) -> Span | None:
+    if "\r" not in text:
+        return None
+    for match in re.finditer(r""""(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?|(#.*)""", text):
+        first, *rest = (match[1] or "").split("\r")
+        if any(line.strip() and not line.lstrip().startswith("#") for line in rest):
+            return Span(match.start(), match.start() + len(first))
+    return None
+
+
+def blamed_on_line_ends(model: Model, diagnostics: list[Diagnostic]) -> list[Diagnostic]:
+    """Whatever else is said of a config with hidden settings may only follow from that."""
+    cause = next((each for each in diagnostics if each.code == HIDDEN_SETTINGS.code), None)
+    if cause is None:
+        return diagnostics
+    if error := next((each for each in diagnostics if each.severity is ERROR), None):
+        return [INVALID_CHARACTER.at(model, cause.place, f"{cause.message} As a result: {error.message}", cause.help)]
+    return [cause]

@@ -84,11 +84,14 @@ def is_well_formed(tensor: ConfigTensor) -> bool:
 def _check_tensor(model: Model, path: FieldPath, tensor: ConfigTensor) -> Diagnostics:
     label = f"The {path[0]} '{tensor.name}'" if tensor.name else f"An {path[0]}"
     may_be_completed = model.open_ended and model.spec.completes_tensors
-    for field in ("name",) if may_be_completed else ("name", "data_type", "dims"):
-        if not getattr(tensor, field):
-            yield INCOMPLETE_TENSOR.at(
-                model, (*path, field), f"{label} has no {field}.", None if field == "dims" else "Add it."
-            )
+    needed = ("name",) if may_be_completed else ("name", "data_type", "dims")
+    lacking = [field for field in needed if not getattr(tensor, field)]
+    if lacking:
+        help = "Add it." if len(lacking) == 1 else "Add them."
+        if "dims" in lacking:
+            one_value = "dims: [ 1 ] reshape { shape: [ ] }" if model.config.max_batch_size > 0 else "dims: [ 1 ]"
+            help += f" dims may not be empty: a single value is {one_value}."
+        yield INCOMPLETE_TENSOR.at(model, (*path, lacking[0]), f"{label} has no {' or '.join(lacking)}.", help)
     bad_sizes = [
         ((*path, *field, index), size)
         for field, sizes in ((("dims",), tensor.dims), (("reshape", "shape"), tensor.reshape.shape))
@@ -117,7 +120,12 @@ def _check_reshape(model: Model, path: FieldPath, tensor: ConfigTensor, label: s
         yield INVALID_RESHAPE.at(model, where, message, "Remove the reshape: dims: [ 1 ] alone serves a scalar.")
     elif fault := _reshape_fault(tensor):
         shapes = f"{format_shape(tensor.dims)} to {format_shape(tensor.reshape.shape)}"
-        yield INVALID_RESHAPE.at(model, where, f"{label} can't be reshaped from {shapes}: {fault}.")
+        message, help = f"{label} can't be reshaped from {shapes}: {fault}.", None
+        rest = tuple(tensor.reshape.shape[1:])
+        if model.config.max_batch_size > 0 and tensor.reshape.shape and _products(tensor.dims) == _products(rest):
+            message = f"The reshape of '{tensor.name}' includes the batch axis, which Triton puts before it."
+            help = "Remove the reshape." if rest == tuple(tensor.dims) else f"Write shape: {format_shape(rest)}."
+        yield INVALID_RESHAPE.at(model, where, message, help)
 
 
 def _reshape_fault(tensor: ConfigTensor) -> str | None:

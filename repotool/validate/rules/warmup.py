@@ -15,7 +15,7 @@ INVALID_WARMUP = Rule(
     "invalid-warmup",
     ERROR,
     "A warm-up sample is not a valid request: an input is missing, differs from the config, has a size that varies or "
-    "has no data, or the batch is too large.",
+    "has no data, or the batch is too large. An ONNX model with implicit state can have no warm-up at all.",
     "Give every required input, with fixed `dims`, and `zero_data`, `random_data` or an `input_data_file` in warmup/.",
 )
 IDLE_WARMUP = Rule(
@@ -23,6 +23,13 @@ IDLE_WARMUP = Rule(
     WARNING,
     "A warm-up sample has no `batch_size`, so Triton skips it; or it has an input that the config lacks.",
     "Write `batch_size: 1`, also for a model that takes no batches, and name only the config's inputs.",
+)
+RISKY_WARMUP = Rule(
+    "risky-warmup",
+    WARNING,
+    "A warm-up sample has `random_data` for an input that indexes a table, such as token ids. The indices are almost "
+    "surely outside it, which fails the load or crashes Triton.",
+    "Write `zero_data: true` instead.",
 )
 
 
@@ -44,6 +51,11 @@ def data_file_fault(
 
 def check_warmup(model: Model) -> Diagnostics:
     config = model.config
+    runs = any(sample.batch_size for sample in config.model_warmup)
+    if runs and config.sequence_batching.state and model.spec.needs_exact_inputs:
+        message = "A model with implicit state can't be warmed up: only the sequence batcher gives a request a state."
+        yield INVALID_WARMUP.at(model, ("model_warmup",), message, "Remove model_warmup.")
+        return
     for index, sample in enumerate(config.model_warmup):
         path = ("model_warmup", index)
         if not sample.batch_size:
@@ -64,6 +76,10 @@ def _check_names(model: Model, path: FieldPath, sample: model_config_pb2.ModelWa
     config, sequences = model.config, model.config.sequence_batching
     known = {tensor.name for tensor in config.input} | {control.name for control in sequences.control_input}
     known |= {state.input_name for state in sequences.state}
+    signatures = (
+        version.signature for version in model.versions if version.signature and model.spec.needs_exact_inputs
+    )
+    known |= {tensor.name for signature in signatures for tensor in signature.inputs if tensor.optional}
     missing = [tensor.name for tensor in config.input if not tensor.optional and tensor.name not in sample.inputs]
     runs_graph = model.spec.needs_exact_inputs
     if runs_graph:  # No scheduler adds the controls to a warm-up request.
@@ -73,7 +89,7 @@ def _check_names(model: Model, path: FieldPath, sample: model_config_pb2.ModelWa
         where, message = (*path, "inputs", name, "key"), f"The config has no input '{name}'."
         # Triton hands on an extra input unchecked, and only a Python model is indifferent to it.
         rule = INVALID_WARMUP if runs_graph or missing else IDLE_WARMUP
-        yield rule.at(model, where, message, did_you_mean(name, missing or known))
+        yield rule.at(model, where, message, did_you_mean(name, missing) or "Remove it.")
     if len(missing) > len(unknown) and all(missing):
         yield INVALID_WARMUP.at(
             model, (*path, "inputs"), f"The sample lacks {quoted(missing)}.", "Give every required input."
