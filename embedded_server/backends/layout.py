@@ -1,5 +1,6 @@
 """Requests into one batch, with one copy, and the batch's outputs back into responses, with none."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +11,9 @@ from embedded_server.backends.reshape import input_reshapes, output_reshapes
 from embedded_server.errors import ErrorStatus, ServerError
 from embedded_server.messages import Request, Response
 from repotool.config import ModelConfig, model_config_pb2
-from repotool.config.schema import all_tensors
+from repotool.config.schema import all_tensors, batch_axis
 from repotool.tensors.datatypes import DataType
-from repotool.tensors.spec import Shape, format_shape
+from repotool.tensors.spec import VARIABLE, Shape, format_shape
 from repotool.tensors.wire import Array
 
 Allocate = Callable[[str, Shape, np.dtype[Any]], Array]
@@ -25,7 +26,7 @@ class BatchLayout:
         self._batched = config.max_batch_size > 0
         self._input_reshapes = input_reshapes(config)
         self._output_reshapes = output_reshapes(config)
-        self._ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch and self._batched}
+        self._ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch}
         self._shape_tensors = {tensor.name for tensor in all_tensors(config) if tensor.is_shape_tensor}
         self._batch_inputs = {
             name: (each.source_input[0], KINDS[each.Kind.Name(each.kind)], read_datatype(each.data_type).dtype)
@@ -34,7 +35,7 @@ class BatchLayout:
         }
         self._scattered_like = {name: each.source_input[0] for each in config.batch_output for name in each.target_name}
         self._output_types = {tensor.name: read_datatype(tensor.data_type) for tensor in config.output}
-        self._scalar_shapes = {tensor.name: (1,) * len(tensor.dims) for tensor in config.output}
+        self._output_shapes = {tensor.name: (*batch_axis(config), *tensor.dims) for tensor in config.output}
 
     def gather(self, requests: Sequence[Request], allocate: Allocate) -> dict[str, Array]:
         batch = {}
@@ -64,15 +65,16 @@ class BatchLayout:
 
     def _split(self, name: str, array: Array, requests: Sequence[Request]) -> list[Array]:
         if name in self._scattered_like:
-            shapes = [request.inputs[self._scattered_like[name]] for request in requests]
-            parts = _cut(name, array.reshape(-1), [like.size for like in shapes])
-            return [part.reshape(like.shape) for part, like in zip(parts, shapes, strict=True)]
+            sources = (request.inputs[self._scattered_like[name]] for request in requests)
+            shapes = [_filled(self._output_shapes[name], source.shape) for source in sources]
+            parts = _cut(name, array.reshape(-1), [math.prod(shape) for shape in shapes])
+            return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
         if name in self._shape_tensors and self._batched:
             return [np.tile(array[1:], (request.rows, 1)) for request in requests]
         if name in self._output_reshapes:
             array = self._output_reshapes[name](array)
         elif not array.ndim and not self._batched:
-            array = array.reshape(self._scalar_shapes.get(name, (1,)))  # The protocol has no scalars.
+            array = array.reshape((1,) * len(self._output_shapes.get(name, (1,))))  # The protocol has no scalars.
         return _cut(name, array, [request.rows for request in requests]) if self._batched else [array]
 
     def _check_type(self, name: str, array: Array) -> None:
@@ -83,6 +85,11 @@ class BatchLayout:
                 f"configuration expects datatype {expected.config_name} for output '{name}', "
                 f"model provides {DataType.from_dtype(array.dtype).config_name}",
             )
+
+
+def _filled(shape: Shape, like: Shape) -> Shape:
+    """A `batch_output` has the config's shape, with each -1 taken from the same axis of its source."""
+    return tuple(math.prod(like[axis : axis + 1]) if size == VARIABLE else size for axis, size in enumerate(shape))
 
 
 def _join(name: str, parts: list[Array], allocate: Allocate) -> Array:

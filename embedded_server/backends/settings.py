@@ -1,10 +1,12 @@
 """What every backend reads from a config: its `parameters`, and the name of the model's file."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from embedded_server.backends.interface import ModelSource, Placement
+from repotool.backends.spec import leading_integer
 from repotool.config import ModelConfig
 from repotool.errors import RepotoolError
 from repotool.gpus import visible_gpus
@@ -21,7 +23,7 @@ class ConfigParameters:
         self.values = {key: str(value.string_value) for key, value in config.parameters.items()}
 
     def integer(self, key: str, default: int) -> int:
-        return self._read(key, default, int, "a whole number")
+        return self._read(key, default, leading_integer, "a whole number")
 
     def number(self, key: str, default: float) -> float:
         return self._read(key, default, float, "a number")
@@ -32,15 +34,15 @@ class ConfigParameters:
     def choice(self, key: str, default: T, choices: Mapping[str, T]) -> T:
         return self._read(key, default, choices.__getitem__, f"one of {', '.join(choices)}")
 
-    def _read(self, key: str, default: T, parse: Callable[[str], T], expected: str) -> T:
+    def _read(self, key: str, default: T, parse: Callable[[str], T | None], expected: str) -> T:
         if key not in self.values:
             return default
-        try:
-            return parse(self.values[key].strip())
-        except (KeyError, ValueError):
-            raise RepotoolError(
-                f"The parameter {key} of model '{self._model}' is {self.values[key]!r}.", f"Make it {expected}."
-            ) from None
+        with suppress(KeyError, ValueError):
+            if (value := parse(self.values[key].strip())) is not None:
+                return value
+        raise RepotoolError(
+            f"The parameter {key} of model '{self._model}' is {self.values[key]!r}.", f"Make it {expected}."
+        )
 
 
 def gpu_of(placement: Placement) -> int | None:

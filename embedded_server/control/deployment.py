@@ -144,7 +144,5 @@ def _load_instance(source: ModelSource, placement: Placement, host: Host) -> Ins
 
 
 def _read_labels(path: Path) -> list[str]:
-    """A line for each class. Bytes that are not UTF-8 reach the client as they are."""
-    return [
-        line.decode(errors="surrogateescape") for line in path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
-    ]
+    """A line for each class. As in Triton, every byte but the LF reaches the client, a carriage return too."""
+    return path.read_bytes().decode(errors="surrogateescape").split("\n")

@@ -22,7 +22,7 @@ from repotool.errors import RepotoolError
 from repotool.gpus import Device, visible_gpus
 from repotool.output.progress import Progress
 from repotool.repository import LoadOptions, Model
-from repotool.validate import load_model
+from repotool.validate import fails_when_polled, load_model
 
 _log = logging.getLogger(__name__)
 _CONCURRENT_LOADS = 4
@@ -176,7 +176,7 @@ class ModelManager:
             return False
         if not entry.versions:
             entry = self._entries[name] = wanted
-        if model.errors and (model.document.problems or not model.versions):
+        if fails_when_polled(model):
             raise _unreadable(name, _reasons(model.errors))
         try:
             if errors := model.errors or wanted.wiring_errors(self._entries, self.catalog):

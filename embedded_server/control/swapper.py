@@ -42,9 +42,9 @@ class Swapper:
         streams = any(member.decoupled for each in entry.members for member in self._catalog.served(each)[-1:])
         for number, deployment in prepared.items():
             config = deployment.source.config
-            if streams:
+            if entry.members:  # Triton sets this for an ensemble, whatever its config says.
                 config = copy_config(config)
-                config.model_transaction_policy.decoupled = True
+                config.model_transaction_policy.decoupled = streams
             decoupled = config.model_transaction_policy.decoupled
             if number in old and deployment.is_same_as(old[number][0]) and old[number][1].decoupled == decoupled:
                 served = old.pop(number)[1]

@@ -9,8 +9,9 @@ from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.messages import Parameters, Request, Response, discard
 from embedded_server.scheduling.model import ServedModel
 from embedded_server.scheduling.statistics import Statistics
-from repotool.config import ModelConfig, tensor_spec
-from repotool.tensors.spec import TensorSpec
+from repotool.config import ModelConfig
+from repotool.config.schema import model_dims
+from repotool.tensors.spec import Shape, shape_fits
 from repotool.tensors.wire import Array
 
 FindModel = Callable[[str, str], ServedModel]
@@ -29,6 +30,7 @@ class _Frame:
     """The tensors known so far. Each response of a decoupled member goes on in a copy of its own."""
 
     tensors: dict[str, Array | None]  # None is an optional input that the client left out.
+    rows: dict[str, int]  # Of the request that made each tensor; 0 where its model takes no batches.
     waiting: list[_EnsembleStep]
     answered: bool = False
 
@@ -44,7 +46,7 @@ class EnsembleScheduler:
         self._input_names = [tensor.name for tensor in config.input]
         self._input_reshapes = input_reshapes(config)
         self._output_reshapes = output_reshapes(config)
-        self._output_specs = {tensor.name: tensor_spec(config, tensor) for tensor in config.output}
+        self._output_dims = {tensor.name: model_dims(tensor) for tensor in config.output}
         self.find_model = find_model
         self.statistics = statistics
         self.decoupled = decoupled
@@ -63,7 +65,8 @@ class EnsembleScheduler:
         tensors: dict[str, Array | None] = dict.fromkeys(self._input_names)
         for name, array in request.inputs.items():
             tensors[name] = self._input_reshapes[name](array) if name in self._input_reshapes else array
-        _Run(self, request).start(_Frame(tensors, list(self._steps_for(frozenset(request.outputs)))))
+        rows = dict.fromkeys(tensors, request.rows if self._batched else 0)
+        _Run(self, request).start(_Frame(tensors, rows, list(self._steps_for(frozenset(request.outputs)))))
 
     def stop_waiting(self) -> None:
         """An ensemble waits only for its members."""
@@ -71,10 +74,9 @@ class EnsembleScheduler:
     def close(self) -> None:
         """An ensemble has no workers."""
 
-    def shape_output(self, name: str, array: Array) -> Array:
-        if name in self._output_reshapes:
-            return self._output_reshapes[name](array)
-        return _adapt(array, self._output_specs[name], self._batched)
+    def shape_output(self, name: str, array: Array, rows: int) -> Array:
+        array = _adapt(array, rows, self._output_dims[name], self._batched)
+        return self._output_reshapes[name](array) if name in self._output_reshapes else array
 
     def _prune(self, outputs: frozenset[str]) -> list[_EnsembleStep]:
         """The steps that these outputs depend on, each asking its member only for what is used."""
@@ -90,11 +92,11 @@ class EnsembleScheduler:
         ]
 
 
-def _adapt(array: Array, spec: TensorSpec | None, batched: bool) -> Array:
-    """Add or drop a batch axis of one row, between a model that batches and one that doesn't."""
-    if spec is not None and batched and array.ndim == len(spec.shape) - 1:
+def _adapt(array: Array, rows: int, dims: Shape, batched: bool) -> Array:
+    """Add or drop a batch axis of one row, but only between a model that batches and one that doesn't."""
+    if batched and not rows and shape_fits(array.shape, dims):
         return array[None]
-    if spec is not None and not batched and array.ndim == len(spec.shape) + 1 and len(array) == 1:
+    if not batched and rows == 1 and array.shape[:1] == (1,) and not shape_fits(array.shape, dims):
         return array.reshape(array.shape[1:])
     return array
 
@@ -138,11 +140,12 @@ class _Run:
 
     def _send(self, step: _EnsembleStep, frame: _Frame) -> None:
         member, parent = self._ensemble.find_model(step.model, step.version), self._request
-        inputs = {
-            name: _adapt(array, member.admission.inputs.get(name), member.batched)
-            for name, source in step.inputs.items()
-            if (array := frame.tensors[source]) is not None
-        }
+        inputs = {}
+        for name, source in step.inputs.items():
+            if (array := frame.tensors[source]) is not None:
+                spec = member.admission.inputs.get(name)  # A swap may have taken it away, which admission reports.
+                dims = spec.shape[member.batched :] if spec else ()
+                inputs[name] = _adapt(array, frame.rows[source], dims, member.batched)
         child = Request(
             member.name,
             inputs,
@@ -156,7 +159,7 @@ class _Run:
             sequence_start=parent.sequence_start,
             sequence_end=parent.sequence_end,
         )
-        child.respond = partial(self._receive, child, step, frame, member.decoupled)
+        child.respond = partial(self._receive, child, step, frame, member)
         self._children.add(child)
         try:
             member.submit(child)
@@ -164,7 +167,9 @@ class _Run:
             self._children.remove(child)
             raise
 
-    def _receive(self, child: Request, step: _EnsembleStep, frame: _Frame, decoupled: bool, response: Response) -> None:
+    def _receive(
+        self, child: Request, step: _EnsembleStep, frame: _Frame, member: ServedModel, response: Response
+    ) -> None:
         if response.final:
             self._children.remove(child)
             mine, its = self._compute_ns, child.compute_ns
@@ -172,8 +177,9 @@ class _Run:
         if response.error is not None:
             self._abandon(response.error)
         elif response.outputs:
-            if decoupled:
-                frame = _Frame(dict(frame.tensors), list(frame.waiting))
+            frame.rows.update(dict.fromkeys(step.outputs.values(), child.rows if member.batched else 0))
+            if member.decoupled:
+                frame = _Frame(dict(frame.tensors), dict(frame.rows), list(frame.waiting))
             frame.tensors.update({step.outputs[name]: array for name, array in response.outputs.items()})
             self._advance(frame)
         else:
@@ -181,7 +187,7 @@ class _Run:
 
     def _emit(self, frame: _Frame) -> None:
         outputs = {
-            name: self._ensemble.shape_output(name, array)
+            name: self._ensemble.shape_output(name, array, frame.rows[name])
             for name in self._request.outputs
             if (array := frame.tensors[name]) is not None
         }

@@ -168,7 +168,7 @@ def _onnx_notes(signature: Signature) -> Iterator[str]:
         yield f"It loads only on a GPU, if at all. On the CPU, ONNX Runtime says: {fault.reason}."
     elif fault:
         library = " Name the operator's library in model_operations." if fault.kind == "unknown operator" else ""
-        yield f"The outputs' dims are as the file declares them, since ONNX Runtime can't open it: {fault.reason}.{library}"
+        yield f"The outputs' dims are as declared, since ONNX Runtime can't open the file: {fault.reason}.{library}"
     elif all((tensor.shape or ())[:1] == (VARIABLE,) for tensor in signature.required_inputs):
         for name in RowTrial(signature).squeezed_outputs():
             yield f"For one row, {name!r} loses an axis. Export it with the axis named, as in squeeze(-1)."

@@ -7,6 +7,9 @@ from typing import Any
 from repotool.config.schema import Field, Message, ModelConfig, is_map, is_repeated
 from repotool.errors import RepotoolError
 
+# The 64-bit fields that Triton overlooks, and leaves in protobuf's quotes.
+_QUOTED = ("InitialState.dims", "SecondaryDevice.device_id", "GraphSpec.Shape.dim")
+
 
 def config_to_json(config: Message) -> dict[str, Any]:
     """As in Triton, plain fields appear even when they hold their default; blocks, only when set."""
@@ -29,7 +32,7 @@ def _value_to_json(field: Field, value: Any) -> Any:
         return config_to_json(value)
     if field.enum_type is not None and value in field.enum_type.values_by_number:
         return field.enum_type.values_by_number[value].name
-    return value
+    return str(value) if field.full_name.endswith(_QUOTED) else value
 
 
 def config_from_json(content: Mapping[str, Any] | str | bytes) -> ModelConfig:

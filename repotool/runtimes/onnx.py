@@ -54,7 +54,9 @@ class OnnxRuntime(Runtime):
 
         self.input_names = [tensor.name for tensor in self._session.get_inputs()]
         self.output_names = [tensor.name for tensor in self._session.get_outputs()]
-        self._scalars = {tensor.name for tensor in self._session.get_inputs() if not tensor.shape}
+        self.scalar_inputs = {tensor.name for tensor in self._session.get_inputs() if not tensor.shape}
+        self.scalar_inputs |= {each.name for each in self._session.get_overridable_initializers() if not each.shape}
+        self.scalar_outputs = {tensor.name for tensor in self._session.get_outputs() if not tensor.shape}
         types = {tensor.type for tensor in (*self._session.get_inputs(), *self._session.get_outputs())}
         self._has_strings = _STRING in types
         # Neither an I/O binding nor an OrtValue can hold strings, and `run` can't take BF16.
@@ -62,8 +64,8 @@ class OnnxRuntime(Runtime):
 
     def run(self, inputs: Mapping[str, Array], outputs: Sequence[str] | None = None) -> dict[str, Array]:
         names = list(outputs or self.output_names)
-        if self._scalars:  # The protocol has no scalars, so they arrive with the shape [1].
-            inputs = {name: _scalar(each) if name in self._scalars else each for name, each in inputs.items()}
+        if self.scalar_inputs:  # The protocol has no scalars, so they arrive with the shape [1].
+            inputs = {name: _scalar(each) if name in self.scalar_inputs else each for name, each in inputs.items()}
         try:
             if self._binds:
                 arrays = self._run_bound(inputs, names)

@@ -52,6 +52,13 @@ _FOUNDATIONS = {("max_batch_size",), ("backend",), ("platform",), ("default_mode
 # Without one of these, names would seem to be missing elsewhere.
 _NAMING_FIELDS = {"", "name", "key", "value", "model_name", "input_name", "output_name", "input", "output", "step"}
 _NAMING_FIELDS |= {"input_map", "output_map", "state", "control_input", "batch_input", "sequence_batching"}
+# What Triton's core checks in a config as it polls the repository, before it looks for a version to load.
+_CHECKED_WHEN_POLLED = {
+    layout.UNREADABLE_PATH, layout.STRAY_FOLDER, layout.NAME_MISMATCH, backend.NO_BACKEND, backend.PLATFORM_MISMATCH,
+    backend.UNKNOWN_AGENT, batching.INVALID_BATCH_SIZE, batching.INVALID_PRIORITY, batching.ORDERING_CONFLICT,
+    batching.CACHE_CONFLICT, batching.INVALID_METRICS, sequences.INVALID_CONTROL, sequences.SLOT_UTILIZATION,
+    ensemble_graph.INVALID_ENSEMBLE, syntax.LIMIT_EXCEEDED,
+}  # fmt: skip
 
 
 def load_model(folder: Path, options: LoadOptions | None = None, override: ModelConfig | None = None) -> Model:
@@ -70,6 +77,12 @@ def check_ensemble(model: Model, members: Mapping[str, Model], choices: Sequence
     if not _is_followable(model) or _has_lost_names(model):
         return []
     return _tidied(model, ensemble_members.check_members(model, members, choices))
+
+
+def fails_when_polled(model: Model) -> bool:
+    """Triton then gives the model no state at all, and answers a load call with 500 rather than 400."""
+    codes = {rule.code for rule in _CHECKED_WHEN_POLLED}
+    return bool(model.document.problems) or any(error.code in codes for error in model.errors)
 
 
 def _examine(model: Model, override: ModelConfig | None) -> Diagnostics:

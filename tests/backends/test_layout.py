@@ -73,11 +73,18 @@ def test_batch_inputs_describe_a_ragged_batch(kind, expected):
     assert (batch["n"].tolist(), batch["n"].dtype) == (expected, np.int32)
 
 
-def test_a_batch_output_takes_the_shape_of_its_source():
-    layout = layout_of(RAGGED + ' batch_output { target_name: "y" source_input: "x" }')
+def test_a_batch_output_has_its_own_dims_with_its_sources_variable_sizes():
+    output = 'output { name: "y" data_type: TYPE_INT64 dims: [-1, 2, 3] }'
+    layout = layout_of(f'{RAGGED} {output} batch_output {{ target_name: "y" source_input: "x" }}')
     requests = requests_of((1, 3, 2), (2, 1, 2))
-    responses = layout.scatter(requests, {"y": -layout.gather(requests, allocate)["x"]})
-    assert [each.outputs["y"].tolist() for each in responses] == [(-each.inputs["x"]).tolist() for each in requests]
+    responses = layout.scatter(requests, {"y": layout.gather(requests, allocate)["x"].repeat(3)})
+    tripled = [each.inputs["x"][..., None].repeat(3, axis=-1).tolist() for each in requests]
+    assert [each.outputs["y"].tolist() for each in responses] == tripled
+
+
+def test_a_ragged_input_is_flattened_also_without_batches():
+    layout = layout_of(RAGGED.replace("max_batch_size: 8", ""))
+    assert layout.gather(requests_of((3, 2)), allocate)["x"].shape == (6,)
 
 
 @pytest.mark.parametrize(

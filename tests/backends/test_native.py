@@ -13,6 +13,7 @@ from repotool.gpus import visible_gpus
 from repotool.runtimes.openvino import import_openvino
 from repotool.tensors.datatypes import DataType
 from tests.support.backends import CPU, GPU, loaded, request_for, source_of
+from tests.validate.file_cases import accelerator
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 PLACEMENTS = [pytest.param(CPU, id="cpu"), pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)]
@@ -91,6 +92,56 @@ def test_onnx_settings_reach_the_runtime():
         "trt_max_workspace_size": "1024",
         "trt_engine_cache_enable": "True",
     }
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        parameters(cudnn_conv_algo_search="HEURISTIC"),
+        parameters(arena_extend_strategy="kSameAsRequested"),
+        accelerator("trt"),
+        accelerator("tensorrt", precision_mode="fp16"),
+        accelerator("tensorrt", workspace=1),
+    ],
+)
+def test_only_an_instance_on_a_gpu_reads_the_gpu_settings(settings):
+    assert onnx_options(parse_config(settings), CPU) == onnx_options(parse_config(""), CPU)
+    with pytest.raises(RepotoolError):
+        onnx_options(parse_config(settings), GPU)
+
+
+def test_onnx_settings_are_read_as_triton_reads_them():
+    given = parameters(intra_op_thread_count=1.5, inter_op_thread_count=-1, execution_mode="01")
+    given += parameters(**{"session.load_model_format": "ORT"}) + accelerator("tensorrt", precision_mode="BF16")
+    options = onnx_options(parse_config(given), GPU)
+    assert (options.intra_op_threads, options.inter_op_threads, options.parallel) == (1, 0, True)
+    assert (options.session_entries, options.tensorrt) == ({}, {"trt_bf16_enable": "True"})
+
+
+@pytest.mark.parametrize("reshape", ["", "reshape { }"])
+def test_a_scalar_input_never_gives_a_row_anothers_value(tmp_path, reshape):
+    config = tensors("input", "INT64", 1, "x") + tensors("input", "INT64", 1, "k", extra=reshape)
+    text = "(int64[n, 1] x, int64 k) => (int64[n, 1] y) { y = Mul(x, k) }"
+    source = onnx_source(tmp_path, text, f"max_batch_size: 4 {config} {tensors('output', 'INT64', 1, 'y')}")
+    assert answers(source, {"x": [[1]], "k": [[5]]}, {"x": [[2]], "k": [[5]]}) == [{"y": [[5]]}, {"y": [[10]]}]
+    with pytest.raises(RepotoolError, match="'k' is a scalar"):
+        answers(source, {"x": [[1]], "k": [[5]]}, {"x": [[2]], "k": [[6]]})
+
+
+def test_a_scalar_output_serves_one_row_only(tmp_path):
+    config = f"max_batch_size: 4 {tensors('input', 'INT64', 2, 'x')} {tensors('output', 'INT64', 1, 'y')}"
+    source = onnx_source(tmp_path, "(int64[n, 2] x) => (int64 y) { y = ReduceSum<keepdims = 0>(x) }", config)
+    assert answers(source, {"x": [[1, 2]]}) == [{"y": [3]}]
+    with pytest.raises(RepotoolError, match="first axis of 2"):
+        answers(source, {"x": [[1, 2], [3, 4]]})
+
+
+def test_an_output_that_a_bare_squeeze_makes_a_scalar_fails_as_on_triton(tmp_path):
+    config = tensors("input", "INT64", 1, "x") + tensors("output", "INT64", 1, "y", extra="reshape { }")
+    source = onnx_source(tmp_path, "(int64[n, 1] x) => (int64[n] y) { y = Squeeze(x) }", f"max_batch_size: 4 {config}")
+    assert answers(source, {"x": [[1], [2]]}) == [{"y": [[1], [2]]}]
+    with pytest.raises(RepotoolError, match="came out as a scalar"):
+        answers(source, {"x": [[1]]})
 
 
 def test_a_bad_parameter_is_named():

@@ -95,7 +95,7 @@ def write_repository(repository):
         for each in DataType
     )
     write_model(repository, "echo", ECHO, every_type)
-    (repository / "echo" / "labels.txt").write_text("zero\none\n")
+    (repository / "echo" / "labels.txt").write_bytes("\ufeffzero\none\r\n".encode())
     write_model(repository, "completed", COMPLETING + ECHO, "")
     decoupled = "model_transaction_policy { decoupled: true }"
     write_model(repository, "repeat", REPEAT, f"max_batch_size: 8 {X_AND_Y} {decoupled}")

@@ -58,7 +58,7 @@ def server(tmp_path_factory, request):
         'max_batch_size: 4 input { name: "x" data_type: TYPE_FP32 dims: 3 } '
         'output { name: "y" data_type: TYPE_FP32 dims: 3 label_filename: "labels.txt" }',
     )
-    (repository / "scores/labels.txt").write_bytes("\ufeffcat\r\ncafé\r\n".encode())
+    (repository / "scores/labels.txt").write_bytes("cat\ncafé\r\n".encode())
     write_ensemble(repository, "wrapper", [("scores", "x", "y")], settings="max_batch_size: 4")
     config = repository / "wrapper/config.pbtxt"
     config.write_text(config.read_text().replace("INT32", "FP32"))
@@ -161,7 +161,7 @@ def test_classification_gives_scores_indices_and_labels(client, model):
     scores = np.array([[0.25, 0.5, -1], [3, 1, 4]], np.float32)
     result = client.infer(model, scores, outputs=[client.module.InferRequestedOutput("y", class_count=2)])
     assert result.as_numpy("y").tolist() == [
-        ["0.500000:1:café".encode(), b"0.250000:0:cat"],
+        ["0.500000:1:café\r".encode(), b"0.250000:0:cat"],  # Triton, too, keeps a carriage return.
         [b"4.000000:2", b"3.000000:0:cat"],
     ]
 

@@ -11,6 +11,7 @@ SAMPLE = 'key: "x" value { data_type: TYPE_FP32 dims: [ 4 ] zero_data: true }'
 DECOUPLED = "model_transaction_policy { decoupled: true }\n"
 SQUARE = BARE + X + Y.replace("[ 3", "[ 4")
 SQUARE_ENDS = X.replace('"x"', '"in"') + Y.replace('"y"', '"out"').replace("[ 3", "[ 4")
+LABELLED = 'output { name: "c" data_type: TYPE_FP32 dims: 2 label_filename: "l" }\n'
 TWO_INPUTS = SQUARE + X.replace('"x"', '"z"')
 
 
@@ -95,6 +96,8 @@ CONFIG_CASES = [
     adding(
         "label-count", 'output { name: "c" data_type: TYPE_FP32 dims: 2 label_filename: "l" }', **{"m/l": "a\nb\nc\n"}
     ),
+    Case("label-encoding", python_model(PYTHON + LABELLED) | {"m/l": "a\nb\n".encode("utf-16")}, "UTF-16"),
+    Case("hidden-settings", python_model(f"{PYTHON}# Batches\rdynamic_batching {{ }}\r")),
     Case("broken-alternative", python_model() | {"m/configs/big.pbtxt": f'{PYTHON}name: "x" # <'}, "name big"),
     Case("config-fallback", python_model() | {"m/configs/big.pbtxt": PYTHON}, "'big'", {"config_name": "bigg"}),
     Case("no-backend", python_model(X + Y) | {"m/.ipynb_checkpoints/a": ""}, "only in the first subfolder"),
@@ -173,7 +176,7 @@ CONFIG_CASES = [
     control(START.replace("0, 1", "0"), "two values"),
     control("kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_FP32"),
     control(f"{START} fp32_false_true: [ 0, 1 ]"),
-    initial('name: "z" data_type: TYPE_FP32 dims: -1 zero_data: true', "a size in place"),
+    initial('name: "z" data_type: TYPE_FP32 dims: -1 zero_data: true', "1 in place"),
     initial('name: "z" data_type: TYPE_FP32 dims: 1', "no data"),
     adding("incomplete-state", 'sequence_batching { state { input_name: "a" } }'),
     adding("slot-utilization", "sequence_batching { direct { minimum_slot_utilization: 50 } }"),
@@ -185,6 +188,14 @@ CONFIG_CASES = [
     wired("overwritten-input", step(), step(writes="y=in", mark="# <"), member=SQUARE, tensors=SQUARE_ENDS),
     wired("ensemble-cycle", step(reads="x=in z=out", mark="# <"), member=TWO_INPUTS, tensors=SQUARE_ENDS),
     Case("ensemble-cycle", ensemble(step("f", "in=in", "out=out")) | ensemble(step("e", "in=in", "out=out"), name="f")),
+    wired(
+        "unrequestable-output",
+        step(writes="y=mid"),
+        step(reads="x=mid"),
+        says="'mid' is an output and also feeds a step",
+        member=SQUARE,
+        tensors=SQUARE_ENDS + 'output { name: "mid" data_type: TYPE_FP32 dims: 4 } # <\n',
+    ),
     wired("duplicate-tensor", step(), member=PYTHON + X),
     wired("unknown-member", step("mm", mark="# <"), says="Did you mean 'm'?"),
     wired("member-version", step(version="", mark="# <"), says="version 0"),

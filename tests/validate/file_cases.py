@@ -3,6 +3,7 @@
 import json
 from functools import partial
 
+import numpy as np
 from onnx import TensorProto, helper
 
 from repotool.files import file_sha256
@@ -19,6 +20,10 @@ STATEFUL = (
     f"{ONNX}{X}{Y.replace('[ 3', '[ 4')}"
     'sequence_batching { control_input { name: "z" control { fp32_false_true: [ 0, 1 ] } } }\n'
 )
+ON_GPU = "instance_group { kind: KIND_GPU }\n"
+RANDOM_IDS = (
+    'model_warmup { batch_size: 1 inputs { key: "x" value { data_type: TYPE_INT64 dims: 1 random_data: true } } }'
+)
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
 
 
@@ -34,6 +39,22 @@ def identity(*shape):
     return partial(
         write_onnx, nodes=[node("Identity", ["x"], ["y"])], inputs=[value("x", shape)], outputs=[value("y", shape)]
     )
+
+
+def accelerator(name, **parameters):
+    entries = "".join(f' parameters {{ key: "{key}" value: "{text}" }}' for key, text in parameters.items())
+    return f'optimization {{ execution_accelerators {{ gpu_execution_accelerator {{ name: "{name}"{entries} }} }} }}\n'
+
+
+def graph(*nodes, x=("n", 4), y=("n", 4), inputs=(), outputs=(), **options):
+    """From x and further `inputs`, to y and further `outputs`."""
+    inputs, outputs = [value("x", x), *inputs], [value("y", y), *outputs]
+    return partial(write_onnx, nodes=list(nodes), inputs=inputs, outputs=outputs, **options)
+
+
+def lookup(path):
+    inputs, table = [value("x", ["n", 1], TensorProto.INT64)], {"table": np.ones(50, np.float32)}
+    write_onnx(path, [node("Gather", ["table", "x"], ["y"])], inputs, [value("y", ["n", 1])], table)
 
 
 def adder(path, weights=None, width=4):
@@ -126,10 +147,10 @@ FILE_CASES = [
     Case("unsupported-tensor", onnx_model(write=listing), "sequence"),
     Case("unsupported-tensor", onnx_model(ONNX + marked(X, "}", "optional: true }") + Y), "can't be optional"),
     Case("invalid-parameter", onnx_model(ONNX + 'parameters { key: "execution_mode" value { string_value: "2" } }')),
-    Case(
-        "invalid-parameter",
-        onnx_model(ONNX + 'optimization { execution_accelerators { gpu_execution_accelerator { name: "trt" } } }'),
-    ),
+    Case("invalid-parameter", onnx_model(ONNX + ON_GPU + accelerator("trt"))),
+    Case("refused-on-gpu", onnx_model(ONNX + accelerator("trt"))),
+    Case("invalid-graph", onnx_model(write=graph(node("Add", ["x", "w"], ["y"]))), "'w' is not a graph input"),
+    Case("risky-warmup", onnx_model(ONNX + RANDOM_IDS, lookup), "50 entries"),
     Case("crowded-threads", onnx_model(ONNX + "instance_group { kind: KIND_CPU count: 4 } # <\n")),
     Case(
         "cold-start",
@@ -195,9 +216,9 @@ SOUND_FILES = {
     "scalars": onnx_model((X + Y).replace("4", "1").replace("[ 3", "[ 1"), identity()),
     "an optional initializer": onnx_model(
         X.replace("4", "-1, 4") + X.replace('"x"', '"z" optional: true') + Y.replace("[ 3", "[ -1, 4"),
-        partial(adder, weights={"z": [1.0] * 4}),
+        partial(adder, weights={"z": np.ones(4, np.float32)}),
     ),
-    "a member whose file states no shape": onnx_model(None, shapeless)
+    "a member whose file states no shape": onnx_model('model_operations { op_library_filename: "own.so" }', shapeless)
     | ensemble(
         step(),
         head='platform: "ensemble"\nmax_batch_size: 2\n',
