@@ -5,11 +5,10 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import StrEnum
 
 from repotool.extras import install_command
-from repotool.gpus import Gpu, visible_gpus
+from repotool.gpus import visible_gpus
 from repotool.processes import usable_cores
 from repotool.units import format_size
 
@@ -46,35 +45,25 @@ class State(StrEnum):
     BROKEN = "broken"
 
 
-@dataclass(frozen=True)
-class EnvironmentCheck:
-    name: str
-    state: State
-    detail: str
+EnvironmentCheck = tuple[str, State, str]  # What was looked for, its state, and the details.
 
 
 def check_environment() -> Iterator[EnvironmentCheck]:
     gpus = visible_gpus()
-    yield EnvironmentCheck("Python", State.OK, f"{sys.version.split()[0]}, with {usable_cores()} usable cores")
+    yield "Python", State.OK, f"{sys.version.split()[0]}, with {usable_cores()} usable cores"
     for gpu in gpus:
-        yield EnvironmentCheck("GPU", State.OK, _describe(gpu))
+        yield "GPU", State.OK, f"{gpu.name}, {format_size(gpu.memory_bytes)}, SM {gpu.compute_capability}"
     if not gpus:
-        yield EnvironmentCheck(
-            "GPU", State.MISSING, "NVML sees none, so models run on the CPU, and GPU memory is not measured"
-        )
+        yield "GPU", State.MISSING, "NVML sees none, so models run on the CPU, and GPU memory is not measured"
     yield _onnx_runtime(bool(gpus))
     yield _pytorch(bool(gpus))
     for distributions, extra, purpose in _OPTIONAL:
         version = next(filter(None, map(_version, distributions)), None)
         name = distributions[0]
-        yield EnvironmentCheck(name, State.OK, version) if version else _missing(name, extra, purpose)
+        yield (name, State.OK, version) if version else _missing(name, extra, purpose)
     program = shutil.which("tritonserver")
     detail = program or "on PATH, it would allow measuring Triton itself with --target triton"
-    yield EnvironmentCheck("tritonserver", State.OK if program else State.MISSING, detail)
-
-
-def _describe(gpu: Gpu) -> str:
-    return f"{gpu.name}, {format_size(gpu.memory_bytes)}, SM {gpu.compute_capability}"
+    yield "tritonserver", State.OK if program else State.MISSING, detail
 
 
 def _version(distribution: str) -> str | None:
@@ -85,7 +74,7 @@ def _version(distribution: str) -> str | None:
 
 
 def _missing(name: str, extra: str, purpose: str) -> EnvironmentCheck:
-    return EnvironmentCheck(name, State.MISSING, f"{install_command(extra)} would allow {purpose}")
+    return name, State.MISSING, f"{install_command(extra)} would allow {purpose}"
 
 
 def _onnx_runtime(has_gpu: bool) -> EnvironmentCheck:
@@ -93,7 +82,7 @@ def _onnx_runtime(has_gpu: bool) -> EnvironmentCheck:
     reinstall = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install ."
     if len(versions) != 1:
         fault = "onnxruntime and onnxruntime-gpu overwrite each other's files" if versions else "it is not installed"
-        return EnvironmentCheck("onnxruntime", State.BROKEN, f"{fault}; run: {reinstall}")
+        return "onnxruntime", State.BROKEN, f"{fault}; run: {reinstall}"
     ((name, version),) = versions.items()
     help = 'pip install "onnxruntime-gpu[cuda,cudnn]"' if name.endswith("gpu") else reinstall
     return _device_check(name, version, "ONNX", _ONNX_PROBE % {"gpu": has_gpu}, has_gpu, help)
@@ -113,13 +102,11 @@ def _device_check(name: str, version: str, models: str, probe: str, has_gpu: boo
             [sys.executable, "-P", "-c", probe], capture_output=True, text=True, timeout=_PROBE_TIMEOUT_S
         )
     except subprocess.TimeoutExpired:
-        return EnvironmentCheck(name, State.BROKEN, f"{version} hangs as it loads")
+        return name, State.BROKEN, f"{version} hangs as it loads"
     if run.returncode:
         last_words = run.stderr.strip().rpartition("\n")[2] or f"exit status {run.returncode}"
-        return EnvironmentCheck(name, State.BROKEN, f"{version} fails to load: {last_words}")
+        return name, State.BROKEN, f"{version} fails to load: {last_words}"
     on_gpu = run.stdout.split()[-1:] == ["True"]
     if has_gpu and not on_gpu:
-        return EnvironmentCheck(
-            name, State.WARNING, f"{version} can't use the GPU, so {models} models need --device cpu; {help}"
-        )
-    return EnvironmentCheck(name, State.OK, f"{version}; {models} models run on the {'GPU' if on_gpu else 'CPU'}")
+        return name, State.WARNING, f"{version} can't use the GPU, so {models} models need --device cpu; {help}"
+    return name, State.OK, f"{version}; {models} models run on the {'GPU' if on_gpu else 'CPU'}"

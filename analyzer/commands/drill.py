@@ -1,7 +1,7 @@
 """`repotool drill`: rehearse rollouts, faults and a restart on a scratch copy, under load."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -9,9 +9,10 @@ from analyzer.checks.selection import select_models
 from analyzer.checks.server import describe_server
 from analyzer.commands import checks
 from analyzer.commands.checks import CheckReporter, workspace
-from analyzer.drill.run import DrillControlMode, DrillOptions, open_drill
+from analyzer.drill.run import DrillOptions, open_drill
 from analyzer.golden.requests import RequestOptions
 from analyzer.targets.choice import parse_target
+from embedded_server.options import ControlMode
 from perf.commands import options
 from perf.endpoint import Tls
 from repotool.cloud import local_repository
@@ -29,8 +30,8 @@ def drill(
     model: Annotated[str | None, Option(help="The model that gets the traffic.")] = None,
     member: Annotated[str | None, Option(help="The member of an ensemble to replace. [default: the largest]")] = None,
     model_control_mode: Annotated[
-        DrillControlMode, checks.server_option(help="How the server learns of changes.")
-    ] = DrillControlMode.POLL,
+        Literal[ControlMode.POLL, ControlMode.EXPLICIT], checks.server_option(help="How the server learns of changes.")
+    ] = ControlMode.POLL,
     strict_readiness: Annotated[
         bool, checks.server_option(help="As Triton's flag: not ready while any version is not.")
     ] = True,

@@ -53,7 +53,18 @@ def export(
     ] = False,
 ) -> None:
     """Write what runs a repository on Triton: Docker, Compose, Kubernetes, KServe, and Prometheus alerts."""
-    _check_flags(rate, cpus, replicas, gpus, device, out, output)
+    for flag, value, least in (("--rate", rate, 1e-6), ("--cpus", cpus, 0.001)):
+        if value is not None and not (isfinite(value) and least <= value < 1e9):
+            raise RepotoolError(f"{flag} {value:g} is out of range.", "Give a positive number.")
+    clashes = {
+        "--rate and --replicas": rate and replicas,
+        "--gpus and --device cpu": gpus and device is ReplicaDevice.CPU,
+        "--out and --format, which prints,": out and output,
+    }
+    for flags, clash in clashes.items():
+        if clash:
+            raise RepotoolError(f"{flags} can't go together.", "Leave one out.")
+
     memory_mib = max(1, ceil(parse_size(memory, "--memory") / (1 << 20))) if memory else None
     sizing = SizeOptions(device, gpus, cpus, memory_mib, rate, replicas, max_replicas)
     slo = {"p50": slo_p50 or [], "p95": slo_p95 or [], "p99": slo_p99 or []}
@@ -72,28 +83,6 @@ def export(
     stdout.print(*(printable(f"Wrote {path}") for path in paths), sep="\n")
 
 
-def _check_flags(
-    rate: float | None,
-    cpus: float | None,
-    replicas: int | None,
-    gpus: int | None,
-    device: ReplicaDevice,
-    out: Path | None,
-    output: Output | None,
-) -> None:
-    for flag, value, least in (("--rate", rate, 1e-6), ("--cpus", cpus, 0.001)):
-        if value is not None and not (isfinite(value) and least <= value < 1e9):
-            raise RepotoolError(f"{flag} {value:g} is out of range.", "Give a positive number.")
-    clashes = {
-        "--rate and --replicas": rate and replicas,
-        "--gpus and --device cpu": gpus and device is ReplicaDevice.CPU,
-        "--out and --format, which prints,": out and output,
-    }
-    for flags, clash in clashes.items():
-        if clash:
-            raise RepotoolError(f"{flags} can't go together.", "Leave one out.")
-
-
 def _choose_out(out: Path | None, plan: DeploymentPlan) -> Path:
     """Triton takes every folder in a repository for a model."""
     root = Path(plan.source) if isinstance(plan.source, str) and not plan.only else None
@@ -107,7 +96,7 @@ def _choose_out(out: Path | None, plan: DeploymentPlan) -> Path:
 def _describe(plan: DeploymentPlan) -> str:
     size = plan.size
     count = counted(size.replicas, "replica")
-    if size.max_replicas > size.replicas:
+    if size.autoscales:
         count += f", up to {size.max_replicas}"
     gpus = counted(size.gpus, "GPU") if size.gpus else "no GPU"
     return f"{plan.name}: {count}, each with {gpus}, {size.cores:g} cores and {size.memory_mib} MiB, from {plan.image}"

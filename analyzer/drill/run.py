@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 
 from analyzer.checks.server import Served, describe_served
@@ -19,15 +18,12 @@ from analyzer.subject import table_sizes
 from analyzer.targets.choice import TargetChoice
 from analyzer.targets.links import link_repository
 from analyzer.targets.local import local_target
+from embedded_server.options import ControlMode
 from repotool.errors import RepotoolError
 from repotool.output.progress import Progress
 from repotool.repository import Model
+from repotool.repository.folders import folder_bytes
 from repotool.spelling import did_you_mean
-
-
-class DrillControlMode(StrEnum):
-    POLL = "poll"
-    EXPLICIT = "explicit"
 
 
 @dataclass(frozen=True)
@@ -35,7 +31,7 @@ class DrillOptions:
     models: Sequence[Model]  # The one that gets the traffic, then those that it calls.
     member: str | None
     target: TargetChoice
-    mode: DrillControlMode
+    mode: ControlMode
     strict_readiness: bool
     requests: RequestOptions
     rate: float
@@ -48,7 +44,7 @@ def open_drill(options: DrillOptions, scratch: Path, log: Path, progress: Progre
     repository = scratch / "repository"
     link_repository(options.models, repository, choice.on_cpu)
     rollout = Rollout(changed, repository, scratch)
-    polls = options.mode is DrillControlMode.POLL
+    polls = options.mode is ControlMode.POLL
     control = [f"--model-control-mode={options.mode}", f"--strict-readiness={str(options.strict_readiness).lower()}"]
     control.append(f"--repository-poll-secs={POLL_S}" if polls else "--load-model=*")
     with local_target(choice.kind, repository, choice.protocol, choice.on_cpu, log, control) as target:
@@ -70,12 +66,8 @@ def _model_to_change(options: DrillOptions) -> Model:
         cause = f"--member {options.member!r} is no member with a file."
         raise RepotoolError(cause, did_you_mean(options.member, files))
     name = options.member or options.models[0].name
-    name = name if name in files else max(files, key=lambda each: _size(files[each].parent))
+    name = name if name in files else max(files, key=lambda each: folder_bytes(files[each].parent))
     return next(model for model in options.models if model.name == name)
-
-
-def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def _traffic(served: Served, options: DrillOptions) -> list[Case]:

@@ -14,6 +14,7 @@ from perf.slo import Metric, Objective
 from repotool.config.devices import asks_for_gpu
 from repotool.errors import RepotoolError
 from repotool.repository import Model
+from repotool.repository.folders import folder_bytes
 from repotool.units import counted
 
 _SERVER_MIB = {False: 1024, True: 4096}  # Without and with CUDA's libraries.
@@ -95,7 +96,7 @@ def choose_size(
     if most < replicas:
         raise RepotoolError(f"--max-replicas {most} is fewer than the {replicas} replicas to run.", "Raise it.")
     has_language_model = any(model.engine for model in models)
-    weights_mib = {model.name: _weights_mib(model) for model in models}
+    weights_mib = {model.name: sum(folder_bytes(each.folder) for each in model.versions) / 2**20 for model in models}
     memory_mib = _SERVER_MIB[bool(gpus)] + (_LANGUAGE_MODEL_MIB if has_language_model else 0)
     memory_mib += sum(_memory_mib(model, weights_mib[model.name]) for model in models)
     return Size(
@@ -109,11 +110,6 @@ def choose_size(
         capacity_rps=best.max_rate_rps if best else None,
         gpu_memory_mib=best.gpu_memory_mib if best and gpus else None,
     )
-
-
-def _weights_mib(model: Model) -> float:
-    files = (path for version in model.versions for path in version.folder.rglob("*") if path.is_file())
-    return sum(path.stat().st_size for path in files) / (1 << 20)
 
 
 def _memory_mib(model: Model, weights_mib: float) -> int:

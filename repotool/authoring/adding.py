@@ -1,10 +1,8 @@
 """What it takes to add a model file to a repository, as a new model or as a new version of one."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from repotool.authoring import versions
 from repotool.authoring.drafting import check_name, draft_from_signature, read_model, require_compiled
@@ -28,24 +26,22 @@ class Addition:
     force: bool = False
 
 
-@contextmanager
-def preparing(addition: Addition) -> Iterator[tuple[Contents, list[str]]]:
-    """Yield the files to install, and notes for the user. A compiled package lasts as long as the block."""
+def prepare(addition: Addition, scratch: Path) -> tuple[Contents, list[str]]:
+    """The files to install, and notes for the user. A compiled package is made in `scratch`."""
     check_name(addition.name)
     signature = read_model(addition.source)
     if not addition.may_compile:
         require_compiled(signature)
     folder = addition.repository / addition.name
     keeps_config = (addition.new_version or addition.version is not None) and (folder / CONFIG_FILE).exists()
-    with TemporaryDirectory() as scratch:
-        package = Path(scratch) / "model.pt2" if signature.format is ModelFormat.TORCH_EXPORT else None
-        contents, notes = (_another_version if keeps_config else _whole_model)(addition, signature, package)
-        if package:
-            notes.append(
-                f"The package is compiled for this machine's {signature.details['device']} and this PyTorch version. "
-                "Triton needs the same."
-            )
-        yield contents, notes
+    package = scratch / "model.pt2" if signature.format is ModelFormat.TORCH_EXPORT else None
+    contents, notes = (_another_version if keeps_config else _whole_model)(addition, signature, package)
+    if package:
+        notes.append(
+            f"The package is compiled for this machine's {signature.details['device']} and this PyTorch version. "
+            "Triton needs the same."
+        )
+    return contents, notes
 
 
 def _version_number(addition: Addition, files: Mapping[str, Path | str]) -> int:

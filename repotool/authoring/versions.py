@@ -4,13 +4,13 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from repotool.authoring.configs import KIND_BY_FORMAT
 from repotool.authoring.drafting import version_files
 from repotool.authoring.layout import holds, link_contents
-from repotool.config import ModelConfig, copy_config, parse_config, read_config_text
+from repotool.config import ModelConfig, copy_config, normalized, parse_config, read_config_text
 from repotool.errors import RepotoolError
 from repotool.formats.signature import Signature
 from repotool.repository import LoadOptions
+from repotool.repository.folders import served_numbers
 from repotool.repository.model import CONFIG_FILE
 from repotool.validate import load_model
 
@@ -37,7 +37,7 @@ def files_for_config(signature: Signature, config: ModelConfig) -> dict[str, Pat
     filename = config.default_model_filename
     if Path(filename).name != filename:
         raise RepotoolError(f"default_model_filename {filename!r} is not a plain name.", "Copy the file by hand.")
-    return version_files(signature, filename or KIND_BY_FORMAT[signature.format].filename)
+    return version_files(signature, filename)
 
 
 def require_fit(folder: Path, config: ModelConfig, files: Mapping[str, Path], source: Path) -> None:
@@ -58,10 +58,5 @@ def require_fit(folder: Path, config: ModelConfig, files: Mapping[str, Path], so
 
 
 def policy_note(config: ModelConfig, folder: Path, version: int) -> str:
-    policy = config.version_policy
-    if policy.HasField("specific"):
-        served = list(policy.specific.versions)
-    else:
-        numbers = sorted({*version_numbers(folder), version})
-        served = numbers if policy.HasField("all") else numbers[-max(policy.latest.num_versions, 1) :]
+    served = served_numbers(normalized(config), sorted({*version_numbers(folder), version}))
     return "" if version in served else f"The model's version_policy does not select version {version}."

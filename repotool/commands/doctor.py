@@ -18,7 +18,7 @@ def doctor() -> None:
     """
     show(f"repotool {__version__}")
     broken = False
-    for check in check_environment():
-        show(Text.assemble((f"{check.state:<8}", _STYLES[check.state]), (f"{check.name:<17}", "bold"), check.detail))
-        broken |= check.state is State.BROKEN
+    for name, state, detail in check_environment():
+        show(Text.assemble((f"{state:<8}", _STYLES[state]), (f"{name:<17}", "bold"), detail))
+        broken |= state is State.BROKEN
     raise typer.Exit(ExitStatus.FAILED if broken else ExitStatus.OK)

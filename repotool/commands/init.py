@@ -2,16 +2,16 @@
 
 import shlex
 from collections.abc import Iterable
-from contextlib import ExitStack
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
 
 from repotool.authoring import completion
-from repotool.authoring.adding import Addition, preparing
+from repotool.authoring.adding import Addition, prepare
 from repotool.authoring.drafting import Draft, check_name, default_name
 from repotool.authoring.hints import Hints, parse_tensors
 from repotool.authoring.layout import Contents, contents_of, install
@@ -140,9 +140,9 @@ def init(
         name = default_name(path) if name is None else name
         addition = Addition(path, repository, name, hints, new_version, model_version, may_compile, force)
         step = "Compiling, which can take some minutes" if may_compile else "Reading the model"
-        with ExitStack() as scratch:
+        with TemporaryDirectory() as scratch:
             with show_step(step, log=may_compile):
-                contents, notes = scratch.enter_context(preparing(addition))
+                contents, notes = prepare(addition, Path(scratch))
             _install(contents, notes, repository, force)
 
 

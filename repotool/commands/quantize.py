@@ -79,15 +79,15 @@ def quantize(
     with tempfile.TemporaryDirectory(prefix="repotool-") as folder, show_progress() as progress:
         samples = collect_samples(source, options, Path(folder), progress)
         graph, result, _ = quantize_model(source, samples, options, Path(folder), progress)
-        if result.passed:
+        if result["passed"]:
             with progress.step("Writing the model"):
                 target.write(graph, result)
     if output_format is Format.JSON:
-        print(json.dumps({**result.to_json(), "file": str(target.path) if result.passed else None}, indent=2))
+        print(json.dumps({**result, "file": str(target.path) if result["passed"] else None}, indent=2))
     else:
-        print_quantization(result.to_json())
-        if result.passed:
+        print_quantization(result)
+        if result["passed"]:
             stdout.print(f"Wrote {target.path}")
-    if not result.passed:
+    if not result["passed"]:
         print_refusal("nothing was written")
         raise typer.Exit(ExitStatus.FAILED)

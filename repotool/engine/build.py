@@ -13,6 +13,7 @@ from repotool import __version__
 from repotool.authoring.batch_axis import Batching, choose_batching
 from repotool.authoring.drafting import default_name
 from repotool.authoring.hints import Hints, apply_hints
+from repotool.config.schema import model_dims
 from repotool.engine.builder import Builder
 from repotool.engine.destination import Destination
 from repotool.engine.engine_check import batches_within, check_engine
@@ -26,7 +27,7 @@ from repotool.formats.signature import ModelFormat, ModelTensor, Profile, Signat
 from repotool.output.progress import Progress
 from repotool.precision import Precision
 from repotool.quantize.options import QuantizeOptions
-from repotool.quantize.quantizer import open_gate, quantize_model
+from repotool.quantize.quantizer import open_reference, quantize_model
 from repotool.quantize.samples import Samples, collect_samples
 from repotool.quantize.source import Source, model_files, open_source
 from repotool.runtimes.tensorrt import TensorRtRuntime
@@ -121,18 +122,18 @@ def _build_and_check(
         samples = collect_samples(source, replace(quantize, shapes=usual), scratch, progress)
     outcome = BuildOutcome(BuildStatus.REFUSED, profile)
     if quantize.precision is Precision.FP32:
-        onnx, gate = source.path, open_gate(source, samples, quantize, scratch, progress)
+        onnx, reference = source.path, open_reference(source, samples, quantize, scratch, progress)
     else:
         builder.run(source.path, None, progress)
-        graph, result, gate = quantize_model(source, samples, quantize, scratch, progress)
-        onnx, outcome = graph.write_beside_spool(), replace(outcome, quantization=result.to_json())
-        if not result.passed:
+        graph, result, reference = quantize_model(source, samples, quantize, scratch, progress)
+        onnx, outcome = graph.write_beside_spool(), replace(outcome, quantization=result)
+        if not result["passed"]:
             return outcome, None
-    batches = batches_within(profile, gate.held_out) if options.toolchain.gpu else None
+    batches = batches_within(profile, reference.held_out) if options.toolchain.gpu else None
     signature = builder.run(onnx, plan, progress)
     if batches:
         with progress.step("Running the engine"), TensorRtRuntime(plan) as engine:
-            check = check_engine(engine, source.path, gate.reference, batches, quantize.thresholds)
+            check = check_engine(engine, source.path, reference, batches, quantize.thresholds)
         outcome = replace(outcome, engine_check={**check, "synthetic_data": samples.is_synthetic})
         if not check["passed"]:
             return outcome, None
@@ -174,7 +175,7 @@ def _known_shapes(destination: Destination, samples: Samples | None, exported: P
     inputs = destination.source_config.input if destination.source_config is not None else ()
     return KnownShapes(
         max_batch_size=next((config.max_batch_size for config in configs if config.max_batch_size > 0), 0),
-        configured={each.name: tuple(each.reshape.shape if each.HasField("reshape") else each.dims) for each in inputs},
+        configured={each.name: model_dims(each) for each in inputs},
         observed=samples.shapes if samples else {},
         exported=exported,
     )

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from repotool.authoring.versions import version_numbers
-from repotool.config import ModelConfig, config_to_json, model_config_pb2, render_config, tensor_spec
-from repotool.config.schema import InstanceGroup
+from repotool.config import ModelConfig, config_to_json, render_config, tensor_spec
+from repotool.config.schema import InstanceGroup, datatype_of, enum_name
 from repotool.inspection.files import columns, describe_file, printable
 from repotool.repository import Model, Version
+from repotool.repository.folders import folder_bytes
 from repotool.tensors.spec import format_shape
 from repotool.units import format_duration, format_size
 
@@ -51,9 +52,7 @@ def _weight_bytes(version: Version) -> int | None:
     """Where the format doesn't say, as for a plan or a Python model, this is all that the version folder holds."""
     if version.signature and version.signature.weight_bytes is not None:
         return version.signature.weight_bytes
-    if version.file is None:
-        return None
-    return sum(path.stat().st_size for path in version.folder.rglob("*") if path.is_file())
+    return folder_bytes(version.folder) if version.file else None
 
 
 def _facts(model: Model) -> Iterator[tuple[str, str]]:
@@ -85,16 +84,15 @@ def _batching(config: ModelConfig) -> str:
 
 
 def _instances(group: InstanceGroup) -> str:
-    kinds = {number: name for name, number in model_config_pb2.ModelInstanceGroup.Kind.items()}
     gpus = f" on GPUs {format_shape(group.gpus)}" if group.gpus else ""
-    return f"{group.count or 'default count'} x {kinds.get(group.kind, group.kind)}{gpus}"
+    return f"{group.count or 'default count'} x {enum_name(group, 'kind')}{gpus}"
 
 
 def _tensor_rows(config: ModelConfig) -> Iterator[Sequence[str]]:
     """Shapes as a client sends them, with the batch axis."""
     for side in ("input", "output"):
         for tensor in getattr(config, side):
-            if tensor.data_type and tensor.data_type in model_config_pb2.DataType.values():
+            if datatype_of(tensor):
                 spec = tensor_spec(config, tensor)
                 yield side, spec.name, spec.datatype, format_shape(spec.shape), "optional" if spec.optional else ""
 

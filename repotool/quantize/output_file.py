@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from repotool import __version__
 from repotool.errors import RepotoolError
@@ -11,7 +12,6 @@ from repotool.files import file_sha256, is_stream, refuse_input
 from repotool.quantize.graph import Graph
 from repotool.quantize.graph_files import data_path, needs_data_file, save_graph
 from repotool.quantize.options import QuantizeOptions
-from repotool.quantize.result import QuantizationResult
 from repotool.quantize.source import Source, model_files
 
 _RECORD_KEY = "repotool.quantization"
@@ -43,11 +43,11 @@ class OutputFile:
             )
         return cls(path, origin, may_replace_data=force or path.is_file())
 
-    def write(self, graph: Graph, result: QuantizationResult) -> None:
+    def write(self, graph: Graph, result: dict[str, Any]) -> None:
         graph = graph.copy()
         kept = {entry.key: entry.value for entry in graph.model.metadata_props}
         del graph.model.metadata_props[:]
-        for key, value in (kept | {_RECORD_KEY: json.dumps(result.to_json()), _ORIGIN_KEY: self.origin}).items():
+        for key, value in (kept | {_RECORD_KEY: json.dumps(result), _ORIGIN_KEY: self.origin}).items():
             graph.model.metadata_props.add(key=key, value=value)
         if needs_data_file(graph) and data_path(self.path).exists() and not self.may_replace_data:
             raise RepotoolError(

@@ -1,9 +1,10 @@
 """From an ONNX file and samples to a graph of lower precision, with the gate's verdict on it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from onnx import TensorProto
 
@@ -20,32 +21,22 @@ from repotool.quantize.layer_search import choose_layers
 from repotool.quantize.layers import Layer, find_layers
 from repotool.quantize.options import QuantizeOptions
 from repotool.quantize.reference import Reference
-from repotool.quantize.result import FloatLayer, QuantizationResult
-from repotool.quantize.samples import SampleBatch, Samples, SampleSets, count_samples
+from repotool.quantize.result import layers_json, settings_json, verdict_json
+from repotool.quantize.samples import SampleBatch, Samples
 from repotool.quantize.source import Source, model_files
-from repotool.quantize.spool import Spool
 from repotool.quantize.variants import Variants
 from repotool.quantize.widen import HALVES, Widener
 from repotool.runtimes.base import ModelLoadError, ModelRunError, Runtime
 from repotool.tensors.spec import format_shape
 
 _QDQ_OPSET = 21
-_OUTPUTS = "outputs.bin"
 _QUANTIZED_OPS = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "MatMulNBits", "QLinearConv"}
-
-
-@dataclass(frozen=True)
-class AccuracyGate:
-    """The reference and the held-out samples, with which a built engine is checked too."""
-
-    reference: Reference
-    held_out: list[SampleBatch]
 
 
 def quantize_model(
     source: Source, samples: Samples, options: QuantizeOptions, scratch: Path, progress: Progress
-) -> tuple[Graph, QuantizationResult, AccuracyGate]:
-    """The graph and the gate last as long as the scratch folder."""
+) -> tuple[Graph, dict[str, Any], Reference]:
+    """The graph, the result as JSON, and the reference. The first and last need the scratch folder."""
     with progress.step("Preparing the graph"):
         original = load_graph(source.path, scratch)
         _refuse_quantized(original, source.path)
@@ -62,7 +53,7 @@ def quantize_model(
     # The reference is the graph as it came, so that the gate also covers the change of opset.
     with progress.step("Running the original"):
         runtime = _open_original(widened, source, samples, options)
-    reference = Reference(runtime, classifiers, Spool(scratch / _OUTPUTS), progress)
+    reference = Reference(runtime, classifiers, sets.held_out, scratch, progress)
     variants = Variants(graph, layers, candidates, sets.calibration, options, progress)
 
     def trial(quantized: Sequence[Layer], batches: Sequence[SampleBatch], step: str) -> Accuracy:
@@ -76,31 +67,24 @@ def quantize_model(
         accuracy = reference.compare(runtime, sets.held_out, "Checking held-out samples")
     reasons |= dict.fromkeys({*candidates} - {*chosen}, "sensitive")
     reasons |= {layer: layer.obstacle or "needs the range of FP32" for layer in {*chosen} - {*converted}}
-    result = QuantizationResult(
-        options=options,
-        is_synthetic=samples.is_synthetic,
-        sample_counts=_sample_counts(sets),
-        accuracy=accuracy,
-        layer_count=len(layers),
-        weight_count=total,
-        float_layers=tuple(
-            FloatLayer(each.name, each.weight_count, reasons[each]) for each in layers if each in reasons
-        ),
-        source_bytes=sum(path.stat().st_size for path in model_files(source.signature)),
-        result_bytes=stored_size(final),
-    )
-    return final, result, AccuracyGate(reference, sets.held_out)
+    result = {
+        **settings_json(options, samples, sets),
+        **verdict_json(accuracy, options.thresholds),
+        **layers_json(layers, reasons),
+        "source_bytes": sum(path.stat().st_size for path in model_files(source.signature)),
+        "result_bytes": stored_size(final),
+    }
+    return final, result, reference
 
 
-def open_gate(
+def open_reference(
     source: Source, samples: Samples, options: QuantizeOptions, scratch: Path, progress: Progress
-) -> AccuracyGate:
+) -> Reference:
     """For an engine that is built from the graph as it is."""
     graph = load_graph(source.path, scratch)
     classifiers = find_classifiers(graph, options.classifiers)
     original = _open_original(Widener().widen(graph, rounding=False), source, samples, options)
-    reference = Reference(original, classifiers, Spool(scratch / _OUTPUTS), progress)
-    return AccuracyGate(reference, samples.deal(counts_answers=False).held_out)
+    return Reference(original, classifiers, samples.deal(counts_answers=False).held_out, scratch, progress)
 
 
 def _open_original(graph: Graph, source: Source, samples: Samples, options: QuantizeOptions) -> Runtime:
@@ -122,10 +106,6 @@ def _open_original(graph: Graph, source: Source, samples: Samples, options: Quan
             "Give real samples with --calibration, whose inputs agree in length and fit the model's limits.",
         ) from error
     return runtime
-
-
-def _sample_counts(sets: SampleSets) -> dict[str, int]:
-    return {name: count_samples(batches) for name, batches in vars(sets).items()}
 
 
 def _refuse_quantized(graph: Graph, path: Path) -> None:

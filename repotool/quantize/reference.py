@@ -1,6 +1,7 @@
 """Running a candidate and the original on the same samples."""
 
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -17,9 +18,17 @@ from repotool.tensors.wire import Array
 class Reference:
     """The original model, which runs only once on each batch, however many candidates are compared with it."""
 
-    def __init__(self, original: Runtime, classifiers: Collection[str], spool: Spool, progress: Progress) -> None:
+    def __init__(
+        self,
+        original: Runtime,
+        classifiers: Collection[str],
+        held_out: list[SampleBatch],
+        scratch: Path,
+        progress: Progress,
+    ) -> None:
+        self.held_out = held_out  # The samples of the gate, for a graph and for the engine that is built from it.
         self._original, self._classifiers = original, classifiers
-        self._spool, self._progress = spool, progress
+        self._spool, self._progress = Spool(scratch / "outputs.bin"), progress
         self._expected: dict[SampleBatch, SpooledTensors] = {}
 
     def compare(self, candidate: Runtime, batches: Sequence[SampleBatch], step: str = "") -> Accuracy:

@@ -1,56 +1,38 @@
 """What quantizing came to. The terminal, `--format json` and the sidecar all show its one JSON form."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from repotool.precision import Precision
 from repotool.quantize.accuracy import Accuracy, OutputAccuracy
+from repotool.quantize.layers import Layer
 from repotool.quantize.options import QuantizeOptions, Thresholds
+from repotool.quantize.samples import Samples, SampleSets, count_samples
 
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
-class FloatLayer:
-    name: str
-    weights: int
-    reason: str
+def settings_json(options: QuantizeOptions, samples: Samples, sets: SampleSets) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "precision": options.precision,
+        "base_precision": options.base,
+        "method": options.method if options.precision in (Precision.FP8, Precision.INT8) else None,
+        "synthetic_data": samples.is_synthetic,
+        "samples": {name: count_samples(batches) for name, batches in vars(sets).items()},
+    }
 
 
-@dataclass(frozen=True)
-class QuantizationResult:
-    options: QuantizeOptions
-    is_synthetic: bool
-    sample_counts: Mapping[str, int]
-    accuracy: Accuracy
-    layer_count: int
-    weight_count: int
-    float_layers: tuple[FloatLayer, ...]
-    source_bytes: int
-    result_bytes: int
-
-    @property
-    def passed(self) -> bool:
-        return not self.accuracy.faults(self.options.thresholds)
-
-    def to_json(self) -> dict[str, Any]:
-        options = self.options
-        left = sum(layer.weights for layer in self.float_layers)
-        return {
-            "format_version": FORMAT_VERSION,
-            "precision": options.precision,
-            "base_precision": options.base,
-            "method": options.method if options.precision in (Precision.FP8, Precision.INT8) else None,
-            "synthetic_data": self.is_synthetic,
-            "samples": dict(self.sample_counts),
-            **verdict_json(self.accuracy, options.thresholds),
-            "layers": self.layer_count,
-            "quantized_weight_share": 1 - left / self.weight_count if self.weight_count else None,
-            "float_layers": [asdict(layer) for layer in self.float_layers],
-            "source_bytes": self.source_bytes,
-            "result_bytes": self.result_bytes,
-        }
+def layers_json(layers: Sequence[Layer], reasons: Mapping[Layer, str]) -> dict[str, Any]:
+    """`reasons` holds why each layer that is left in float is."""
+    left = [layer for layer in layers if layer in reasons]
+    total = sum(layer.weight_count for layer in layers)
+    return {
+        "layers": len(layers),
+        "quantized_weight_share": 1 - sum(layer.weight_count for layer in left) / total if total else None,
+        "float_layers": [{"name": each.name, "weights": each.weight_count, "reason": reasons[each]} for each in left],
+    }
 
 
 def verdict_json(accuracy: Accuracy, thresholds: Thresholds) -> dict[str, Any]:

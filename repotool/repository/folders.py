@@ -37,6 +37,10 @@ def list_folder(folder: Path) -> Listing:
     return listing
 
 
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def exists(path: Path) -> bool:
     """For names taken from a config, which may be too long for the system."""
     try:

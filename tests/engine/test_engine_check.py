@@ -7,7 +7,7 @@ from repotool.gpus import visible_gpus
 from repotool.output.progress import Progress
 from repotool.precision import Precision
 from repotool.quantize.options import DEFAULT_THRESHOLDS, QuantizeOptions
-from repotool.quantize.quantizer import open_gate
+from repotool.quantize.quantizer import open_reference
 from repotool.quantize.samples import collect_samples
 from repotool.quantize.source import open_source
 from repotool.runtimes.onnx import OnnxRuntime
@@ -19,13 +19,14 @@ def test_the_check_with_onnx_runtime_standing_in_for_an_engine(tmp_path, layers,
     case, stand_in = models.chain(tmp_path), models.chain(tmp_path, "stand_in", layers=layers)
     source = open_source(case.model)
     options = QuantizeOptions(Precision.FP32, DEFAULT_THRESHOLDS[Precision.FP32], calibration=case.data)
-    gate = open_gate(source, collect_samples(source, options, tmp_path, Progress()), options, tmp_path, Progress())
-    batches = batches_within({"x": ShapeRange((1, 64), (8, 64), (8, 64))}, gate.held_out)
-    check = check_engine(OnnxRuntime(stand_in.model), case.model, gate.reference, batches, options.thresholds)
+    samples = collect_samples(source, options, tmp_path, Progress())
+    reference = open_reference(source, samples, options, tmp_path, Progress())
+    batches = batches_within({"x": ShapeRange((1, 64), (8, 64), (8, 64))}, reference.held_out)
+    check = check_engine(OnnxRuntime(stand_in.model), case.model, reference, batches, options.thresholds)
     assert (check["passed"], check["samples"], check["timed_batch_size"]) == (passes, 124, 8)
     assert min(check["engine_ms"], check["source_ms"]) > 0
     with pytest.raises(RepotoolError, match="No held-out sample"):
-        batches_within({"x": ShapeRange((1, 32), (8, 32), (8, 32))}, gate.held_out)
+        batches_within({"x": ShapeRange((1, 32), (8, 32), (8, 32))}, reference.held_out)
 
 
 @pytest.mark.gpu
