@@ -28,7 +28,7 @@ from repotool.config import ModelConfig, copy_config, normalized
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ServerContext:
     """What all the models of one server share."""
 
     options: ServerOptions
@@ -49,10 +49,10 @@ class Deployment:
     sequence_inputs: SequenceInputs | None = None
     load_seconds: float = 0.0
 
-    async def prepare(self, previous: "Deployment | None", surroundings: Surroundings) -> None:
+    async def prepare(self, previous: "Deployment | None", context: ServerContext) -> None:
         """Load and warm up the instances, but for those that `previous` can hand over. It goes on serving meanwhile."""
         started = time.monotonic()
-        await asyncio.to_thread(self._read_files, surroundings)
+        await asyncio.to_thread(self._read_files, context)
         spare = (
             list(previous.workers) if previous and previous._instance_identity() == self._instance_identity() else []
         )
@@ -61,7 +61,7 @@ class Deployment:
             if worker:
                 spare.remove(worker)
             else:
-                worker = Worker(placement, partial(_load_instance, self.source, placement, surroundings.host))
+                worker = Worker(placement, partial(_load_instance, self.source, placement, context.host))
             self.workers.append(worker)
             self.passive += [worker] if passive else []
         loads = [asyncio.wrap_future(worker.loaded) for worker in self.workers]
@@ -74,13 +74,13 @@ class Deployment:
         """Whether the other's scheduler, with its queue and its sequences, can simply stay."""
         return self.workers == other.workers and self._identity("version_policy") == other._identity("version_policy")
 
-    def start(self, config: ModelConfig, surroundings: Surroundings) -> ServedModel:
+    def start(self, config: ModelConfig, context: ServerContext) -> ServedModel:
         """`config` is the source's, but that an ensemble is decoupled if a member is."""
         statistics, decoupled = Statistics(), config.model_transaction_policy.decoupled
         active = [worker for worker in self.workers if worker not in self.passive]
         scheduler: Scheduler
         if config.HasField("ensemble_scheduling"):
-            scheduler = EnsembleScheduler(config, surroundings.catalog.find, statistics, decoupled)
+            scheduler = EnsembleScheduler(config, context.catalog.find, statistics, decoupled)
         elif self.sequence_inputs:
             scheduler = SequenceScheduler(config, self.sequence_inputs, active, statistics)
         else:
@@ -90,8 +90,8 @@ class Deployment:
             str(self.source.version),
             scheduler,
             statistics,
-            surroundings.options.limits.queued_bytes,
-            surroundings.cache if config.response_cache.enable and not decoupled else None,
+            context.options.limits.queued_bytes,
+            context.cache if config.response_cache.enable and not decoupled else None,
             self.load_seconds,
         )
 
@@ -100,13 +100,13 @@ class Deployment:
         own = [worker for worker in self.workers if not successor or worker not in successor.workers]
         await asyncio.gather(*[asyncio.wrap_future(worker.close()) for worker in own])
 
-    def _read_files(self, surroundings: Surroundings) -> None:
+    def _read_files(self, context: ServerContext) -> None:
         config, folder = self.source.config, self.source.folder
         if not config.HasField("ensemble_scheduling"):
             backend = find_backend(config)
-            if surroundings.options.auto_complete:
+            if context.options.auto_complete:
                 config = normalized(backend.complete_config(self.source))
-            config = place_groups(config, surroundings.options.device, surroundings.gpu_count)
+            config = place_groups(config, context.options.device, context.gpu_count)
             self.source = ModelSource(config, folder, self.source.version)
         self.labels = {
             out.name: _read_labels(folder / out.label_filename.lstrip("/"))

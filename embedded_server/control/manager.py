@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from embedded_server.control.catalog import Catalog
-from embedded_server.control.deployment import Surroundings
+from embedded_server.control.deployment import ServerContext
 from embedded_server.control.entry import ModelEntry, ModelOrigin
 from embedded_server.control.folders import Upload, check_file_names, find_folders, stamp_folder
 from embedded_server.control.host import ServerHost
@@ -38,7 +38,7 @@ class ModelManager:
         cache = ResponseCache(options.cache_bytes) if options.cache_bytes else None
         self._options = options
         self._load_options = LoadOptions(config_name=options.config_name, auto_complete=options.auto_complete)
-        self._swapper = Swapper(Surroundings(options, len(self.gpus), self.host, self.catalog, cache))
+        self._swapper = Swapper(ServerContext(options, len(self.gpus), self.host, self.catalog, cache))
         self._entries: dict[str, ModelEntry] = {}
         self._failures: dict[str, str] = {}
         self._requested: set[str] = set()  # By name, rather than as an ensemble's member.

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 
 from embedded_server.backends.interface import ModelSource
-from embedded_server.control.deployment import Deployment, Surroundings
+from embedded_server.control.deployment import Deployment, ServerContext
 from embedded_server.control.entry import ModelEntry
 from embedded_server.control.folders import stamp_version
 from embedded_server.scheduling.model import ServedModel
@@ -15,9 +15,9 @@ _log = logging.getLogger(__name__)
 
 
 class Swapper:
-    def __init__(self, surroundings: Surroundings) -> None:
-        self._catalog = surroundings.catalog
-        self._surroundings = surroundings
+    def __init__(self, context: ServerContext) -> None:
+        self._catalog = context.catalog
+        self._context = context
         self._retiring: set[asyncio.Task[None]] = set()
 
     async def prepare(self, current: ModelEntry, wanted: ModelEntry) -> dict[int, Deployment]:
@@ -29,7 +29,7 @@ class Swapper:
                 source = ModelSource(version.config, folder, version.number)
                 files = stamp_version(wanted.stamp, folder, version.number)
                 deployment = prepared[version.number] = Deployment(source, files, wanted.origin.upload)
-                await deployment.prepare(current.deployment(version.number), self._surroundings)
+                await deployment.prepare(current.deployment(version.number), self._context)
         except Exception:
             await asyncio.gather(*[each.close(current.deployment(number)) for number, each in prepared.items()])
             raise
@@ -50,7 +50,7 @@ class Swapper:
                 served = old.pop(number)[1]
                 served.config = config
             else:
-                served = deployment.start(config, self._surroundings)
+                served = deployment.start(config, self._context)
                 _log.info("Loaded '%s' version %d in %.2f s.", name, number, deployment.load_seconds)
             served.labels = {**self._inherited_labels(config), **deployment.labels}
             entry.versions[number] = deployment, served

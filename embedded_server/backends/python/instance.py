@@ -129,7 +129,9 @@ class PythonInstance:
             self._host.send(request, response)
 
     def _death(self, process: ModelProcess) -> ServerError:
-        return ServerError(ErrorStatus.INTERNAL, f"the process of instance '{self._program.name}' {process.fate()}")
+        return ServerError(
+            ErrorStatus.INTERNAL, f"the process of instance '{self._program.name}' {process.exit_reason()}"
+        )
 
     def _supervise(self) -> None:
         idle_deaths = 0

@@ -73,12 +73,13 @@ class ModelProcess:
             self.batches.send(Message(kind, body))
             answer = self.batches.receive()
         except ConnectionError:
-            raise RepotoolError(f"The process that runs {self._program.file} {self.fate()} while it loaded.") from None
+            cause = f"The process that runs {self._program.file} {self.exit_reason()} while it loaded."
+            raise RepotoolError(cause) from None
         if answer.kind == "failed":
             raise RepotoolError(answer.body)
         return answer.body
 
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         """How it ended, for a process that has ended or has closed its channel."""
         self.stop()
         status = self._process.returncode

@@ -8,7 +8,7 @@ from embedded_server.backends.vllm.parameters import Sampling
 _CONTEXT_TOKENS = 5
 
 
-class Transcript:
+class Detokenizer:
     """A token's text depends on its neighbours, and a character may span tokens, so a short window is decoded."""
 
     def __init__(self, tokenizer: Any, prompt: Sequence[int], sampling: Sampling) -> None:

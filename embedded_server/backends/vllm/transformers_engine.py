@@ -9,7 +9,7 @@ from typing import Any
 from embedded_server.backends.vllm.engine import Completion, EngineOutput, Prompt
 from embedded_server.backends.vllm.parameters import Sampling, read_sampling
 from embedded_server.backends.vllm.sampler import Sampler
-from embedded_server.backends.vllm.text import Transcript
+from embedded_server.backends.vllm.text import Detokenizer
 from embedded_server.backends.vllm.transformers_model import LoadedModel, load_model
 
 _STOPPED = "The engine has stopped; the server's log says why. Load the model again."
@@ -23,7 +23,7 @@ class _Decoding:
     def __init__(self, model: LoadedModel, sampling: Sampling, prompt: Sequence[int], index: int) -> None:
         self._tokenizer = model.tokenizer
         self._sampling = sampling
-        self._transcript = Transcript(model.tokenizer, prompt, sampling)
+        self._detokenizer = Detokenizer(model.tokenizer, prompt, sampling)
         self.ends = {*(sampling.stop_token_ids or ()), *(() if sampling.ignore_eos else model.end_tokens)}
         self.sampler = Sampler(sampling, prompt, self.ends, index)
         self.completion = Completion() if sampling.logprobs is None else Completion(cumulative_logprob=0, logprobs=[])
@@ -36,13 +36,13 @@ class _Decoding:
             completion.tokens += 1
             is_end = token in self.ends
             is_shown = not is_end or self._sampling.include_stop_str_in_output
-            if (is_shown and self._transcript.add(token, completion.tokens > self._sampling.min_tokens)) or is_end:
+            if (is_shown and self._detokenizer.add(token, completion.tokens > self._sampling.min_tokens)) or is_end:
                 completion.finish_reason = "stop"
                 break
         if completion.finish_reason or is_last:
             completion.finish_reason = completion.finish_reason or "length"
-            self._transcript.end()
-        completion.text = self._transcript.text
+            self._detokenizer.end()
+        completion.text = self._detokenizer.text
 
     def _note_logprobs(self, token: int) -> None:
         completion = self.completion
