@@ -83,8 +83,10 @@ class WeightlessGraph:
         return len(self._nodes)
 
     def has_bare_squeeze(self) -> bool:
-        """One that names no axis drops every axis of size 1."""
-        return not all(any(node.inputs[1:]) or node.attributes for node in self.find_nodes("Squeeze"))
+        """One that names no axis drops every axis of size 1. On a shape, where PyTorch puts one, that is harmless."""
+        bare = [node for node in self.find_nodes("Squeeze") if not any(node.inputs[1:]) and not node.attributes]
+        shapes = {name for node in self.find_nodes("Shape") for name in node.outputs} if bare else set()
+        return any(shapes.isdisjoint(node.inputs) for node in bare)
 
     def all_nodes(self) -> list[GraphNode]:
         return self.nodes + self._decode(self._inner_nodes)

@@ -38,6 +38,10 @@ class RowTrial:
         shapes = self._shapes(self._input_shapes(_ROWS)) or {}
         return self._row_count_fault({name: shape[:1] for name, shape in shapes.items()}, outputs)
 
+    def keeps_rows(self, output: str) -> bool:
+        """Whether the graph gives it a row for each of the input's, whatever shapes the file declares."""
+        return (self._shapes(self._input_shapes(_ROWS)) or {}).get(output, ())[:1] == (_ROWS,)
+
     def ties_first_axes(self) -> bool:
         """Whether the graph fails when the inputs' first axes differ, which shows them to be one axis."""
         equal = self._input_shapes(_ROWS)

@@ -1,30 +1,17 @@
-"""What ONNX Runtime's session reports for a graph, which is what Triton holds a config to.
+"""What ONNX Runtime's session reports for a graph, which is what Triton holds a config to."""
 
-A graph may be hostile, and opening one runs its constant parts. So that is done in a child process with bounded time
-and memory, which is given bytes and no path. One child serves a run of graphs, since starting it is most of the cost.
-"""
-
-import atexit
-import json
-import pickle
 import re
-import subprocess
-import sys
-import threading
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from repotool.formats.errors import SignatureUnavailableError
 from repotool.formats.onnx_graph import SELECTING, WeightlessGraph
+from repotool.formats.onnx_session_process import SESSION_PROCESS, TIME_LIMIT_SECONDS
 from repotool.formats.onnx_wire import RUNTIME_TYPES
 from repotool.formats.signature import ModelTensor, SessionFault, Signature
-from repotool.processes import child_environment
 from repotool.tensors.spec import VARIABLE
 
-TIME_LIMIT_SECONDS = 20
-_IDLE_SECONDS = 2
 _SMALL_GRAPH = 40
 # What ONNX Runtime's errors say about its own source code.
 _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Failed to load model with error: |/\S+\.(?:cc|h):\d+ .*?\) ")
@@ -39,69 +26,10 @@ class SessionReport:
     fault: SessionFault | None = None
 
 
-class _SessionProcess:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._idle: threading.Timer | None = None
-
-    def request(self, model: bytes, level: str) -> dict[str, Any] | None:
-        """None if the child died, or was ended at the time limit."""
-        with self._lock:
-            if self._idle:
-                self._idle.cancel()
-            process = self._process = self._process or self._start()
-            assert process.stdin and process.stdout
-            deadline = _after(TIME_LIMIT_SECONDS, process.kill)
-            answer: dict[str, Any] | None = None
-            try:
-                with suppress(OSError, ValueError):
-                    pickle.dump((model, level), process.stdin)
-                    process.stdin.flush()
-                    answer = json.loads(process.stdout.readline())
-            finally:
-                deadline.cancel()
-                if answer is None:
-                    self._stop()
-            self._idle = _after(_IDLE_SECONDS, self.close)
-            return answer
-
-    def close(self) -> None:
-        with self._lock:
-            self._stop()
-
-    def _start(self) -> "subprocess.Popen[bytes]":
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", "repotool.formats.onnx_session_worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=child_environment()
-            | {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
-        )
-
-    def _stop(self) -> None:
-        if self._process:
-            process, self._process = self._process, None
-            with suppress(OSError), process:
-                process.kill()
-
-
-def _after(seconds: float, action: Any) -> threading.Timer:
-    timer = threading.Timer(seconds, action)
-    timer.daemon = True
-    timer.start()
-    return timer
-
-
-_PROCESS = _SessionProcess()
-atexit.register(_PROCESS.close)
-
-
 def open_session(model: bytes, *, optimize: bool = True) -> SessionReport:
     """`model` is from `WeightlessGraph.encode`."""
     # The higher levels fuse nodes, which changes no output's shape.
-    answer = _PROCESS.request(model, "ORT_ENABLE_BASIC" if optimize else "ORT_DISABLE_ALL")
+    answer = SESSION_PROCESS.request(model, "ORT_ENABLE_BASIC" if optimize else "ORT_DISABLE_ALL")
     if answer is None:
         return SessionReport(fault=SessionFault("unchecked", f"it crashed, or took over {TIME_LIMIT_SECONDS} s"))
     sides = (answer.get("outputs", {}), answer.get("unoptimized", {}))

@@ -101,7 +101,8 @@ def _file_in_folder(folder: Path, expected: ModelFormat | None) -> Path:
         if (folder / name).exists() or (folder / name).is_symlink():
             return folder / name
     lacking = f" with no {' or '.join(names)} in it" if names else ""
-    raise MissingFileError(folder, f"is a folder{lacking}.", "A model file is needed here.")
+    help = f"Put the model's file in it, named {names[0]}." if len(names) == 1 else "A model file is needed here."
+    raise MissingFileError(folder, f"is a folder{lacking}.", help)
 
 
 def _recognise(head: bytes, path: Path, expected: ModelFormat | None) -> ModelFormat:

@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 from repotool import backends
+from repotool.formats.signature import Signature
 from repotool.repository.model import Model, Version
+from repotool.tensors.datatypes import DataType
+from repotool.tensors.spec import Shape
 from repotool.validate.catalog import RULES
-from repotool.validate.rule import Diagnostics
+from repotool.validate.rule import ERROR, Diagnostics
 from repotool.validate.rules import onnx, other_formats, pytorch, tensorrt
 from repotool.validate.rules.signatures import FileComparison, check_plainly
 
@@ -32,4 +35,16 @@ def compare_with_file(model: Model, version: Version) -> Diagnostics:
     if version.file and version.signature:
         view = replace(model, config=version.config)
         comparison = FileComparison(view, version.signature, f"{version.number}/{version.file.name}")
-        yield from _COMPARISONS.get(model.spec, check_plainly)(comparison)
+        found = _COMPARISONS.get(model.spec, check_plainly)(comparison)
+        newest = model.versions[-1]
+        if newest.signature and _tensors(newest.signature) != _tensors(version.signature):
+            help = (
+                f"Version {newest.number} has other tensors, and one config holds for both. "
+                f"Leave version {version.number} out of version_policy, or move it to a model of its own."
+            )
+            found = (replace(each, help=help, fix=None) if each.severity is ERROR else each for each in found)
+        yield from found
+
+
+def _tensors(signature: Signature) -> set[tuple[str, DataType | None, Shape | None]]:
+    return {(each.name, each.datatype, each.shape) for each in (*signature.inputs, *signature.outputs)}

@@ -176,7 +176,7 @@ def _tidied(model: Model, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]
             errors += is_error
         if errors >= MAX_PROBLEMS:
             break
-    kept = syntax.blamed_on_line_ends(model, _without_consequences(kept))
+    kept = syntax.blamed_on_line_ends(model, syntax.without_refused_placeholders(_without_consequences(kept)))
     if errors or any(each.code == RUNTIME_MISMATCH.code for each in kept):  # Speed can wait until it answers rightly.
         kept = [diagnostic for diagnostic in kept if diagnostic.severity is not Severity.HINT]
     return sorted(dict.fromkeys(kept), key=lambda each: (str(each.file), each.line or 0, each.column or 0))

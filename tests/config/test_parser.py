@@ -94,7 +94,7 @@ def test_no_text_makes_the_parser_raise(text):
 
 def test_the_schema_is_tritonclients_and_loads_without_grpc_or_numpy():
     code = (
-        "import sys, repotool.commands.validate, repotool.config as ours\n"
+        "import sys, repotool.commands.validate_run, repotool.config as ours\n"
         "assert not {'grpc', 'numpy', 'onnx', 'rich'} & set(sys.modules)\n"
         "from tritonclient.grpc import model_config_pb2\n"
         "assert model_config_pb2.ModelConfig is ours.ModelConfig\n"

@@ -97,7 +97,19 @@ CONFIG_CASES = [
         "label-count", 'output { name: "c" data_type: TYPE_FP32 dims: 2 label_filename: "l" }', **{"m/l": "a\nb\nc\n"}
     ),
     Case("label-encoding", python_model(PYTHON + LABELLED) | {"m/l": "a\nb\n".encode("utf-16")}, "UTF-16"),
+    *[
+        Case("label-encoding", python_model(PYTHON + LABELLED) | {"m/l": content}, says)
+        for content, says in [
+            (b"a\r\nb\r\n", "CRLF"),
+            (b"a\rb\r", "CR line ends"),
+            ("a\nb\n".encode("utf-8-sig"), "byte-order mark, which"),
+            ("a\nb\n".encode("utf-16-be"), "UTF-16"),
+            ("a\ncaf\xe9\n".encode("latin-1"), "line 2"),
+        ]
+    ],
     Case("hidden-settings", python_model(f"{PYTHON}# Batches\rdynamic_batching {{ }}\r")),
+    Case("hidden-settings", python_model(f"# Ours\n{PYTHON}".replace("\n", "\r")), "lone CR"),
+    Case("invalid-character", python_model(f"{PYTHON}dynamic_batching {{ # Ours\r}}\r"), "lone CR"),
     Case("broken-alternative", python_model() | {"m/configs/big.pbtxt": f'{PYTHON}name: "x" # <'}, "name big"),
     Case("config-fallback", python_model() | {"m/configs/big.pbtxt": PYTHON}, "'big'", {"config_name": "bigg"}),
     Case("no-backend", python_model(X + Y) | {"m/.ipynb_checkpoints/a": ""}, "only in the first subfolder"),
@@ -183,6 +195,11 @@ CONFIG_CASES = [
     wired("invalid-ensemble", step(), head='platform: "ensemble"\nbackend: "python" # <\n'),
     wired("invalid-ensemble", step(), head='platform: "ensemble"\ninstance_group { } # <\n'),
     wired("invalid-ensemble", step(writes="", mark="# <"), says="output_map"),
+    wired("invalid-ensemble", step(), tensors="\n", says="no input and no output"),
+    *[
+        wired("duplicate-field", step(), head=f'platform: "ensemble"\n{batcher} {{ }} # <\n', says="to the members")
+        for batcher in ("dynamic_batching", "sequence_batching")
+    ],
     wired("unconnected-tensor", step(reads="x=inn", mark="# <"), says="Did you mean 'in'?"),
     wired("two-producers", step(), step(mark="# <")),
     wired("overwritten-input", step(), step(writes="y=in", mark="# <"), member=SQUARE, tensors=SQUARE_ENDS),
@@ -200,6 +217,13 @@ CONFIG_CASES = [
     wired("unknown-member", step("mm", mark="# <"), says="Did you mean 'm'?"),
     wired("member-version", step(version="", mark="# <"), says="version 0"),
     wired("member-batch-size", step(), head='platform: "ensemble"\nmax_batch_size: 9 # <\n'),
+    Case(
+        "member-batch-size",
+        python_model(SQUARE.replace("8", "2"))
+        | python_model(SQUARE.replace("8", "4"), "n")
+        | ensemble(step(writes="y=mid"), step("n", "x=mid"), tensors=SQUARE_ENDS),
+        "max_batch_size: 2 here, or max_batch_size: 8 for 'm' and 'n'",
+    ),
     wired("swapped-map", step(reads="in=x", mark="# <"), says='key: "x" value: "in"'),
     wired("swapped-map", step(writes="out=y", mark="# <")),
     wired("member-tensor", step(reads="xx=in", mark="# <"), says="Did you mean 'x'?"),
@@ -232,6 +256,7 @@ SOUND = {
         "backend: 'py' \"thon\"; max_batch_size: 0x8, input < name: 'x' data_type: 11 dims: 04 >\r\n"
     ),
     "a default given before the value": python_model(f"max_batch_size: 0\n{PYTHON}"),
+    "CR line ends and no comment": python_model(PYTHON.replace("\n", "\r")),
     "Latin-1 in a comment": python_model(b"# caf\xe9\n" + PYTHON.encode()),
     "any platform beside python": python_model(f'platform: "anything"\n{PYTHON}'),
     "the backend from the file": python_model(X + Y),

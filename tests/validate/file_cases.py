@@ -137,7 +137,7 @@ FILE_CASES = [
         "shape-mismatch",
         onnx_model(f"{ONNX}version_policy {{ all {{ }} }}\n{X}{Y}", partial(write_dense, widths=(5, 3)))
         | {"m/2/model.onnx": write_dense},
-        "5 in 1/model.onnx",
+        "5 in 1/model.onnx, and 4 in the config. Version 2 has other tensors",
     ),
     Case("batch-axis-in-dims", onnx_model(ONNX + marked(X, "4", "-1, 4") + Y), "Write dims: [ 4 ]"),
     Case("batch-axis-in-dims", onnx_model(marked(X, "4", "-1, 4")), "Triton sets max_batch_size to 4"),
@@ -150,6 +150,16 @@ FILE_CASES = [
     Case("invalid-parameter", onnx_model(ONNX + ON_GPU + accelerator("trt"))),
     Case("refused-on-gpu", onnx_model(ONNX + accelerator("trt"))),
     Case("invalid-graph", onnx_model(write=graph(node("Add", ["x", "w"], ["y"]))), "'w' is not a graph input"),
+    Case(
+        "runtime-mismatch",
+        onnx_model(
+            ONNX + X + X.replace('"x"', '"k"').replace("4", "1") + Y.replace("[ 3", "[ 4"),
+            graph(node("Mul", ["x", "k"], ["y"]), inputs=[value("k", [])]),
+        ),
+        "'k' is a scalar",
+    ),
+    Case("no-backend", {"m/config.pbtxt": "max_batch_size: 8", "m/1/.download": ""}, "has no model file"),
+    Case("no-backend", {"m/config.pbtxt": "max_batch_size: 8", "m/1/README": ""}, "only 'README'"),
     Case("risky-warmup", onnx_model(ONNX + RANDOM_IDS, lookup), "50 entries"),
     Case("crowded-threads", onnx_model(ONNX + "instance_group { kind: KIND_CPU count: 4 } # <\n")),
     Case(

@@ -68,6 +68,13 @@ def test_warnings_fail_only_when_strict_and_hints_never(tmp_path):
     assert [validate(tmp_path, *each).returncode for each in flags] == [0, 1, 0]
 
 
+def test_a_repeated_hint_is_said_once_to_people_and_each_time_to_programs(tmp_path):
+    write_tree(tmp_path / "models", python_model(name="a") | python_model(name="b") | python_model(name="c"))
+    text = validate(tmp_path).stdout
+    assert (text.count("hint[no-dynamic-batching]"), "In 3 models: a, b, c" in text) == (1, True)
+    assert len(json.loads(validate(tmp_path, "--format", "json").stdout)["diagnostics"]) == 3
+
+
 def test_no_code_from_the_repository_runs(tmp_path):
     script = f"open({str(tmp_path / 'ran')!r}, 'w')\n{SCRIPT}    def auto_complete_config(c):\n        return c\n"
     write_tree(tmp_path / "models", python_model(script=script))

@@ -28,7 +28,7 @@ UNKNOWN_AGENT = Rule(
     "unknown-agent",
     ERROR,
     "`model_repository_agents` is empty, or names another agent than `checksum`, the only one that Triton ships.",
-    "If your image adds this agent, list it under `backends` in repotool.toml.",
+    "Remove it. If your image adds this agent, list it under `backends` in repotool.toml.",
 )
 PLATFORM_MISMATCH = Rule(
     "platform-mismatch",

@@ -2,6 +2,7 @@
 
 from repotool.config import FieldPath
 from repotool.config.schema import Batcher, model_config_pb2
+from repotool.formats.first_axis import batch_axis_doubt
 from repotool.repository.model import Model, Version
 from repotool.tensors.spec import VARIABLE
 from repotool.units import format_duration
@@ -84,10 +85,7 @@ def check_batching(model: Model) -> Diagnostics:
         yield from check_preferred_sizes(model, ("dynamic_batching",), model.written.dynamic_batching)
         yield from _advise_batcher(model)
     elif config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice") and not may_get_batcher:
-        help = NO_DYNAMIC_BATCHING.help
-        if model.spec.runs_script:
-            help = f"If execute() runs its requests as one batch, a{help[1:]}"
-        yield NO_DYNAMIC_BATCHING.at(model, ("max_batch_size",), "Requests are never batched together.", help)
+        yield from _advise_adding_batcher(model)
     yield from _check_priorities(model)
     yield from _check_queues(model)
     yield from _check_cache_and_metrics(model)
@@ -98,15 +96,28 @@ def check_preferred_sizes(model: Model, path: FieldPath, batcher: Batcher) -> Di
     for index, size in enumerate(batcher.preferred_batch_size):
         if not 1 <= size <= limit:
             fault = "is not positive" if size < 1 else f"is above max_batch_size, {limit}"
-            help = (
-                "Remove it."
-                if size < 1
-                else f"Write max_batch_size: {max(batcher.preferred_batch_size)}, or remove it."
-            )
+            raised = f"Write max_batch_size: {max(batcher.preferred_batch_size)}"
+            help = f"{raised}, or remove it."
+            if size < 1:
+                help = "Remove it."
+            elif any(map(_has_fixed_first_axis, model.versions)):
+                help = "Remove the batcher: the model's file has no variable first axis to batch along."
+            elif model.config.max_batch_size == 0 and all(each.dims[:1] == [VARIABLE] for _, each in model.tensors()):
+                help = f"{raised}, and leave the batch axis out of dims; or remove the batcher."
             where = (*path, "preferred_batch_size", index)
             yield INVALID_BATCH_SIZE.at(model, where, f"The preferred batch size {size} {fault}.", help)
             if size >= 1:
                 return  # One max_batch_size is the cause of them all.
+
+
+def _advise_adding_batcher(model: Model) -> Diagnostics:
+    signatures = (version.signature for version in model.versions if version.signature)
+    if any(each.may_change_rows and batch_axis_doubt(each) for each in signatures):
+        return  # One caller's rows would affect another's.
+    help = NO_DYNAMIC_BATCHING.help
+    if model.spec.runs_script:
+        help = f"If execute() runs its requests as one batch, a{help[1:]}"
+    yield NO_DYNAMIC_BATCHING.at(model, ("max_batch_size",), "Requests are never batched together.", help)
 
 
 def _advise_batcher(model: Model) -> Diagnostics:

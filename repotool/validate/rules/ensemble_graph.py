@@ -119,6 +119,12 @@ def check_ensemble_fields(model: Model) -> Diagnostics:
             yield INVALID_ENSEMBLE.at(
                 model, (field,), f"An ensemble may have no {field}.", "Move it to the members' configs."
             )
+    if config.ensemble_scheduling.step and (
+        sides := [side for side in ("input", "output") if not getattr(config, side)]
+    ):
+        message = f"The ensemble lists no {' and no '.join(sides)}, and Triton takes none from its members."
+        help = f"List each {' and '.join(sides)}, named as the `value` in a step's map, with its data_type and dims."
+        yield INVALID_ENSEMBLE.at(model, (sides[0],), message, help)
     if not config.ensemble_scheduling.step:
         yield INVALID_ENSEMBLE.at(model, STEPS, "The ensemble has no steps.", "Add a step for each model that it runs.")
     for index, step in enumerate(config.ensemble_scheduling.step):
@@ -132,7 +138,9 @@ def check_ensemble_fields(model: Model) -> Diagnostics:
 
 
 def check_flow(model: Model, steps: Sequence[ConfiguredStep]) -> Diagnostics:
-    if not steps or not all(step.reads and step.writes for step in steps):
+    if not (steps and model.config.input and model.config.output) or not all(
+        step.reads and step.writes for step in steps
+    ):
         return  # Reported with the fields, and the cause of whatever is unconnected.
     sources: dict[str, FieldPath] = {tensor.name: ("input", at, "name") for at, tensor in enumerate(model.config.input)}
     written: dict[str, FieldPath] = {}

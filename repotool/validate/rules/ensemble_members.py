@@ -116,11 +116,12 @@ def check_members(model: Model, members: Mapping[str, Model], choices: Sequence[
             message = f"There is no model '{step.model_name}' in {model.folder.parent}."
             yield UNKNOWN_MEMBER.at(model, (*step.path, "model_name"), message, help or None)
         elif member is not None and _is_understood(member):
-            yield from _check_version_and_batch(model, step, member)
+            yield from _check_version(model, step, member)
             step, swaps = _unswapped(model, step, member)
             yield from swaps
             yield from _check_ports(model, step, member, ends)
         steps.append(step)
+    yield from _check_batch_size(model, members)
     yield from check_flow(model, steps)
     yield from _check_decoupling(model, steps, members)
 
@@ -132,7 +133,7 @@ def _is_understood(member: Model) -> bool:
     return is_whole and not (member.errors and not (member.config.input and member.config.output))
 
 
-def _check_version_and_batch(model: Model, step: ConfiguredStep, member: Model) -> Diagnostics:
+def _check_version(model: Model, step: ConfiguredStep, member: Model) -> Diagnostics:
     wanted, served = follow(model.config, step.path).model_version, [version.number for version in member.versions]
     where = (*step.path, "model_version")
     if wanted != -1 and wanted not in served:
@@ -144,13 +145,20 @@ def _check_version_and_batch(model: Model, step: ConfiguredStep, member: Model) 
         )
         message = f"{asked} of '{member.name}', which serves {', '.join(map(str, served))}."
         yield MEMBER_VERSION.at(model, where, message, fix=setting(where, -1) if is_omitted else None)
-    limit = member.config.max_batch_size
-    if 0 < limit < model.config.max_batch_size and not member.may_gain("max_batch_size"):
-        message = (
-            f"The ensemble takes batches of {model.config.max_batch_size}, and '{member.name}' of at most {limit}."
-        )
-        related = (Related(member.place(("max_batch_size",)), f"the limit of '{member.name}'"),)
-        yield MEMBER_BATCH_SIZE.at(model, ("max_batch_size",), message, related=related)
+
+
+def _check_batch_size(model: Model, members: Mapping[str, Model]) -> Diagnostics:
+    size = model.config.max_batch_size
+    known = (members[name] for name in model.member_names if name in members and _is_understood(members[name]))
+    smaller = [each for each in known if 0 < each.config.max_batch_size < size and not each.may_gain("max_batch_size")]
+    if not smaller:
+        return
+    least = min(smaller, key=lambda each: each.config.max_batch_size)
+    limit = least.config.max_batch_size
+    message = f"The ensemble takes batches of {size}, and '{least.name}' of at most {limit}."
+    help = f"Write max_batch_size: {limit} here, or max_batch_size: {size} for {quoted(each.name for each in smaller)}."
+    related = tuple(Related(each.place(("max_batch_size",)), f"the limit of '{each.name}'") for each in smaller)
+    yield MEMBER_BATCH_SIZE.at(model, ("max_batch_size",), message, help, related=related)
 
 
 def _unswapped(model: Model, step: ConfiguredStep, member: Model) -> tuple[ConfiguredStep, list[Diagnostic]]:

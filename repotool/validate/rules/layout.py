@@ -198,8 +198,10 @@ def _find_misplaced(model: Model, version: Version, name: str, content: Listing,
         return f"It lies {found}. {_expected_tree(model, version.number)}"
     names = content.files + content.folders
     if other := next((kind for kind in INFERRED_KINDS if kind.filename in names and kind.filename != name), None):
+        if other == model.spec.kind_of(model.config):
+            return f"It has {other.filename}: for that file, remove default_model_filename."
         field = f'platform: "{other.platform}"' if other.platform else f'backend: "{other.backend}"'
-        return f"It has {other.filename}: for that file, write {field}."
+        return f"It has {other.filename}: for that file, write {field} in place of the backend and platform."
     if not set(names).isdisjoint(model.config.cc_model_filenames.values()):
         return f"An instance on the CPU takes none of cc_model_filenames. Add {name}, or write kind: KIND_GPU."
     alike = (each for each in names if Path(each).suffix.lower() == Path(name).suffix)

@@ -6,13 +6,14 @@ from dataclasses import replace
 from repotool.backends.completion import lacks_tensors
 from repotool.backends.onnxruntime import UNOPTIMIZED, can_batch, unbatchable
 from repotool.config.schema import datatype_of, enum_name, model_dims
+from repotool.formats.onnx_rows import RowTrial
 from repotool.formats.signature import ModelTensor, find_tensor
 from repotool.tensors.spec import VARIABLE, format_shape
 from repotool.validate.rule import ERROR, HINT, Diagnostics, Rule, quoted
 from repotool.validate.rules.files import UNREAD_SIGNATURE
 from repotool.validate.rules.onnx_graph import check_graph
 from repotool.validate.rules.onnx_requests import check_requests
-from repotool.validate.rules.sequences import CORRID, FLAG_TYPES
+from repotool.validate.rules.sequences import CORRID, CORRID_TYPES, FLAG_TYPES
 from repotool.validate.rules.signatures import (
     CANNOT_BATCH,
     RUNTIME_MISMATCH,
@@ -99,15 +100,21 @@ def _check_fed_once(comparison: FileComparison) -> Diagnostics:
     required = [tensor.name for tensor in comparison.signature.required_inputs]
     names = [name for _, name in comparison.fed_names()]
     unfed, fed = [name for name in required if name not in names], set()
+    listed_inputs = {tensor.name for tensor in comparison.model.config.input}
+    supplied = {name: path for path, name in comparison.fed_names() if path[0] != "input" and name in listed_inputs}
+    if supplied and not comparison.model.written.input:
+        message = (
+            f"Without a list of inputs, Triton counts {quoted(supplied)} among them, and supplies the same itself."
+        )
+        where = next(iter(supplied.values()))
+        yield UNKNOWN_TENSOR.at(comparison.model, where, message, "List the other inputs under `input`.")
+        return
     for path, name in comparison.fed_names():
         if name in required and name in fed:
             message = f"'{name}' is fed twice" + (f", and nothing feeds {quoted(unfed)}." if unfed else ".")
             help = f"Rename this one to '{unfed[0]}'." if unfed else "Remove one of the two."
-            if path[0] != "input" and not unfed:
+            if path[0] != "input" and name in listed_inputs and not unfed:
                 help = f"Triton supplies it, so take '{name}' out of `input`."
-                if not comparison.model.written.input:
-                    message = f"Without a list of inputs, Triton takes '{name}' for one, and also supplies it."
-                    help = "List the other inputs under `input`."
             yield UNKNOWN_TENSOR.at(comparison.model, path, message, help)
         fed.add(name)
 
@@ -190,6 +197,11 @@ def _check_batch_axis(comparison: FileComparison, pairs: list[Pair]) -> Diagnost
         help = f"{comparison.unbatching_help(pairs)} To batch, export it with a variable first axis on every tensor."
         if not model.written.input and not model.written.output:
             help = "Remove max_batch_size. To batch, export it with a variable first axis on every tensor."
+        if fixed[0].shape and comparison.has_plain_rows() and RowTrial(signature).keeps_rows(fixed[0].name):
+            example += ", but only because the file declares a size that its graph doesn't fix"
+            help = (
+                "Make the outputs' first axes variable too, and drop the inner shapes: del model.graph.value_info[:]."
+            )
         yield CANNOT_BATCH.at(
             model,
             ("max_batch_size",),
@@ -230,7 +242,13 @@ def _check_controls(comparison: FileComparison) -> Diagnostics:
             message = (
                 f"The control '{tensor.name}' is {actual.datatype} in {comparison.file}, and {datatype} in the config."
             )
-            yield TYPE_MISMATCH.at(model, where, message, "Use the *_false_true list or the data_type that matches.")
+            lists = {each: name for name, each in FLAG_TYPES.items()}
+            help = f"Export it as {datatype}."
+            if flag_type and actual.datatype in lists:
+                help = f"Write {lists[actual.datatype]} in place of {lists[flag_type]}."
+            elif not flag_type and actual.datatype in CORRID_TYPES:
+                help = f"Write data_type: {actual.datatype.config_name}."
+            yield TYPE_MISMATCH.at(model, where, message, help)
 
 
 def _advise(comparison: FileComparison) -> Diagnostics:

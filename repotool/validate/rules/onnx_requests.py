@@ -1,21 +1,22 @@
 """What Triton's ONNX Runtime backend loads unchecked, and then answers wrongly, or never."""
 
 from repotool.config import FieldPath
-from repotool.config.schema import batch_axis, datatype_of, enum_name, model_dims
+from repotool.config.schema import batch_axis, datatype_of, enum_name
+from repotool.formats.onnx_rows import RowTrial
 from repotool.formats.signature import ModelTensor, find_tensor
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE, format_shape
-from repotool.validate.rule import Diagnostics
+from repotool.validate.rule import Diagnostics, quoted
 from repotool.validate.rules.sequences import CORRID
 from repotool.validate.rules.signatures import (
     RUNTIME_MISMATCH,
     FileComparison,
     Pair,
     accepts,
-    dims_text,
     fits,
     overlaps,
 )
+from repotool.validate.rules.tensors import dims_text
 from repotool.validate.rules.warmup import RISKY_WARMUP
 
 _STRING_IDS_SINCE = "25.01"
@@ -33,24 +34,22 @@ def check_requests(comparison: FileComparison, pairs: list[Pair]) -> Diagnostics
 
 def _check_scalars(comparison: FileComparison, pairs: list[Pair]) -> Diagnostics:
     model = comparison.model
-    for pair in pairs if model.config.max_batch_size > 1 else ():
-        # An output of unknown rank is answered in the shape that it turns out to have.
-        is_scalar = not pair.actual.shape if pair.is_input else pair.actual.shape == ()
-        if not is_scalar or pair.is_ragged or any(size != 1 for size in model_dims(pair.configured)):
-            continue
-        name = pair.configured.name
-        outcome = "every row of a batch gets the first row's value" if pair.is_input else "a batch of two rows fails"
-        message = f"'{name}' is a scalar in {comparison.file}, so {outcome}."
-        help = f"{comparison.unbatching_help(pairs)} To batch, export '{name}' with the shape [batch, 1]."
-        yield RUNTIME_MISMATCH.at(model, (*pair.path, "name"), message, help)
+    # An output of unknown rank is answered in the shape that it turns out to have.
+    scalars = [pair for pair in pairs if pair.actual.shape == () or (pair.is_input and pair.actual.shape is None)]
+    if not scalars or model.config.max_batch_size <= 1:
+        return
+    names = quoted(pair.configured.name for pair in scalars)
+    are_inputs = all(pair.is_input for pair in scalars)
+    outcome = "every row of a batch gets the first row's value" if are_inputs else "a batch of two rows fails"
+    message = f"{names} {'are scalars' if scalars[1:] else 'is a scalar'} in {comparison.file}, so {outcome}."
+    help = f"{comparison.unbatching_help(pairs)} To batch, export {names} with the shape [batch, 1]."
+    yield RUNTIME_MISMATCH.at(model, (*scalars[0].path, "name"), message, help)
 
 
 def _check_rows(comparison: FileComparison, pairs: list[Pair]) -> Diagnostics:
     model, config, signature = comparison.model, comparison.model.config, comparison.signature
     if not signature.may_change_rows or not comparison.has_plain_rows():
         return
-    from repotool.formats.onnx_rows import RowTrial
-
     trial, listed = RowTrial(signature), {pair.actual.name: pair for pair in pairs if not pair.is_input}
     if config.max_batch_size > 0 and not config.batch_output and (fault := trial.row_count_fault(listed)):
         message = f"In {comparison.file}, {fault}. Triton cuts it by the input's rows all the same."

@@ -39,7 +39,7 @@ SLOT_UTILIZATION = Rule(
 )
 CORRID = "CONTROL_SEQUENCE_CORRID"
 FLAG_TYPES = {"int32_false_true": DataType.INT32, "fp32_false_true": DataType.FP32, "bool_false_true": DataType.BOOL}
-_CORRID_TYPES = (DataType.UINT64, DataType.INT64, DataType.UINT32, DataType.INT32, DataType.BYTES)
+CORRID_TYPES = (DataType.UINT64, DataType.INT64, DataType.UINT32, DataType.INT32, DataType.BYTES)
 
 
 def check_sequences(model: Model) -> Diagnostics:
@@ -62,7 +62,8 @@ def _check_controls(model: Model) -> Diagnostics:
             message = (
                 f"Two control inputs are named '{tensor.name}'." if tensor.name else "A control input has no name."
             )
-            yield INVALID_CONTROL.at(model, (*path, "name"), message, "Give each a name of its own.")
+            help = "Give each a name of its own."
+            yield INVALID_CONTROL.at(model, (*path, "name"), message, help, explains=(path,))
         names.add(tensor.name)
         for number, control in enumerate(tensor.control):
             kind = enum_name(control, "kind")
@@ -86,7 +87,7 @@ def _check_control(
         help = "Give it only a data_type: TYPE_UINT64, TYPE_INT64, TYPE_UINT32, TYPE_INT32 or TYPE_STRING."
         if lists:
             yield INVALID_CONTROL.at(model, (*path, lists[0]), f"{kind} takes no {lists[0]}.", help)
-        elif datatype_of(control) not in _CORRID_TYPES:
+        elif datatype_of(control) not in CORRID_TYPES:
             yield INVALID_CONTROL.at(
                 model, (*path, "data_type"), f"{kind} can't be {enum_name(control, 'data_type')}.", help
             )

@@ -13,7 +13,7 @@ from repotool.repository.model import Model
 from repotool.spelling import did_you_mean
 from repotool.tensors.spec import VARIABLE, Shape, format_shape
 from repotool.validate.rule import ERROR, WARNING, Diagnostics, Rule, follow, quoted
-from repotool.validate.rules.tensors import is_well_formed
+from repotool.validate.rules.tensors import dims_text, is_well_formed, reshapes_to, spaced
 
 UNKNOWN_TENSOR = Rule(
     "unknown-tensor",
@@ -159,7 +159,14 @@ class FileComparison:
         missing = [tensor for tensor in unused if not tensor.optional]
         if need_all and len(missing) > len(unknown):
             message = f"{self.file} has {side}s that the config lacks: {quoted(tensor.name for tensor in missing)}."
-            yield MISSING_TENSOR.at(self.model, (side,), message, f"Add {'; '.join(map(self._describe, missing))}.")
+            help = f"Add {' '.join(f'{side} {self._describe(tensor)}' for tensor in missing)}."
+            explains = tuple(
+                (field, index, "source_input")
+                for field in ("batch_input", "batch_output")
+                for index, entry in enumerate(getattr(self.model.config, field))
+                if any(tensor.name in entry.source_input for tensor in missing)
+            )
+            yield MISSING_TENSOR.at(self.model, (side,), message, help, explains=explains)
 
     def check_type(self, pair: Pair, rule: Rule = TYPE_MISMATCH) -> Diagnostics:
         wanted = pair.actual.datatype
@@ -179,7 +186,11 @@ class FileComparison:
             yield self._batch_axis_in_dims(pair, BATCH_AXIS_IN_DIMS if rule.severity is ERROR else rule)
             return
         where = (*pair.path, "reshape", "shape") if pair.configured.HasField("reshape") else (*pair.path, "dims")
-        help = f"Write {dims_text(wanted, batched) if where[-1] == 'dims' else f'shape: {_spaced(wanted)}'}."
+        help = f"Write {dims_text(wanted, batched)}."
+        if where[-1] == "shape":
+            help = f"Write {dims_text(wanted, batched)} in place of these dims and their reshape."
+            if reshapes_to(pair.configured.dims, wanted):
+                help = f"Write shape: {spaced(wanted)}."
         if len(wanted) == len(dims):
             axis = next(axis for axis, sizes in enumerate(zip(wanted, dims, strict=True)) if not test(*sizes))
             message = (
@@ -190,7 +201,7 @@ class FileComparison:
         given = f"{format_shape((VARIABLE, *dims))}, with the batch axis" if batched else format_shape(dims)
         message = f"'{name}' has the shape {format_shape(shape)} in {self.file}, and the config makes it {given}."
         if not batched and shape[:1] == (VARIABLE,) and fits(shape[1:], dims, test):
-            help = f"Set max_batch_size above 0, which adds the batch axis, or write dims: {_spaced(shape)}."
+            help = f"Set max_batch_size above 0, which adds the batch axis, or write dims: {spaced(shape)}."
         yield rule.at(self.model, where, message, help)
 
     def _batch_axis_in_dims(self, pair: Pair, rule: Rule) -> Diagnostic:
@@ -225,7 +236,8 @@ class FileComparison:
             message = f"The first axis of {self.file} seems to be no batch axis: {self.first_axis_doubt}. {source}."
             help = f"{self.unbatching_help(self.pairs())} If it is one, drop the first size from dims."
             return rule.at(self.model, ("max_batch_size",), message, help)
-        return rule.at(self.model, where, message, help, fix=ChangeConfig(drop_axis))
+        is_sure = dims[0] in (VARIABLE, 1, limit)  # Another size may be meant as one that the file lacks.
+        return rule.at(self.model, where, message, help, fix=ChangeConfig(drop_axis) if is_sure else None)
 
     def has_plain_rows(self) -> bool:
         """Whether every input starts with an axis that varies, and none is flattened on its way to the model."""
@@ -272,11 +284,3 @@ def check_plainly(comparison: FileComparison) -> Diagnostics:
 
 def _named(path: FieldPath, entries: Iterable[Message], field: str) -> Named:
     return [((*path, index, field), getattr(entry, field)) for index, entry in enumerate(entries)]
-
-
-def _spaced(shape: Shape) -> str:
-    return f"[ {', '.join(map(str, shape))} ]" if shape else "[ ]"
-
-
-def dims_text(dims: Shape, batched: bool) -> str:
-    return f"dims: {_spaced(dims or (1,))}" + (" reshape { shape: [ ] }" if batched and not dims else "")

@@ -117,6 +117,20 @@ def _hidden_by_comment(text: str) -> Span | None:
     return None
 
 
+def without_refused_placeholders(diagnostics: list[Diagnostic]) -> list[Diagnostic]:
+    """A placeholder that an error already quotes needs no warning."""
+    quoting = {(each.line, found) for each in diagnostics if each.severity is ERROR for found in _placeholders(each)}
+    return [
+        each
+        for each in diagnostics
+        if each.code != QUOTED_PLACEHOLDER.code or (each.line, _placeholders(each)[0]) not in quoting
+    ]
+
+
+def _placeholders(diagnostic: Diagnostic) -> list[str]:
+    return [match[0] for match in PLACEHOLDER.finditer(diagnostic.message)]
+
+
 def blamed_on_line_ends(model: Model, diagnostics: list[Diagnostic]) -> list[Diagnostic]:
     """Whatever else is said of a config with hidden settings may only follow from that."""
     cause = next((each for each in diagnostics if each.code == HIDDEN_SETTINGS.code), None)

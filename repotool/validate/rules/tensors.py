@@ -7,11 +7,12 @@ from itertools import pairwise
 from repotool.backends import tensorrt
 from repotool.config import FieldPath
 from repotool.config.schema import ConfigTensor, datatype_of, enum_name
+from repotool.formats.signature import ModelTensor, find_tensor
 from repotool.repository.diagnostics import Related
 from repotool.repository.model import Model
 from repotool.spelling import did_you_mean
 from repotool.tensors.datatypes import DataType
-from repotool.tensors.spec import VARIABLE, format_shape
+from repotool.tensors.spec import VARIABLE, Shape, format_shape
 from repotool.validate.rule import ERROR, WARNING, Diagnostics, Rule
 
 INCOMPLETE_TENSOR = Rule(
@@ -81,15 +82,40 @@ def is_well_formed(tensor: ConfigTensor) -> bool:
     return bool(tensor.name and tensor.data_type and sizes_are_valid and _reshape_fault(tensor) is None)
 
 
+def spaced(shape: Shape) -> str:
+    return f"[ {', '.join(map(str, shape))} ]" if shape else "[ ]"
+
+
+def dims_text(dims: Shape, batched: bool) -> str:
+    return f"dims: {spaced(dims or (1,))}" + (" reshape { shape: [ ] }" if batched and not dims else "")
+
+
+def reshapes_to(dims: Sequence[int], shape: Sequence[int]) -> bool:
+    return _products(dims) == _products(shape)
+
+
+def _in_file(model: Model, path: FieldPath, tensor: ConfigTensor) -> ModelTensor | None:
+    signature = model.versions[-1].signature if model.versions and tensor.name else None
+    return signature and find_tensor(tensor.name, signature.inputs if path[0] == "input" else signature.outputs)
+
+
 def _check_tensor(model: Model, path: FieldPath, tensor: ConfigTensor) -> Diagnostics:
     label = f"The {path[0]} '{tensor.name}'" if tensor.name else f"An {path[0]}"
+    actual, batched = _in_file(model, path, tensor), model.config.max_batch_size > 0
+    shape = actual.shape if actual else None
     may_be_completed = model.open_ended and model.spec.completes_tensors
     needed = ("name",) if may_be_completed else ("name", "data_type", "dims")
     lacking = [field for field in needed if not getattr(tensor, field)]
     if lacking:
         help = "Add it." if len(lacking) == 1 else "Add them."
-        if "dims" in lacking:
-            one_value = "dims: [ 1 ] reshape { shape: [ ] }" if model.config.max_batch_size > 0 else "dims: [ 1 ]"
+        if actual and actual.datatype and shape and 0 not in shape:
+            fields = {
+                "data_type": f"data_type: {actual.datatype.config_name}",
+                "dims": dims_text(shape[batched:], batched),
+            }
+            help = f"Write {' '.join(fields[field] for field in lacking)}."
+        elif "dims" in lacking:
+            one_value = "dims: [ 1 ] reshape { shape: [ ] }" if batched else "dims: [ 1 ]"
             help += f" dims may not be empty: a single value is {one_value}."
         yield INCOMPLETE_TENSOR.at(model, (*path, lacking[0]), f"{label} has no {' or '.join(lacking)}.", help)
     bad_sizes = [
@@ -98,8 +124,11 @@ def _check_tensor(model: Model, path: FieldPath, tensor: ConfigTensor) -> Diagno
         for index, size in enumerate(sizes)
         if size < 1 and size != VARIABLE
     ]
-    for where, size in bad_sizes:
-        yield INVALID_DIMS.at(model, where, f"{label} has a size of {size}.")
+    for where, size in bad_sizes[:1]:
+        help = f"Write {dims_text(shape[batched:], batched)}." if shape else INVALID_DIMS.help
+        if shape and 0 in shape:
+            help = "The model's file fixes that size, and Triton allows none below 1. Export it with the axis variable."
+        yield INVALID_DIMS.at(model, where, f"{label} has a size of {size}.", help)
     if tensor.HasField("reshape") and tensor.dims and not bad_sizes:
         yield from _check_reshape(model, path, tensor, label)
     for flag in ("is_shape_tensor", "is_non_linear_format_io"):
@@ -121,8 +150,13 @@ def _check_reshape(model: Model, path: FieldPath, tensor: ConfigTensor, label: s
     elif fault := _reshape_fault(tensor):
         shapes = f"{format_shape(tensor.dims)} to {format_shape(tensor.reshape.shape)}"
         message, help = f"{label} can't be reshaped from {shapes}: {fault}.", None
+        if (actual := _in_file(model, path, tensor)) and actual.shape and 0 not in actual.shape:
+            batched = model.config.max_batch_size > 0
+            help = f"Write {dims_text(actual.shape[batched:], batched)} in place of these dims and their reshape."
+            if reshapes_to(tensor.dims, actual.shape[batched:]):
+                help = f"Write shape: {spaced(actual.shape[batched:])}."
         rest = tuple(tensor.reshape.shape[1:])
-        if model.config.max_batch_size > 0 and tensor.reshape.shape and _products(tensor.dims) == _products(rest):
+        if model.config.max_batch_size > 0 and tensor.reshape.shape and reshapes_to(tensor.dims, rest):
             message = f"The reshape of '{tensor.name}' includes the batch axis, which Triton puts before it."
             help = "Remove the reshape." if rest == tuple(tensor.dims) else f"Write shape: {format_shape(rest)}."
         yield INVALID_RESHAPE.at(model, where, message, help)
