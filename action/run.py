@@ -8,8 +8,11 @@ import tempfile
 from pathlib import Path
 
 from repotool.errors import ExitStatus, RepotoolError
+from repotool.repository.discovery import locate
+from repotool.settings import read_settings
 
 _REPOTOOL = [sys.executable, "-P", "-m", "repotool"]
+_NEED_A_BASELINE = ("--max-slowdown", "--budget", "--removed")
 _COMMANDS = ("gate", "validate", "golden check", "drill")
 _REPORTS = {"--junit": "junit.xml", "--json": "report.json", "--markdown": "summary.md"}
 _STATUSES: dict[int, str] = {
@@ -49,8 +52,15 @@ def _run(reports: Path) -> int:
             (reports / "validate.sarif").write_bytes(sarif)
         return subprocess.call([*line, "--format=github"])
     if command == "gate" and not any(word.startswith("--baseline") for word in line):
-        line += [f"--baseline={baseline}"] if (baseline := _baseline(repository)) else []
+        if baseline := _baseline(repository):
+            line.append(f"--baseline={baseline}")
+        elif any(word.startswith(_NEED_A_BASELINE) for word in line) and not _has_own_baseline(Path(repository)):
+            line.append("--skip=regression")  # One workflow serves pull requests and pushes, which have no base.
     return subprocess.call([*line, *(f"{flag}={reports / name}" for flag, name in _REPORTS.items())])
+
+
+def _has_own_baseline(repository: Path) -> bool:
+    return repository.is_dir() and "baseline" in read_settings(locate(repository)[0], "gate")
 
 
 def _baseline(repository: str) -> str | None:

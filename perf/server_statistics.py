@@ -1,6 +1,7 @@
 """The server's side of a run, from two readings of its cumulative statistics."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from perf.clients.base import Client, RefusedError, UnreachableError
 from perf.measurement import BatchCost, ServerSide
@@ -10,10 +11,13 @@ _COMPUTE_STAGES = ("compute_input", "compute_infer", "compute_output")
 Reading = dict[str, Counter[str | tuple[str, int]]]
 
 
-def read_statistics(client: Client) -> Reading:
-    """Empty where the server has no statistics extension, or has gone. A model's versions are added up."""
+def read_statistics(client: Client, models: Iterable[str] = ("",)) -> Reading:
+    """Empty where the server has no statistics extension, or has gone. A model's versions are added up.
+
+    The empty name stands for all models.
+    """
     try:
-        entries = client.statistics().get("model_stats", [])
+        entries = [entry for model in models for entry in client.statistics(model).get("model_stats", [])]
     except (RefusedError, UnreachableError):
         return {}
     reading: Reading = defaultdict(Counter)

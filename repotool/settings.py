@@ -35,7 +35,13 @@ TABLES: dict[str, dict[str, Any]] = {
         **dict.fromkeys(["prompt_tokens", "output_tokens", "tokenizer", "extra"], str),
         **dict.fromkeys(["max_sequences", "max_batched_tokens"], list[int]),
     },
-    "gate": {**_MODEL_KEYS, "baseline": str, "max_gpu_memory": str, "skip": list[str], "models": dict[str, _TABLE]},
+    "gate": {
+        **_MODEL_KEYS,
+        "baseline": str,
+        "max_gpu_memory": str,
+        **dict.fromkeys(["skip", "removed"], list[str]),
+        "models": dict[str, _TABLE],
+    },
 }
 
 

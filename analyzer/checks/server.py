@@ -15,7 +15,7 @@ from repotool.config import ModelConfig, config_from_json, copy_config
 from repotool.errors import RepotoolError
 from repotool.repository import Model
 
-_LONG_DELAY_US = 100_000
+_LONG_DELAY_US = 50_000
 
 
 class NotServedError(RepotoolError):
@@ -30,6 +30,7 @@ class Served:
     interface: ModelInterface
     configs: Sequence[ModelConfig]  # Its own and those of the models it calls, where the server gives them.
     binary: bool  # The server takes binary tensors over HTTP.
+    versions: Sequence[str] = ()  # Oldest first.
 
     @property
     def name(self) -> str:
@@ -47,7 +48,12 @@ def describe_served(client: Client, name: str, callees: Sequence[str]) -> Served
         raise NotServedError(f"The server says that {name!r} is not ready.", "Check that it is loaded.")
     configs = [config for each in [name, *callees] if (config := _served_config(client, each))]
     binary = "binary_tensor_data" in client.server_metadata().get("extensions", [])
-    return Served(client, describe_model(client, name), configs, binary)
+    return Served(client, describe_model(client, name), configs, binary, _served_versions(client, name))
+
+
+def _served_versions(client: Client, name: str) -> list[str]:
+    """Empty where the server does not number them."""
+    return sorted(filter(str.isdecimal, client.model_metadata(name).get("versions") or ()), key=int)
 
 
 def _served_config(client: Client, name: str) -> ModelConfig | None:
@@ -84,6 +90,20 @@ class ModelServer:
                 raise NotServedError(self.target.death_notice() or f"It did not load: {error}") from error
         return describe_served(self.target.client, name, [model.name for model in needed[1:]])
 
+    def unserved_versions(self, name: str) -> list[str]:
+        """A sentence for the model, and for each that it calls, if the server lacks a version of the repository's."""
+        found = []
+        for model in self.selection.needs[name]:
+            wanted = [str(version.number) for version in model.versions]
+            served = _served_versions(self.target.client, model.name) if self.is_ready(model.name) else []
+            if served and not set(wanted) <= set(served):
+                here, there = ", ".join(wanted), ", ".join(served)
+                found.append(f"The repository has version {here} of {model.name!r}, and the server runs {there}.")
+        return found
+
+    def is_ready(self, name: str) -> bool:
+        return self.target.client.is_model_ready(name)
+
     def restart(self, name: str) -> None:
         """Serve the model from a new process, where the server is ours."""
         if isinstance(self.target, LocalTarget):
@@ -103,7 +123,7 @@ class ModelServer:
     def _load(self, models: Sequence[Model]) -> None:
         self.target.deploy({})  # Waits for the server, and starts it again if a model has brought it down.
         for model in reversed(models):
-            if not self.target.client.is_model_ready(model.name):
+            if not self.is_ready(model.name):
                 self.target.client.load(model.name)
 
 

@@ -14,7 +14,8 @@ from typer import Argument, Option
 
 from analyzer.checks.reports import as_json, as_junit, as_markdown, check_lines, closing_line
 from analyzer.checks.result import Check, CheckReport, CheckStatus, timed
-from analyzer.golden.reading import GOLDEN_FILE, archive_path
+from analyzer.checks.selection import GOLDEN_FILE
+from analyzer.golden.reading import archive_path
 from repotool.cloud import with_urls
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.files import is_stream, refuse_input, write_together

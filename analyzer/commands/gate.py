@@ -49,6 +49,9 @@ def gate(
     budget: Annotated[
         str | None, _baseline(metavar="DURATION", help=f"For each model's comparison. [default: {DEFAULT_BUDGET}]")
     ] = None,
+    removed: Annotated[
+        list[str] | None, _baseline(metavar="NAME", help="A model of the baseline that is meant to be gone.")
+    ] = None,
     input_data: Annotated[
         str | None, Option(metavar="FILE", help="Inputs for the load, as for perf. [default: the goldens']")
     ] = None,
@@ -98,6 +101,7 @@ def gate(
             input_data=input_data,
             shapes=shape,
             skip=skip,
+            removed=removed,
         )
         gate_options = make_gate_options(selection, settings)
         goldens = {each.name: find_golden_file(each) for each in selection.models}

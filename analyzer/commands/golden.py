@@ -13,15 +13,16 @@ from analyzer.checks.selection import Selection, select_models
 from analyzer.checks.server import ModelServer, open_server
 from analyzer.commands import checks
 from analyzer.commands.checks import CheckReporter, print_beside_progress, workspace
-from analyzer.golden.checking import GoldenOptions, check_goldens, no_goldens, try_to_serve
+from analyzer.golden.checking import GoldenOptions, check_callee, check_goldens, left_out, no_goldens, try_to_serve
 from analyzer.golden.reading import GoldenFile, find_golden_file
 from analyzer.golden.requests import DEFAULT_COUNT, RequestOptions
-from analyzer.golden.rules import OutputRule, parse_rule_options
+from analyzer.golden.rules import OutputRule, parse_rule_options, takes_general_rule
 from analyzer.golden.updating import Recorder, RecordOutcome
 from analyzer.targets.choice import parse_target
 from perf.commands import options
 from perf.endpoint import Tls
 from repotool.cloud import local_repository, refuse_url
+from repotool.config.schema import datatype_of
 from repotool.data.synthetic import parse_shape_ranges
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.gpus import Device
@@ -40,7 +41,7 @@ Compare = Annotated[
     Option(
         "--compare",
         metavar="[OUTPUT:]RULE",
-        help="How to compare an output: exact, atol=X,rtol=X, cosine=X, top_k=N, text, prefix=N, ignore.",
+        help="How to compare an output: exact, atol=X,rtol=X, cosine=X, top_k=N, text, prefix=N, ignore, optional.",
     ),
 ]
 
@@ -54,7 +55,7 @@ def record_command(
     count: Annotated[
         int | None, Option(min=1, max=10_000, help=f"Cases to keep. [default: up to {DEFAULT_COUNT}]")
     ] = None,
-    seed: Annotated[int | None, Option(min=0, help="Chooses other synthetic inputs.")] = None,
+    seed: Annotated[int | None, Option(min=0, help="Chooses other synthetic inputs, or other samples.")] = None,
     compare: Compare = None,
     fresh: Annotated[bool, Option("--fresh", help="Start over, without the file's requests and comparisons.")] = False,
     force: Annotated[bool, Option("--force", help="Replace goldens that differ.")] = False,
@@ -139,6 +140,7 @@ def check_command(
         golden_options = GoldenOptions(parse_rule_options(compare or []), is_variant=bool(variant))
         _check_rule_names(golden_options.rules, selection.models)
         result.add(no_goldens(name) for name, file in files.items() if name in selection.entries and not file)
+        result.add(left_out(selection))
         if any(files.values()):
             with (
                 workspace(server_log) as (_, log),
@@ -160,6 +162,9 @@ def _check_all(
                 ready, served = try_to_serve(server, name)
                 yield ready
                 yield from check_goldens(server, served, file, options) if served else ()
+    for model in server.selection.models:
+        if not files[model.name] and model.name not in server.selection.entries:
+            yield check_callee(server, model)
 
 
 def _for_variant(
@@ -178,3 +183,6 @@ def _check_rule_names(rules: Mapping[str, OutputRule], models: Sequence[Model]) 
         return
     if unknown := [name for name in rules if name and name not in outputs]:
         raise RepotoolError(f"--compare names {unknown[0]!r}, which is no output.", did_you_mean(unknown[0], outputs))
+    types = {datatype_of(tensor) for model in models for tensor in model.config.output}
+    if "" in rules and not any(takes_general_rule(datatype, rules[""]) for datatype in types if datatype):
+        raise RepotoolError(f"--compare {rules['']} suits no float or string output.", "Name one: OUTPUT:RULE.")

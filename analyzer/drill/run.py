@@ -74,7 +74,7 @@ def _traffic(served: Served, options: DrillOptions) -> list[Case]:
     """The user's data, or else the goldens' requests, or else synthetic ones. Each is tried first."""
     entry, choice = options.models[0], options.requests
     file = None if choice.path or choice.shapes else find_golden_file(entry)
-    cases = list(file.read(served.interface).cases) if file else []
+    cases = file.read(served.interface).for_load if file else []
     if not cases:
         source = (
             cases_from_file(served.interface, choice)

@@ -47,6 +47,7 @@ class GateOptions:
     baseline: str | None
     max_gpu_memory: int | None
     skip: frozenset[GateCheck]
+    removed: frozenset[str]  # Models of the baseline that are meant to be gone.
 
 
 def make_gate_options(selection: Selection, settings: Settings) -> GateOptions:
@@ -57,16 +58,47 @@ def make_gate_options(selection: Selection, settings: Settings) -> GateOptions:
         raise RepotoolError(f"{where} names no model.", did_you_mean(unknown, present))
     names = [model.name for model in selection.models if model.name in selection.entries or model.name in own]
     models = {name: _load_options(name, settings.for_model(name)) for name in names}
-    given = {*settings.flags, *settings.stored}.union(*own.values())
-    if "rate" in given and not any(key.startswith("slo_") for key in given):
-        raise RepotoolError("The rate has no SLO to go with it.", "Add a limit, such as --slo-p95 50ms.")
     cap = settings.get("max_gpu_memory")
-    return GateOptions(
+    options = GateOptions(
         models=models,
         baseline=_baseline(settings),
         max_gpu_memory=None if cap is None else parse_size(cap, settings.source("max_gpu_memory")),
         skip=frozenset(_parse_check(name, settings.root) for name in settings.combined("skip")),
+        removed=frozenset(settings.combined("removed")),
     )
+    _refuse_unread_files(selection)
+    _refuse_idle_settings(options, settings)
+    return options
+
+
+def _refuse_unread_files(selection: Selection) -> None:
+    read = selection.root / SETTINGS_FILE
+    folders = [model.folder for model in selection.models]
+    folders += [] if read.exists() else [selection.root.resolve().parent]
+    for path in (folder / SETTINGS_FILE for folder in folders):
+        if path.is_file() and b"[gate" in path.read_bytes() and not (read.exists() and read.samefile(path)):
+            raise RepotoolError(f"{path} is not read: settings belong at the repository's root.", f"Move it to {read}.")
+
+
+def _refuse_idle_settings(options: GateOptions, settings: Settings) -> None:
+    """The file may hold what only some runs use, such as a limit for a baseline that CI names. A flag may not."""
+    own = settings.get("models", {})
+    keys = {*settings.flags, *settings.stored}.union(*own.values())
+    idle = [name for name, each in options.models.items() if "rate" in own.get(name, ()) and not each.objectives]
+    if idle or ("rate" in keys and not any(key.startswith("slo_") for key in keys)):
+        whose = f" of {idle[0]!r}" if idle else ""
+        raise RepotoolError(f"The rate{whose} has no SLO to go with it.", "Add a limit, such as --slo-p95 50ms.")
+    has_slo = GateCheck.SLO in options.skip or any(each.objectives for each in options.models.values())
+    has_baseline = GateCheck.REGRESSION in options.skip or bool(options.baseline)
+    has_load = has_slo or has_baseline or options.max_gpu_memory is not None
+    needs = {
+        **dict.fromkeys(["rate", "duration"], None if has_slo else "an SLO, such as --slo-p95 50ms"),
+        **dict.fromkeys(["max_slowdown", "budget", "removed"], None if has_baseline else "a --baseline"),
+        **dict.fromkeys(["input_data", "shapes"], None if has_load else "an SLO or a --baseline"),
+    }
+    for key in settings.flags:
+        if needed := needs.get(key):
+            raise RepotoolError(f"{settings.source(key)} does nothing without {needed}.", "Add that, or drop the flag.")
 
 
 def _baseline(settings: Settings) -> str | None:

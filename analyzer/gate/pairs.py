@@ -1,8 +1,9 @@
 """What pairs of turns say about a slowdown.
 
 The baseline and the candidate are measured back to back, so whatever slows the machine for a while slows both, and
-their ratio stays. The interval for the median ratio comes from the sign test, which assumes nothing about the noise:
-a stall that hits one turn costs one pair, however long it lasts.
+their ratio stays. A series of such pairs gives the median ratio: a stall costs one pair, however long it lasts.
+Two processes of one model can still differ for as long as they live, by where their memory lies, and no number of
+turns evens that out. So each series has new processes, and the bounds allow for the spread between series.
 """
 
 import math
@@ -10,12 +11,15 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# The chance that a bound is wrong. The lower one fails a change, so it is the stricter.
-_LOWER_RISK = 0.005
-_UPPER_RISK = 0.02
-# The votes of several series add up until they reach one of these.
-VOTES_TO_FAIL = 3
-VOTES_TO_PASS = -2
+Pairs = Sequence[tuple[float, float]]  # The baseline's cost, then the candidate's.
+FEWEST_PAIRS = 6
+# In standard errors. The lower bound fails a change, so it is the stricter.
+_BELOW, _ABOVE = 2.5, 2.0
+# The spread of the log ratio between pairs of processes, until series show their own. It counts as this many series.
+_USUAL_SPREAD, _USUAL_WEIGHT = 0.05, 2
+# A median's standard error is 1.86 median absolute deviations over the root of the count. The rest allows for
+# judging again after every series.
+_MEDIAN_ERROR = 2.2
 
 
 @dataclass(frozen=True)
@@ -36,33 +40,29 @@ class PairedCosts:
         return self.high is not None and self.high <= 1 + slowdown
 
 
-def compare_pairs(pairs: Sequence[tuple[float, float]]) -> PairedCosts:
-    """Each pair has the baseline's cost, then the candidate's."""
-    ratios = sorted(candidate / baseline for baseline, candidate in pairs)
-    from_bottom, from_top = (_depth(len(ratios), risk) for risk in (_LOWER_RISK, _UPPER_RISK))
-    return PairedCosts(
-        baseline=statistics.median(pair[0] for pair in pairs),
-        candidate=statistics.median(pair[1] for pair in pairs),
-        ratio=statistics.median(ratios),
-        low=ratios[from_bottom - 1] if from_bottom else None,
-        high=ratios[-from_top] if from_top else None,
-        pairs=len(pairs),
+def log_ratio(pairs: Pairs) -> tuple[float, float]:
+    """The median over one series, and its standard error, which few pairs would understate."""
+    logs = [math.log(candidate / baseline) for baseline, candidate in pairs]
+    middle = statistics.median(logs)
+    return middle, _MEDIAN_ERROR * statistics.median(abs(each - middle) for each in logs) / math.sqrt(
+        max(1, len(logs) - 3)
     )
 
 
-def vote(series: Sequence[PairedCosts], slowdown: float) -> int:
-    """Of one series, from each of its costs: 1 for slower, -1 for not, -2 for not by a wide margin, or 0."""
-    if any(each.exceeds(slowdown) for each in series):
-        return 1
-    if not all(each.is_within(slowdown) for each in series):
-        return 0
-    return -2 if all(each.ratio <= 1 + slowdown / 2 for each in series) else -1
-
-
-def _depth(count: int, risk: float) -> int:
-    """The greatest k for which the k-th smallest of `count` values exceeds the true median with at most this risk."""
-    depth, ways = 0, 1
-    while ways / 2**count <= risk:
-        depth += 1
-        ways += math.comb(count, depth)
-    return depth
+def compare_series(series: Sequence[Pairs]) -> PairedCosts:
+    pairs = [pair for each in series for pair in each]
+    costs = [statistics.median(side) for side in zip(*pairs, strict=True)]
+    whole = [log_ratio(each) for each in series if len(each) >= FEWEST_PAIRS]
+    if not whole:
+        return PairedCosts(costs[0], costs[1], math.exp(log_ratio(pairs)[0]), None, None, len(pairs))
+    logs, errors = zip(*whole, strict=True)
+    noise = statistics.fmean(error**2 for error in errors)
+    beyond_noise = statistics.variance(logs) - noise if len(logs) > 1 else 0
+    freedom = len(logs) - 1
+    between = (_USUAL_WEIGHT * _USUAL_SPREAD**2 + freedom * max(0, beyond_noise)) / (_USUAL_WEIGHT + freedom)
+    # A few pairs may agree by luck, so no series is trusted more than the average one.
+    weights = [1 / (between + max(noise, error**2)) for error in errors]
+    mean, error = statistics.fmean(logs, weights), sum(weights) ** -0.5
+    # One unlucky process must never fail a change.
+    low = math.exp(mean - _BELOW * error) if len(logs) > 1 else None
+    return PairedCosts(costs[0], costs[1], math.exp(mean), low, math.exp(mean + _ABOVE * error), len(pairs))

@@ -2,22 +2,25 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 
 from analyzer.checks.result import Check, CheckStatus
 from analyzer.gate.options import GateCheck, GateLoadOptions
-from analyzer.gate.pairs import VOTES_TO_FAIL, VOTES_TO_PASS, PairedCosts, compare_pairs, vote
+from analyzer.gate.pairs import PairedCosts, Pairs, compare_series, log_ratio
 from perf.figures import figure
 from perf.measurement import Measurement
 from perf.meter import Load, Meter
 from perf.workload import ModelInterface
 from repotool.errors import RepotoolError
 
-_TURN_S = 0.2
+# Short, so that both sides of a pair meet the same machine.
+_TURN_S = 0.06
 _REQUESTS_IN_A_TURN = 4
-_FEWEST_PAIRS = 8
-_MOST_PAIRS = 12
+_USUAL_PAIRS = 8
+_MOST_PAIRS = 20
+_ENOUGH_PRECISION = 0.03  # Of a series' log ratio. Beyond it, new processes tell more than further turns.
 _MOST_IN_FLIGHT = 64
 _LONGEST_BACKLOG_S = 1.0
 # Below this, a server's figure for the model is mostly its own overhead, and no client would notice a change.
@@ -56,43 +59,48 @@ def _saturating_concurrency(model: ModelInterface, latency_s: float) -> int:
 def check_regression(
     model: ModelInterface, baseline: Side, candidate: Side, options: GateLoadOptions, against: str
 ) -> Check:
-    """Two processes of the same model can differ by a fifth for as long as they live, by where their memory lies, and
-    no number of turns evens that out. So each series of turns has new processes, and only votes."""
+    """Series of turns, each with new processes, go on until the bounds lie on one side of the limit."""
     limit, deadline = options.max_slowdown, time.monotonic() + options.budget_s
-    votes: list[int] = []
+    series: list[Mapping[str, Pairs]] = []
     try:
         while True:
-            series = _take_turns(model, baseline, candidate, limit, deadline)
-            votes.append(vote(list(series.values()), limit))
-            if not VOTES_TO_PASS < sum(votes) < VOTES_TO_FAIL or time.monotonic() > deadline:
+            series.append(_take_turns(model, baseline, candidate, deadline))
+            costs = _compare(series)
+            is_slower = any(each.exceeds(limit) for each in costs.values())
+            is_within = bool(costs) and all(each.is_within(limit) for each in costs.values())
+            if is_slower or is_within or time.monotonic() > deadline:
                 break
-            for side in (baseline, candidate):
-                side.restart()
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(lambda side: side.restart(), (baseline, candidate)))
     except _FailedUnderLoadError as error:
         status, who = (
             (CheckStatus.FAILED, "") if error.side is candidate else (CheckStatus.INCONCLUSIVE, "in the baseline, ")
         )
         return Check(model.name, GateCheck.REGRESSION, status, who + error.cause)
-    if sum(votes) >= VOTES_TO_FAIL:
-        status, summary = (
-            CheckStatus.FAILED,
-            f"more than {limit * 100:g}% slower than {against}, in {votes.count(1)} series of turns",
-        )
-    elif sum(votes) <= VOTES_TO_PASS:
+    details = [_describe(_TITLES[key], each) for key, each in costs.items()]
+    if is_slower:
+        status = CheckStatus.FAILED
+        summary = f"more than {limit * 100:g}% slower than {against}, over {len(series)} series of turns"
+    elif is_within:
         status, summary = CheckStatus.PASSED, f"not more than {limit * 100:g}% slower than {against}"
     else:
         status = CheckStatus.INCONCLUSIVE
         summary = f"too noisy, or too near the limit, to tell whether it is {limit * 100:g}% slower than {against}"
-    details = [_describe(_TITLES[key], each) for key, each in series.items()]
-    if status is CheckStatus.INCONCLUSIVE:
         details.append("Run it again, on a quieter machine or with a longer --budget.")
-    figures = {"max_slowdown": limit, "votes": votes, **{key: asdict(each) for key, each in series.items()}}
+    votes = [1 if any(each.ratio > 1 + limit for each in _compare([one]).values()) else -1 for one in series]
+    figures = {"max_slowdown": limit, "votes": votes, **{key: asdict(each) for key, each in costs.items()}}
     return Check(model.name, GateCheck.REGRESSION, status, summary, details, figures)
 
 
-def _take_turns(
-    model: ModelInterface, baseline: Side, candidate: Side, limit: float, deadline: float
-) -> Mapping[str, PairedCosts]:
+def _compare(series: Sequence[Mapping[str, Pairs]]) -> dict[str, PairedCosts]:
+    by_cost = {key: [each[key] for each in series if key in each] for key in _TITLES}
+    costs = {key: compare_series(each) for key, each in by_cost.items() if each}
+    if _COMPUTE in costs and costs[_COMPUTE].baseline < _LEAST_COMPUTE_MS:
+        del costs[_COMPUTE]
+    return costs
+
+
+def _take_turns(model: ModelInterface, baseline: Side, candidate: Side, deadline: float) -> Mapping[str, Pairs]:
     sides = (baseline, candidate)
     for side in sides:  # Warms them up.
         side.run(_TURN_S, 1)
@@ -113,13 +121,15 @@ def _take_turns(
             _SATURATED: [_time_for_each(run) for run in saturated],
         }
         for key, (before, after) in costs.items():
-            pairs[key] += [(before, after)] if before and after else []
-        series = {key: compare_pairs(each) for key, each in pairs.items() if each}
-        if _COMPUTE in series and series[_COMPUTE].baseline < _LEAST_COMPUTE_MS:
-            del series[_COMPUTE]
-        if (number >= _FEWEST_PAIRS and vote(list(series.values()), limit)) or time.monotonic() > deadline:
+            if before and after:
+                pairs[key].append((before, after))
+        if time.monotonic() > deadline or (number >= _USUAL_PAIRS and not number % 2 and _is_precise(pairs)):
             break
-    return series
+    return pairs
+
+
+def _is_precise(pairs: Mapping[str, Pairs]) -> bool:
+    return all(log_ratio(pairs[key])[1] <= _ENOUGH_PRECISION for key in _compare([pairs]))
 
 
 def _time_for_each(run: Measurement) -> float:

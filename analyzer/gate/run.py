@@ -1,8 +1,8 @@
 """A gate from start to end, cheapest check first."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +11,23 @@ from analyzer.checks.server import ModelServer, Served, open_server
 from analyzer.gate.baseline import Baseline
 from analyzer.gate.options import GateCheck, GateOptions
 from analyzer.gate.regression import Side, check_regression
+from analyzer.gate.removals import check_removals
 from analyzer.gate.slo import check_slo
-from analyzer.golden.checking import CONTRACT, GoldenOptions, check_goldens, no_goldens, try_to_serve
+from analyzer.gate.under_load import LoadedAnswers
+from analyzer.golden.checking import (
+    CONTRACT,
+    SERVER,
+    GoldenOptions,
+    check_callee,
+    check_goldens,
+    judge_for,
+    left_out,
+    no_goldens,
+    try_to_serve,
+)
 from analyzer.golden.reading import GoldenFile
 from analyzer.subject import table_sizes
+from perf.clients.base import StuckModelError
 from perf.gpu_telemetry import gpu_use, sampling
 from perf.measurement import GpuUse
 from perf.meter import Load, Meter, MeterOptions
@@ -29,6 +42,8 @@ from repotool.validate.review import Scope, review, with_settings
 _ASKED = "skipped, as asked"
 _SATURATION_S = 2.0
 _MOST_IN_FLIGHT = 512
+_SAMPLED_ANSWERS = 2000
+_SAMPLED_IN_A_TURN = 16
 
 
 def check_validity(path: Path, names: list[str]) -> Check:
@@ -47,16 +62,24 @@ class GateRun:
     baseline: Baseline | None
     scratch: Path
     progress: Progress
+    _loaded: dict[str, LoadedAnswers] = field(default_factory=dict)
 
     def run(self) -> Iterator[Check]:
         sound: dict[str, Served] = {}
+        selection = self.server.selection
+        yield from left_out(selection)
+        if self.baseline and GateCheck.CONTRACT not in self.options.skip:
+            yield from check_removals(self.baseline, self.server, self.options.removed)
         caps_memory = self.options.max_gpu_memory is not None and GateCheck.GPU_MEMORY not in self.options.skip
         # The baseline starts only after this, since it would share the GPU.
         with sampling(self.server.target.gpu_probe if caps_memory else None) as samples:
-            for model in self.server.selection.models:
+            for model in selection.models:
                 if model.name in self.options.models or self.goldens[model.name]:
                     with self.progress.step(f"Checking {model.name!r}"):
                         yield from self._check_answers(model.name, sound)
+            for model in selection.models if GateCheck.GOLDENS not in self.options.skip else ():
+                if not (model.name in self.options.models or self.goldens[model.name]):
+                    yield check_callee(self.server, model)
             measured = [sound[name] for name in self.options.models if name in sound]
             for served in measured:
                 yield self._check_slo(served)
@@ -64,6 +87,7 @@ class GateRun:
         doubts += [f"{name!r} was not put under load." for name in self.options.models if name not in sound]
         yield self._check_memory(samples, doubts)
         yield from self._check_regressions(measured)
+        yield from (answers.check() for answers in self._loaded.values() if answers.was_loaded)
 
     def _check_answers(self, name: str, sound: dict[str, Served]) -> Iterator[Check]:
         """Adds the model to `sound` if it can be put under load."""
@@ -78,15 +102,21 @@ class GateRun:
             if part in skip
         )
         if file is None:
-            yield from [] if GateCheck.GOLDENS in skip else [no_goldens(name)]
+            if GateCheck.GOLDENS not in skip:
+                yield no_goldens(name)
             return
         wanted = GoldenOptions(
             check_contract=GateCheck.CONTRACT not in skip, check_answers=GateCheck.GOLDENS not in skip
         )
+        is_right = wanted.check_answers
         for check in check_goldens(self.server, served, file, wanted):
-            if check.status is CheckStatus.FAILED and (check.name == CONTRACT or not served.client.is_live()):
+            is_right &= check.status is not CheckStatus.FAILED
+            if check.status is CheckStatus.FAILED and (check.name in (CONTRACT, SERVER) or not served.client.is_live()):
                 sound.pop(name, None)
             yield check
+        if is_right:
+            goldens = file.read(served.interface)
+            self._loaded[name] = LoadedAnswers(served, goldens.for_load, judge_for(goldens, served, wanted))
 
     def _check_slo(self, served: Served) -> Check:
         name, options = served.name, self.options.models[served.name]
@@ -94,7 +124,7 @@ class GateRun:
             return Check(name, GateCheck.SLO, CheckStatus.SKIPPED, _ASKED if options.objectives else "none is set")
         step = self.progress.step(f"Measuring {name!r} at {options.rate:g} requests/s")
         try:
-            with step, self._meter(self.server, served) as meter:
+            with step, self._meter(self.server, served, _SAMPLED_ANSWERS) as meter:
                 return check_slo(name, meter, options)
         except RepotoolError as error:
             return self._unmeasured(name, GateCheck.SLO, error)
@@ -102,7 +132,10 @@ class GateRun:
     def _saturate(self, served: Served) -> str | None:
         """Memory peaks with the largest batch. Returns why that could not be brought about, if so."""
         try:
-            with self.progress.step(f"Saturating {served.name!r}"), self._meter(self.server, served) as meter:
+            with (
+                self.progress.step(f"Saturating {served.name!r}"),
+                self._meter(self.server, served, _SAMPLED_ANSWERS) as meter,
+            ):
                 instances = max((group.count for each in served.configs for group in each.instance_group), default=1)
                 concurrency = 2 * max(1, instances) * (served.interface.max_batch_size or 1)
                 run = meter.measure(Load(_SATURATION_S, concurrency=min(concurrency, _MOST_IN_FLIGHT)))
@@ -149,7 +182,7 @@ class GateRun:
             def side(server: ModelServer) -> Side:
                 server.serve(name)
                 # One process each, since a second on one side only would tilt the comparison.
-                meter = meters.enter_context(self._meter(server, served, processes=1))
+                meter = meters.enter_context(self._meter(server, served, _SAMPLED_IN_A_TURN, processes=1))
                 return Side(meter, partial(server.restart, name))
 
             try:
@@ -162,18 +195,31 @@ class GateRun:
             except RepotoolError as error:
                 return self._unmeasured(name, GateCheck.REGRESSION, error)
 
-    def _meter(self, server: ModelServer, served: Served, processes: int | None = None) -> Meter:
-        return Meter(server.target.endpoint, [self._workload(served)], MeterOptions(processes))
+    @contextmanager
+    def _meter(
+        self, server: ModelServer, served: Served, sampled: int, processes: int | None = None
+    ) -> Iterator[Meter]:
+        """A baseline's answers are sampled too, so that both sides cost the generator the same."""
+        answers = self._loaded.get(served.name)
+        options = MeterOptions(processes, sampled_answers=sampled if answers else 0)
+        if answers and server is self.server:
+            options = replace(options, on_sample=answers.add)
+        with Meter(server.target.endpoint, [self._workload(served)], options) as meter:
+            yield meter
+        if answers and server is self.server:
+            answers.ask_again()
 
     def _unmeasured(self, name: str, part: GateCheck, error: RepotoolError) -> Check:
         if notice := self.server.target.death_notice():
             return Check(name, part, CheckStatus.FAILED, notice)
+        if isinstance(error, StuckModelError):
+            return Check(name, part, CheckStatus.FAILED, error.cause)
         return Check(name, part, CheckStatus.INCONCLUSIVE, "it could not be measured", [str(error)])
 
     def _workload(self, served: Served) -> Workload:
         """The goldens' inputs, unless the settings give others."""
         model, choice, file = served.interface, self.options.models[served.name].inputs, self.goldens[served.name]
-        cases = file.read(model).cases if file and choice is None and not model.decoupled else []
+        cases = file.read(model).for_load if file and choice is None and not model.decoupled else []
         if not cases:
             needed = self.server.selection.needs[model.name]
             limits = {} if any(each.errors for each in needed) else table_sizes(needed[0], needed)

@@ -1,28 +1,28 @@
 """Getting cases into shared batches, and proving from the server's statistics that they were."""
 
+import itertools
 import random
 import re
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from analyzer.checks.server import ModelServer, Served
-from analyzer.golden.cases import Case, CaseStep
-from analyzer.golden.playing import play_alone, play_together
+from analyzer.golden.cases import Case
+from analyzer.golden.company import Company, batch_sizes, find_companies, revealing, while_time_lasts
+from analyzer.golden.judging import Judge
+from analyzer.golden.playing import play_together
+from analyzer.golden.rows import most_rows, play_in_rows
 from perf.clients.base import Answer
 from perf.server_statistics import read_statistics, server_sides
-from perf.workload import shape_key
 from repotool.config import ModelConfig
-from repotool.tensors.datatypes import DataType
-from repotool.tensors.wire import Array
 
 _LEAST_ROUNDS = 3
 _MOST_ROUNDS = 8
 _SMALLEST_BURST = 16
-_LARGEST_BURST = 64
+_USUAL_BURST = 64
+_LARGEST_BURST = 256  # Each request has its own connection.
 _STATISTICS_LAG_S = 0.03  # Triton counts a batch just after it has answered.
 # A bounded queue turns away part of a burst, as it was configured to.
 _SHED = re.compile(r"exceeds maximum queue size|request timeout expired", re.IGNORECASE)
@@ -30,44 +30,63 @@ _SHED = re.compile(r"exceeds maximum queue size|request timeout expired", re.IGN
 
 @dataclass
 class Batched:
-    batchers: Sequence[str]  # The models on the way that can put requests together.
+    batchers: dict[str, int]  # The models on the way that can put requests together, with their limits.
+    shows_leaks: bool = True
     answers: list[tuple[Case, list[Answer]]] = field(default_factory=list)
-    largest: dict[str, int] = field(default_factory=dict)  # Rows, for each model that did put requests together.
+    sizes: dict[str, set[int]] = field(default_factory=dict)  # For each model that did put requests together.
+    in_rows: dict[int, list[tuple[Case, list[Answer]]]] = field(default_factory=lambda: defaultdict(list))
     held_open: bool = False
 
     @property
     def unbatched(self) -> list[str]:
-        return [name for name in self.batchers if name not in self.largest]
+        return [name for name in self.batchers if name not in self.sizes]
 
 
-def play_in_batches(server: ModelServer, served: Served, cases: Sequence[Case]) -> Batched:
+def play_in_batches(server: ModelServer, served: Served, cases: Sequence[Case], judge: Judge) -> Batched:
+    """As concurrent requests, and as the rows of single ones."""
     batchers = [config for config in served.configs if _can_batch(config, served, cases)]
-    result = Batched([config.name for config in batchers])
-    all_cases = [*cases, *_altered_copies(served, cases)] if batchers else list(cases)
-    shuffler = random.Random(0)
+    result, shuffler = Batched({config.name: config.max_batch_size for config in batchers}), random.Random(0)
+    companies = [Company(cases, False)]
+    if batchers or most_rows(served.interface) > 1:
+        companies = find_companies(served, cases, judge)
+        # Sequences that share a state go wrong even where their answers are alike.
+        result.shows_leaks = served.interface.stateful or all(own[0].shows_leaks for own in revealing(companies))
+    # A sequence beyond the slots would wait for others to end, while they wait for it.
+    most = min(_LARGEST_BURST, served.interface.sequence_slots or _LARGEST_BURST)
+    fullest = min(most, max(result.batchers.values(), default=0))
 
     def play_round(number: int) -> None:
-        before = read_statistics(served.client)
-        for burst in _bursts(served, all_cases, shuffler, mixed=number % 2 == 1, filled=bool(batchers)):
-            for case, answers in zip(burst, play_together(served, burst), strict=True):
-                if case.name and not any(_SHED.search(answer.error or "") for answer in answers):
-                    result.answers.append((case, answers))
-        time.sleep(_STATISTICS_LAG_S)
-        for name, side in server_sides(before, read_statistics(served.client)).items():
-            executions = sum(cost.executions for cost in side.batches.values())
-            if name in result.batchers and side.requests > executions and max(side.batches, default=0) > 1:
-                result.largest[name] = max(result.largest.get(name, 0), *side.batches)
+        count = max(_SMALLEST_BURST, 2 * fullest) if batchers else 1
+        order = _shuffled(companies, count, shuffler, mixed=number % 2 == 1)
+        size = min(most, max(_USUAL_BURST, 2 * fullest))
+        _play(served, (order[start : start + size] for start in range(0, len(order), size)), result)
 
     for number in range(_MOST_ROUNDS if batchers else 1):
         if number >= _LEAST_ROUNDS and (server.is_ours or not result.unbatched):
             break
         play_round(number)
-    if result.unbatched and server.is_ours:
-        result.held_open = True
-        with server.holding_batches_open([config for config in batchers if config.name in result.unbatched]):
-            for number in range(2):
+    if batchers and server.is_ours:
+        result.held_open = bool(result.unbatched)
+        with server.holding_batches_open(batchers):
+            for number in range(2 if result.held_open else 0):
                 play_round(number)
+            _play(served, _bursts_of_each_size(companies, fullest, shuffler), result)
+    for rows, case, answer in play_in_rows(served, companies):
+        result.in_rows[rows].append((case, [answer]))
     return result
+
+
+def _play(served: Served, bursts: Iterable[list[Case]], result: Batched) -> None:
+    before = read_statistics(served.client, result.batchers)
+    for burst in bursts:
+        for case, answers in zip(burst, play_together(served, burst), strict=True):
+            if case.name and not any(_SHED.search(answer.error or "") for answer in answers):
+                result.answers.append((case, answers))
+    time.sleep(_STATISTICS_LAG_S)
+    for name, side in server_sides(before, read_statistics(served.client, result.batchers)).items():
+        executions = sum(cost.executions for cost in side.batches.values())
+        if side.requests > executions and max(side.batches, default=0) > 1:
+            result.sizes.setdefault(name, set()).update(side.batches)
 
 
 def _can_batch(config: ModelConfig, served: Served, cases: Sequence[Case]) -> bool:
@@ -79,39 +98,14 @@ def _can_batch(config: ModelConfig, served: Served, cases: Sequence[Case]) -> bo
     return bool(has_batcher and config.max_batch_size >= 2 * rows)
 
 
-def _bursts(
-    served: Served, all_cases: Sequence[Case], shuffler: random.Random, *, mixed: bool, filled: bool
-) -> Iterator[list[Case]]:
+def _shuffled(companies: Sequence[Company], least: int, shuffler: random.Random, *, mixed: bool) -> list[Case]:
     """Unless `mixed`, like shapes go side by side, since a batch ends at the first request of another shape."""
-    order = list(all_cases) * (-(-_SMALLEST_BURST // len(all_cases)) if filled else 1)
-    shuffler.shuffle(order)
-    if not mixed:
-        order.sort(key=lambda case: str(shape_key(case.steps[0].inputs)))
-    # A sequence beyond the slots would wait for others to end, while they wait for it.
-    size = min(_LARGEST_BURST, served.interface.sequence_slots or _LARGEST_BURST)
-    for start in range(0, len(order), size):
-        yield order[start : start + size]
+    copies = -(-least // sum(len(company.cases) for company in companies))
+    order = [case for company in companies for case in company.draw(copies * len(company.cases), shuffler)]
+    return shuffler.sample(order, len(order)) if mixed else order
 
 
-def _altered_copies(served: Served, cases: Sequence[Case]) -> Iterator[Case]:
-    """Company for a case that only its own copies could join, among which a leak would not show. They have no name."""
-    keys = [shape_key(case.steps[0].inputs) for case in cases]
-    counts = Counter(keys)
-    for case in (case for case, key in zip(cases, keys, strict=True) if counts[key] == 1):
-        steps = [
-            CaseStep({name: _altered(array) for name, array in step.inputs.items()}, parameters=step.parameters)
-            for step in case.steps
-        ]
-        copy = Case("", steps)
-        # One that the model refuses could fail the rest of its batch.
-        if all(answer.error is None for answer in play_alone(served, copy)):
-            yield copy
-
-
-def _altered(array: Array) -> Array:
-    """Other values, from within the range of these."""
-    datatype = DataType.from_dtype(array.dtype)
-    if datatype is DataType.BYTES:
-        return np.array([b" ".join(item.split(b" ")[::2]) for item in array.flat], object).reshape(array.shape)
-    rolled = np.roll(array, 1)
-    return (rolled / 2).astype(array.dtype) if datatype.is_float else rolled
+def _bursts_of_each_size(companies: Sequence[Company], most: int, shuffler: random.Random) -> Iterator[list[Case]]:
+    for own in revealing(companies):
+        for size, company in zip(while_time_lasts(batch_sizes(most)), itertools.cycle(own)):
+            yield company.draw(size, shuffler)

@@ -17,8 +17,13 @@ def describe_changes(old: Goldens, new: Goldens) -> list[str]:
     assert new.contract is not None
     found = [*_contract_changes(old, new), *label_changes(old.labels, new.labels)]
     found += [f"Output {name!r} now has labels." for name in new.labels.keys() - old.labels.keys()]
+    if old.versions[:-1] != new.versions[:-1]:
+        found.append(
+            f"The versions are {', '.join(new.versions)}, and were {', '.join(old.versions) or 'not recorded'}."
+        )
+    rules = complete_rules(old.rules, expected_tensors(old.cases))
     for name, rule in new.rules.items():
-        if name in old.rules and old.rules[name] != rule:
+        if name in old.rules and rule not in (rules[name], old.rules[name]):
             found.append(f"{name!r} is compared by {rule}, and was by {old.rules[name]}.")
     before = {case.name: case for case in old.cases}
     pairs = [(before[case.name], case) for case in new.cases if _same_requests(before.get(case.name), case)]
@@ -27,7 +32,6 @@ def describe_changes(old: Goldens, new: Goldens) -> list[str]:
             found.append(f"{verb}: {counted(len(side) - len(pairs), 'case')}.")
     if blank := sum(step.responses is None for case, _ in pairs for step in case.steps):
         found.append(f"Answers are added to {counted(blank, 'request')}.")
-    rules = complete_rules(old.rules, expected_tensors(old.cases))
     mismatches = (
         replace(mismatch, would_pass="")
         for was, now in pairs
@@ -49,6 +53,6 @@ def _contract_changes(old: Goldens, new: Goldens) -> Iterator[str]:
 def _same_requests(old: Case | None, new: Case) -> bool:
     def content(case: Case) -> list[object]:
         inputs = [{name: (a.shape, encode_tensor(a)) for name, a in step.inputs.items()} for step in case.steps]
-        return [inputs, [step.parameters for step in case.steps]]
+        return [case.version, inputs, [step.parameters for step in case.steps]]
 
     return old is not None and content(old) == content(new)

@@ -1,21 +1,30 @@
 """A served model against its goldens: readiness, the contract, each case alone, and each inside batches."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from analyzer.checks.result import Check, CheckStatus
+from analyzer.checks.selection import GOLDEN_FILE, Selection
 from analyzer.checks.server import ModelServer, NotServedError, Served
-from analyzer.golden.batches import Batched, play_in_batches
-from analyzer.golden.cases import Goldens, expected_tensors
-from analyzer.golden.comparing import Mismatch, compare_case, describe_mismatches
+from analyzer.golden.batch_verdict import BATCHED, check_batches, failure
+from analyzer.golden.batches import play_in_batches
+from analyzer.golden.cases import Case, Goldens, expected_tensors
+from analyzer.golden.comparing import Mismatch, describe_mismatches
 from analyzer.golden.contract import as_variant_of, find_breaks, label_changes
+from analyzer.golden.judging import Judge
 from analyzer.golden.playing import fetch_labels, play_alone
-from analyzer.golden.reading import GOLDEN_FILE, GoldenFile
-from analyzer.golden.rules import OutputRule, applicable, complete_rules
-from perf.clients.base import UnreachableError
+from analyzer.golden.reading import GoldenFile
+from analyzer.golden.rules import OutputRule, applicable, complete_rules, has_values, toothless_rules
+from analyzer.golden.versions import for_older_versions, lost_versions
+from perf.clients.base import StuckModelError, UnreachableError
+from repotool.errors import RepotoolError
+from repotool.repository import Model
 from repotool.units import counted
 
-READY, CONTRACT, ALONE, BATCHED = "ready", "contract", "goldens alone", "goldens in batches"
+READY, CONTRACT, ALONE, SERVER = "ready", "contract", "goldens alone", "server"
+# No version may answer so, whatever its weights.
+_BROKEN = {"error", "config", "nan", "missing"}
 
 
 @dataclass(frozen=True)
@@ -31,10 +40,12 @@ def try_to_serve(server: ModelServer, name: str) -> tuple[Check, Served | None]:
         served = server.serve(name)
     except NotServedError as error:
         return Check(name, READY, CheckStatus.FAILED, str(error)), None
-    if server.is_ours or served.client.is_ready():
+    if server.is_ours:
         return Check(name, READY, CheckStatus.PASSED, "it is loaded and ready"), served
+    if behind := server.unserved_versions(name):
+        return Check(name, READY, CheckStatus.INCONCLUSIVE, "the server does not run this repository", behind), served
     note = "The server as a whole says that it is not ready, as Triton does while any version of any model has failed."
-    return Check(name, READY, CheckStatus.PASSED, "it is ready", [note]), served
+    return Check(name, READY, CheckStatus.PASSED, "it is ready", [] if served.client.is_ready() else [note]), served
 
 
 def no_goldens(name: str) -> Check:
@@ -43,8 +54,38 @@ def no_goldens(name: str) -> Check:
     )
 
 
+def left_out(selection: Selection) -> Iterator[Check]:
+    return (Check(name, READY, CheckStatus.SKIPPED, "the settings exclude it") for name in selection.excluded)
+
+
+def check_callee(server: ModelServer, model: Model) -> Check:
+    """Of a model without goldens, once its callers have been checked. A caller's code may name it and never call it."""
+    name, unreached = model.name, {str(version.number) for version in model.versions}
+    if len(unreached) == 1 and name in server.selection.members:
+        unreached.clear()
+    with suppress(RepotoolError):
+        for entry in server.target.client.statistics(name).get("model_stats", []):
+            unreached -= {entry["version"]} if int(entry.get("inference_count", 0)) else set()
+    if unreached:
+        return replace(no_goldens(name), details=[f"No caller was seen to reach version {min(unreached)}."])
+    return Check(name, ALONE, CheckStatus.SKIPPED, f"it has no {GOLDEN_FILE}, and runs only through its callers")
+
+
+def judge_for(goldens: Goldens, served: Served, options: GoldenOptions) -> Judge:
+    given = dict(goldens.rules)
+    if options.is_variant:  # What is not compared, or not as numbers, stays so.
+        given = {
+            name: rule if rule.ignore or rule.joins_text else rule.without_tests() for name, rule in given.items()
+        } | dict(goldens.variant_rules)
+    given |= applicable(options.rules, served.interface.outputs)
+    expected = expected_tensors(goldens.cases)
+    return Judge(served.interface, complete_rules(given, expected, for_variant=options.is_variant))
+
+
 def check_goldens(server: ModelServer, served: Served, file: GoldenFile, options: GoldenOptions) -> Iterator[Check]:
     goldens = file.read(served.interface)
+    if options.is_variant:  # Its versions are numbered apart.
+        goldens = replace(goldens, cases=[case for case in goldens.cases if not case.version], versions=())
     try:
         if options.check_contract:
             broken, contract = _check_contract(served, goldens, options.is_variant)
@@ -53,88 +94,69 @@ def check_goldens(server: ModelServer, served: Served, file: GoldenFile, options
                 yield Check(served.name, ALONE, CheckStatus.SKIPPED, "not sent, since the contract is broken")
                 return
         if options.check_answers:
-            yield from _check_answers(server, served, goldens, options)
+            yield from _check_answers(server, served, goldens, judge_for(goldens, served, options))
     except UnreachableError as error:
-        if not server.is_ours:
+        if not server.is_ours and not isinstance(error, StuckModelError):
             raise
-        yield Check(served.name, "server", CheckStatus.FAILED, server.target.death_notice() or error.cause)
+        yield Check(served.name, SERVER, CheckStatus.FAILED, server.target.death_notice() or error.cause)
 
 
 def _check_contract(served: Served, goldens: Goldens, is_variant: bool) -> tuple[bool, Check]:
     """Also says whether the cases can no longer be sent or compared."""
     recorded, interface = goldens.contract, served.interface
-    if recorded is None and not goldens.labels:
-        return False, Check(served.name, CONTRACT, CheckStatus.SKIPPED, "none is recorded; `golden record` adds it")
     if recorded and is_variant:
         recorded = as_variant_of(recorded, interface)
-    if recorded and (breaks := find_breaks(recorded, interface)):
+    breaks = find_breaks(recorded, interface) if recorded else []
+    if breaks := breaks + [f"Version {version} is no longer served." for version in lost_versions(goldens, served)]:
         help = "If clients are ready for this, record again with `repotool golden record --force`."
         return True, Check(served.name, CONTRACT, CheckStatus.FAILED, "clients would break", [*breaks, help])
     labels = goldens.labels if goldens.cases else {}
     if labels and (changes := list(label_changes(labels, fetch_labels(served, goldens.cases[0])))):
         return False, Check(served.name, CONTRACT, CheckStatus.FAILED, "clients would get other labels", changes)
-    kept = [*(["names", "types", "shapes"] if recorded else []), *(["labels"] if labels else [])]
-    return False, Check(served.name, CONTRACT, CheckStatus.PASSED, f"as recorded: {', '.join(kept)}")
+    if kept := [*(["names", "types", "shapes"] if recorded else []), *(["labels"] if labels else [])]:
+        return False, Check(served.name, CONTRACT, CheckStatus.PASSED, f"as recorded: {', '.join(kept)}")
+    return False, Check(served.name, CONTRACT, CheckStatus.SKIPPED, "none is recorded; `golden record` adds it")
 
 
-def _check_answers(server: ModelServer, served: Served, goldens: Goldens, options: GoldenOptions) -> Iterator[Check]:
-    name, cases, streams = served.name, goldens.cases, served.interface.decoupled
-    # What is not compared, or not as numbers, stays so in a variant.
-    kept = {
-        key: rule for key, rule in goldens.rules.items() if rule.ignore or rule.joins_text or not options.is_variant
-    }
-    given = {**kept, **(goldens.variant_rules if options.is_variant else {})}
-    given |= applicable(options.rules, served.interface.outputs)
-    rules = complete_rules(given, expected_tensors(cases), for_variant=options.is_variant)
-    if all(rule.ignore for rule in rules.values()):
-        yield Check(name, ALONE, CheckStatus.INCONCLUSIVE, f"{GOLDEN_FILE} holds no output to compare")
-        return
-    alone = [each for case in cases for each in compare_case(case, play_alone(served, case), rules, streams)]
-    if alone:
-        yield _failure(name, ALONE, alone, len(cases), "")
+def _check_answers(server: ModelServer, served: Served, goldens: Goldens, judge: Judge) -> Iterator[Check]:
+    name, cases = served.name, [*goldens.cases, *for_older_versions(served, goldens.cases)]
+    recorded = {"", *goldens.versions, *(case.version for case in goldens.cases)}
+    wrong: list[Mismatch] = []
+    other: dict[str, list[Mismatch]] = {}  # From each version that was not recorded, and may have its own answers.
+    for case in cases:
+        for each in judge.mismatches(case, play_alone(served, case)):
+            if case.version in recorded or each.test in _BROKEN:
+                wrong.append(each)
+            else:
+                other.setdefault(case.version, []).append(each)
+    if wrong:
+        yield failure(name, ALONE, wrong, len(cases), "")
         yield Check(name, BATCHED, CheckStatus.SKIPPED, "not sent, since the answers are wrong already")
         return
-    if blank := [case.name for case in cases if all(step.responses is None for step in case.steps)]:
-        summary = f"{counted(len(blank), 'case')} without outputs, such as {blank[0]!r}; `golden record` adds them"
-        yield Check(name, ALONE, CheckStatus.INCONCLUSIVE, summary)
+    expected = expected_tensors(cases)
+    compared = [key for key, arrays in expected.items() if not judge.rules[key].ignore and has_values(arrays)]
+    if not compared:
+        yield Check(name, ALONE, CheckStatus.INCONCLUSIVE, f"{GOLDEN_FILE} holds no output to compare")
+        return
+    doubts = [*_gaps(served, cases), *toothless_rules(judge.rules, expected)]
+    doubts += [f"version {each} has no goldens, and its answers differ; `golden record` adds them" for each in other]
+    left_out = [spec.name for spec in served.interface.outputs if spec.name not in compared]
+    notes = [f"Not compared: the values of {', '.join(left_out)}."] if left_out else []
+    figures = {"cases": len(cases), "versions": served.versions, "not_compared": left_out}
+    if doubts:
+        differences = describe_mismatches(each for found in other.values() for each in found)
+        yield Check(name, ALONE, CheckStatus.INCONCLUSIVE, doubts[0], [*doubts[1:], *differences, *notes], figures)
     else:
-        by_rule = "; ".join(f"{output}: {rule}" for output, rule in rules.items())
-        summary = f"{counted(len(cases), 'case')} as recorded ({by_rule})"
-        yield Check(name, ALONE, CheckStatus.PASSED, summary, figures={"cases": len(cases)})
-    yield check_batches(served, play_in_batches(server, served, cases), rules, len(cases))
+        by_rule = "; ".join(f"{output}: {judge.rules[output]}" for output in compared)
+        versions = f" on versions {', '.join(served.versions)}" if len(served.versions) > 1 else ""
+        summary = f"{counted(len(cases), 'case')} as recorded{versions} ({by_rule})"
+        yield Check(name, ALONE, CheckStatus.PASSED, summary, notes, figures)
+    cases = [case for case in cases if case.version not in other]
+    yield check_batches(play_in_batches(server, served, cases, judge), judge, len(cases))
 
 
-def check_batches(served: Served, batched: Batched, rules: Mapping[str, OutputRule], cases: int) -> Check:
-    name, streams = served.name, served.interface.decoupled
-    requests = sum(len(answers) for _, answers in batched.answers)
-    figures = {"requests": requests, "largest_batch": batched.largest}
-    if mismatches := [each for case, got in batched.answers for each in compare_case(case, got, rules, streams)]:
-        return _failure(name, BATCHED, mismatches, cases, " beside other requests, and not alone")
-    if len({case.name for case, _ in batched.answers}) < cases:
-        return Check(
-            name, BATCHED, CheckStatus.INCONCLUSIVE, "the queue turned some cases away each time", figures=figures
-        )
-    sent = f"{counted(requests, 'concurrent request')} as recorded"
-    if not batched.batchers:
-        return Check(name, BATCHED, CheckStatus.PASSED, f"{sent}; the config has no batcher", figures=figures)
-    if not batched.largest:
-        why = (
-            "A queue delay of a few milliseconds, or a client nearer the server, lets batches form. A cache hides them."
-        )
-        return Check(
-            name, BATCHED, CheckStatus.INCONCLUSIVE, f"{sent}, but the statistics show no batch", [why], figures
-        )
-    sizes = ", ".join(
-        f"{rows} rows" if each == name else f"{rows} rows in {each}" for each, rows in batched.largest.items()
-    )
-    notes = [f"No batch formed in {', '.join(batched.unbatched)}."] if batched.unbatched else []
-    if batched.held_open:
-        notes.append("Some batches formed only with a longer queue delay, set for this check alone.")
-    return Check(name, BATCHED, CheckStatus.PASSED, f"{sent}, in batches of up to {sizes}", notes, figures)
-
-
-def _failure(model: str, check: str, mismatches: Sequence[Mismatch], cases: int, when: str) -> Check:
-    failed = list(dict.fromkeys(each.case for each in mismatches))
-    summary = f"{len(failed)} of {counted(cases, 'case')} went wrong{when}"
-    figures = {"cases": cases, "failed_cases": failed}
-    return Check(model, check, CheckStatus.FAILED, summary, describe_mismatches(mismatches), figures)
+def _gaps(served: Served, cases: Sequence[Case]) -> Iterator[str]:
+    if blank := [case.name for case in cases if all(step.responses is None for step in case.steps)]:
+        yield f"{counted(len(blank), 'case')} without outputs, such as {blank[0]!r}; `golden record` adds them"
+    reached = {case.version or newest for case in cases for newest in served.versions[-1:]}
+    yield from (f"no case goes to version {version}" for version in served.versions if version not in reached)

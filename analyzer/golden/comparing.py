@@ -67,10 +67,10 @@ def _compare_responses(
     for name in dict.fromkeys(name for response in expected for name in response):
         rule = rules[name]
         wanted, got = ([response[name] for response in side if name in response] for side in (expected, actual))
-        if rule.ignore:
-            continue
-        if not got:
+        if not got and not (rule.ignore and rule.optional):
             yield Mismatch(name, "missing", f"{name} is missing from the answer")
+        elif rule.ignore:
+            continue
         elif (wanted[0].dtype == object) != (got[0].dtype == object):
             yield Mismatch(name, "type", f"{name} has changed between strings and numbers")
         elif rule.joins_text:
@@ -121,15 +121,13 @@ def _compare_elements(
     errors = np.abs(left - right)
     if pair[0].dtype.kind in "iu" and pair[1].dtype.kind in "iu":  # Large integers may be equal as floats.
         errors = np.maximum(errors, pair[0] != pair[1])
-    needed = errors - rtol * np.abs(left)
+    needed = (errors - rtol * np.abs(left)) / (1.0 if rule.exact else rule.atol_shares(pair[0]))
     if beyond := int(np.count_nonzero(needed > atol)):
         where, worst = _element(name, int(needed.argmax()), *pair), float(needed.max())
-        count = f"{beyond:,} of {needed.size:,} " + (
-            "differ" if rule.exact else f"are beyond {OutputRule(atol=atol, rtol=rtol)}"
-        )
-        yield Mismatch(
-            name, "elements", f"{where} ({count})", worst, str(OutputRule(atol=round_up(worst), rtol=rtol or None))
-        )
+        scaled = rule.scaled and not rule.exact
+        fault = "differ" if rule.exact else f"are beyond {OutputRule(atol=atol, rtol=rtol, scaled=scaled)}"
+        enough = OutputRule(atol=round_up(worst), rtol=rtol or None, scaled=scaled)
+        yield Mismatch(name, "elements", f"{where} ({beyond:,} of {needed.size:,} {fault})", worst, str(enough))
 
 
 def _compare_directions(

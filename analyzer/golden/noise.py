@@ -7,7 +7,8 @@ import numpy as np
 
 from analyzer.golden.cases import Case
 from analyzer.golden.comparing import shared_prefix
-from analyzer.golden.rules import OutputRule, round_up, typical_size
+from analyzer.golden.rules import OutputRule, round_up
+from analyzer.golden.scales import typical_size
 from perf.clients.base import Answer
 from repotool.tensors.compare import comparable
 from repotool.tensors.datatypes import DataType
@@ -29,20 +30,23 @@ def fit_to_noise(name: str, rule: OutputRule, repeats: Runs, batched: Runs) -> t
     if not alone:
         return rule, None
     varies = f"{name!r} differs from run to run, and is not compared."
+    ignored = replace(rule.without_tests(), ignore=True)
     datatype = DataType.from_dtype(alone[0][0][0].dtype)
     if datatype is DataType.BYTES and any(shared_prefix(*pair) is not None for pair in alone):
-        return OutputRule(ignore=True), varies
+        return ignored, varies
     if rule.joins_text:
         return rule, None
     if not all(_alike(*pair) for pair in alone):
-        return OutputRule(ignore=True), varies
+        return ignored, varies
     if not datatype.is_float:
         same = all(np.array_equal(*arrays) for pair in alone for arrays in zip(*pair, strict=True))
-        return (rule, None) if same else (OutputRule(ignore=True), varies)
+        return (rule, None) if same else (ignored, varies)
+    most = _MOST_NOISE * typical_size([array for expected, _ in alone for array in expected])
+    if _excess(alone, rule) > most:  # Its small values may be all noise, and its large ones still tell.
+        rule = replace(rule, scaled=False)
+    if (noise := _excess(alone, rule)) > most:
+        return ignored, varies
     assert rule.atol is not None
-    noise = _excess(alone, rule)
-    if noise > _MOST_NOISE * typical_size([array for expected, _ in alone for array in expected]):
-        return OutputRule(ignore=True), varies
     batch_noise = _excess([pair for pair in together if _alike(*pair)], rule)
     if batch_noise <= _MOST_BATCH_NOISE * max(rule.atol, noise):
         noise = max(noise, batch_noise)
@@ -70,6 +74,6 @@ def _excess(pairs: Sequence[tuple[list[Array], list[Array]]], rule: OutputRule) 
     worst, share = 0.0, (rule.rtol or 0.0) / _HEADROOM
     for left, right in (comparable(*arrays) for pair in pairs for arrays in zip(*pair, strict=True)):
         with np.errstate(invalid="ignore"):
-            errors = np.abs(left - right) - share * np.abs(left)
+            errors = np.atleast_1d(np.abs(left - right) - share * np.abs(left)) / rule.atol_shares(left)
         worst = max(worst, float(np.max(errors, initial=0.0, where=np.isfinite(errors))))
     return worst

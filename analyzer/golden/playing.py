@@ -51,7 +51,7 @@ def fetch_labels(served: Served, case: Case) -> dict[str, list[str]]:
 
 
 def _requests(served: Served, case: Case) -> list[InferRequest]:
-    requests = [_request(served, step) for step in case.steps]
+    requests = [_request(served, step, case.version) for step in case.steps]
     if not served.interface.stateful:
         return requests
     # Random, so as not to cut into the sequences of the server's other clients.
@@ -72,14 +72,14 @@ def _requests(served: Served, case: Case) -> list[InferRequest]:
     ]
 
 
-def _request(served: Served, step: CaseStep) -> InferRequest:
+def _request(served: Served, step: CaseStep, version: str) -> InferRequest:
     """A variant may take narrower types than those recorded."""
     types = {spec.name: spec.datatype for spec in served.interface.inputs if spec.datatype is not DataType.BYTES}
     inputs = {
         name: array.astype(types[name].dtype, copy=False) if name in types and array.dtype != object else array
         for name, array in step.inputs.items()
     }
-    return InferRequest(served.name, inputs, parameters=step.parameters, binary=served.binary)
+    return InferRequest(served.name, inputs, version, parameters=step.parameters, binary=served.binary)
 
 
 def _wants_text_ids(served: Served) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from analyzer.checks.selection import GOLDEN_FILE
 from analyzer.golden.cases import Case, CaseStep, Goldens
 from analyzer.golden.rules import OutputRule, check_rules, read_rule
 from analyzer.golden.seeded import Seeded
@@ -15,18 +16,18 @@ from repotool.errors import RepotoolError
 from repotool.files import open_text
 from repotool.repository import Model
 from repotool.settings import check_format_version, check_keys
-from repotool.spelling import did_you_mean
+from repotool.spelling import did_you_mean, is_typo
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import TensorSpec, format_shape, shape_fits
 from repotool.tensors.wire import Array
 from repotool.units import format_size
 
-GOLDEN_FILE = "golden.json"
 FORMAT_VERSION = 1
 _OBJECT: Any = dict  # Whose keys are checked in their turn.
 _FILE_KEYS = {
     "format_version": int,
     "recorded_on": str,
+    "versions": list[int],
     "contract": dict,
     "labels": dict[str, list[str]],
     "compare": dict[str, _OBJECT],
@@ -41,6 +42,7 @@ _CONTRACT_KEYS = {
     "streams": bool,
 }
 _TENSOR_KEYS = {"name": str, "datatype": str, "shape": list[int], "optional": bool}
+_CASE_KEYS = {"name": str, "version": int, "in_load": bool, "steps": list[_OBJECT]}
 _STEP_KEYS = {"inputs": dict, "parameters": dict, "outputs": dict, "responses": list[_OBJECT]}
 
 
@@ -65,7 +67,8 @@ class GoldenFile:
 
     def read(self, served: ModelInterface) -> Goldens:
         """A file with no contract takes the types of its tensors from the served model."""
-        return self._goldens or self._bind(served)
+        self._goldens = self._goldens or self._bind(served)
+        return self._goldens
 
     def _bind(self, model: ModelInterface) -> Goldens:
         check_rules(self._rules, model.outputs, f"{self.path}: compare")
@@ -76,7 +79,9 @@ class GoldenFile:
             if cases.setdefault(case.name, case) is not case:
                 raise RepotoolError(f"{self.path} has two cases named {case.name!r}.", "Rename one.")
         labels, recorded_on = self._document.get("labels", {}), self._document.get("recorded_on", "")
-        return Goldens(list(cases.values()), self.contract, labels, self._rules, self._variant_rules, recorded_on)
+        versions = list(map(str, sorted(self._document.get("versions", []))))
+        rules = self._rules, self._variant_rules
+        return Goldens(list(cases.values()), self.contract, labels, *rules, recorded_on, versions)
 
     def _read_rules(self, key: str) -> dict[str, OutputRule]:
         entries = self._document.get(key, {}).items()
@@ -93,9 +98,10 @@ class GoldenFile:
     def _read_case(self, entry: Json, number: int, model: ModelInterface) -> Case:
         name = entry.get("name", f"case {number}")
         where = f"{self.path}: case {name!r}" if "name" in entry else f"{self.path}: {name}"
-        check_keys(entry, {"name": str, "steps": list[_OBJECT], **({} if "steps" in entry else _STEP_KEYS)}, where)
+        check_keys(entry, {**_CASE_KEYS, **({} if "steps" in entry else _STEP_KEYS)}, where)
+        version, in_load = str(entry.get("version", "")), entry.get("in_load", True)
         if "steps" not in entry:
-            return Case(name, [self._read_step(entry, model, where)])
+            return Case(name, [self._read_step(entry, model, where)], version, in_load)
         if not entry["steps"] or not model.stateful:
             fault = "has steps, and the model takes no sequences" if entry["steps"] else "has no steps"
             raise RepotoolError(f"{where} {fault}.", 'Give a single request its "inputs" and "outputs" directly.')
@@ -103,7 +109,7 @@ class GoldenFile:
         for position, step in enumerate(entry["steps"], 1):
             check_keys(step, _STEP_KEYS, f"{where}, step {position}")
             steps.append(self._read_step(step, model, f"{where}, step {position}"))
-        return Case(name, steps)
+        return Case(name, steps, version, in_load)
 
     def _read_step(self, entry: Json, model: ModelInterface, where: str) -> CaseStep:
         inputs, seeded = self._read_tensors(entry.get("inputs", {}), model.inputs, f"{where}: input")
@@ -146,9 +152,18 @@ def find_golden_file(model: Model) -> GoldenFile | None:
     path = golden_path(model)
     if path.exists() or path.is_symlink():
         return GoldenFile(path)
-    if other := next((each for each in model.folder.iterdir() if each.name.lower() == GOLDEN_FILE), None):
-        raise RepotoolError(f"{other} is not read, because of its capitals.", f"Name it {GOLDEN_FILE}.")
+    for folder in (model.folder, *(version.folder for version in model.versions)):
+        if other := next(filter(_is_meant_as_goldens, folder.glob("*.[jJ][sS][oO][nN]*")), None):
+            raise RepotoolError(f"{other} is not read, because of its name or place.", f"Move it to {path}.")
     return None
+
+
+def _is_meant_as_goldens(path: Path) -> bool:
+    stem, _, ending = path.name.lower().lstrip(".").partition(".")
+    if not (is_typo(stem, "golden") and ending in ("json", "json.txt", "json.json") and path.is_file()):
+        return False
+    with path.open("rb") as file:  # It may be the user's input data instead.
+        return path.name.lower() == GOLDEN_FILE or b'"cases"' in file.read(MAX_BYTES)
 
 
 def _read_spec(entry: Json, where: str) -> TensorSpec:

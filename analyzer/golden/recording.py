@@ -2,23 +2,32 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from analyzer.checks.result import Check
 from analyzer.checks.server import ModelServer, Served
+from analyzer.golden.batch_verdict import check_batches
 from analyzer.golden.batches import play_in_batches
-from analyzer.golden.cases import Case, Goldens, expected_tensors
-from analyzer.golden.checking import check_batches
+from analyzer.golden.cases import Case, Goldens, encoded_size, expected_tensors
+from analyzer.golden.choosing import choose_cases
+from analyzer.golden.comparing import describe_mismatches
+from analyzer.golden.judging import Judge, has_nan
 from analyzer.golden.noise import fit_to_noise
 from analyzer.golden.playing import fetch_labels, play_alone
-from analyzer.golden.requests import DEFAULT_COUNT, RequestOptions, cases_from_file, synthetic_cases
-from analyzer.golden.rules import OutputRule, applicable, complete_rules
+from analyzer.golden.requests import (
+    DEFAULT_COUNT,
+    RequestOptions,
+    case_of_many_rows,
+    cases_from_file,
+    extreme_cases,
+    synthetic_cases,
+)
+from analyzer.golden.rules import OutputRule, applicable, complete_rules, has_values, toothless_rules
+from analyzer.golden.versions import for_older_versions, lost_versions
 from analyzer.subject import table_sizes
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
-from repotool.tensors.wire import encode_tensor
 
 _REPEATS = 2
 # Unless a count is given, a model with large tensors gets fewer cases.
@@ -28,6 +37,10 @@ _FEWEST_CASES = 4
 
 class UnrecordableError(RepotoolError):
     """The model gives no answer worth keeping to these requests."""
+
+
+class _ContradictionError(RepotoolError):
+    """An answer has other names, types or shapes than the config."""
 
 
 @dataclass(frozen=True)
@@ -49,28 +62,50 @@ def record(
     given = _kept_rules(old, served, same_requests=choice is None) | applicable(options, outputs)
     if choice is None:
         assert old is not None
-        help = "Fix the file's requests, or record new ones with --fresh."
-        cases = [_answered(served, _retyped(case, served), given, help) for case in old.cases]
+        help, lost = "Fix the file's requests, or record new ones with --fresh.", lost_versions(old, served)
+        cases = [
+            _answered(served, _retyped(each, served), given, help) for each in old.cases if each.version not in lost
+        ]
     else:
         cases = _new_cases(server, served, choice, given)
-    repeats = [(case, play_alone(served, case)) for case in cases * _REPEATS]
-    batched = play_in_batches(server, served, cases)
-    rules, notes = complete_rules(given, expected_tensors(cases)), []
-    for spec in (spec for spec in outputs if spec.name in rules and given.get(spec.name, OutputRule()).is_blank):
-        # Where a stream is cut into responses depends on timing.
-        is_text = served.interface.decoupled and spec.datatype is DataType.BYTES
-        default = OutputRule(text=True) if is_text else rules[spec.name]
-        rules[spec.name], note = fit_to_noise(spec.name, default, repeats, batched.answers)
+    if not cases:
+        raise UnrecordableError(f"There is no request to send to {served.name!r}.", "Record new ones with --fresh.")
+    cases += _of_differing_versions(served, cases, given)
+    expected = expected_tensors(cases)
+    rules, notes = complete_rules(given, expected), []
+    if toothless := next(toothless_rules(rules, expected), None):
+        raise RepotoolError(f"In {served.name!r}, {toothless}.", "Choose a stricter comparison with --compare.")
+    every_case = [*cases, *for_older_versions(served, cases)]
+    repeats = [(case, play_alone(served, case)) for case in every_case * _REPEATS]
+    batched = play_in_batches(server, served, every_case, Judge(served.interface, rules))
+    together = [*batched.answers, *itertools.chain(*batched.in_rows.values())]
+    for spec in (spec for spec in outputs if spec.name in expected and given.get(spec.name, OutputRule()).is_blank):
+        default = rules[spec.name]
+        if served.interface.decoupled and spec.datatype is DataType.BYTES:  # Where a stream is cut depends on timing.
+            default = replace(default, exact=False, text=True)
+        rules[spec.name], note = fit_to_noise(spec.name, default, repeats, together)
         notes += [note] if note else []
-    if all(rule.ignore for rule in rules.values()):
+    empty = [name for name, arrays in expected.items() if not has_values(arrays)]
+    notes += [f"{name!r} has no values in any case, so only its shape is compared." for name in empty]
+    if all(rules[name].ignore or name in empty for name in expected):
         raise UnrecordableError(
-            f"{served.name!r} has no output that stays the same from run to run.",
-            "Turn its sampling off or fix its seed, or choose a comparison with --compare.",
+            f"{served.name!r} has no output that holds values and stays the same from run to run.",
+            "Turn its sampling off or fix its seed, give real inputs with --input-data, or choose a --compare.",
         )
     rules = {spec.name: rules[spec.name] for spec in outputs if spec.name in rules}
     variant_rules = _suitable(old.variant_rules, served) if old else {}
-    goldens = Goldens(cases, served.interface, fetch_labels(served, cases[0]), rules, variant_rules, server.describe())
-    return Recording(goldens, notes, check_batches(served, batched, rules, len(cases)))
+    labels = fetch_labels(served, cases[0])
+    goldens = Goldens(cases, served.interface, labels, rules, variant_rules, server.describe(), served.versions)
+    return Recording(goldens, notes, check_batches(batched, Judge(served.interface, rules), len(every_case)))
+
+
+def _of_differing_versions(served: Served, cases: Sequence[Case], given: Mapping[str, OutputRule]) -> list[Case]:
+    """An older version that answers as the newest does needs no cases of its own."""
+    judge = Judge(served.interface, complete_rules(given, expected_tensors(cases)))
+    copies = for_older_versions(served, cases)
+    differing = {case.version for case in copies if judge.mismatches(case, play_alone(served, case))}
+    help = "Mend that version, or stop serving it with version_policy."
+    return [_answered(served, case, given, help) for case in copies if case.version in differing]
 
 
 def _suitable(rules: Mapping[str, OutputRule], served: Served) -> dict[str, OutputRule]:
@@ -87,7 +122,7 @@ def _kept_rules(old: Goldens | None, served: Served, *, same_requests: bool) -> 
     return {
         name: rule
         for name, rule in _suitable(old.rules, served).items()
-        if (same_requests and name not in retyped) or rule.tests.keys() - {"atol", "rtol"}
+        if (same_requests and name not in retyped) or rule.tests.keys() - {"atol", "rtol", "scaled"}
     }
 
 
@@ -108,41 +143,50 @@ def _retyped(case: Case, served: Served) -> Case:
 def _new_cases(
     server: ModelServer, served: Served, choice: RequestOptions, rules: Mapping[str, OutputRule]
 ) -> list[Case]:
-    def take(cases: Iterable[Case], help: str) -> list[Case]:
+    model, count = served.interface, choice.count or DEFAULT_COUNT
+
+    def take(cases: Iterable[Case], help: str, extremes: Iterable[Case] = ()) -> list[Case]:
         taken, size = [], 0
-        for case in itertools.islice(cases, choice.count or DEFAULT_COUNT):
+        for case in itertools.islice(cases, count):
             taken.append(_answered(served, case, rules, help))
-            size += _stored_size(taken[-1])
+            size += encoded_size(taken[-1], with_seeded=False)
             if choice.count is None and size > _USUAL_BYTES and len(taken) >= _FEWEST_CASES:
                 break
-        return taken
+        extra = []
+        for case in itertools.chain(case_of_many_rows(model, taken), extremes) if taken else ():
+            with suppress(UnrecordableError, _ContradictionError):
+                if encoded_size(case := _answered(served, case, rules, help), with_seeded=False) <= _USUAL_BYTES:
+                    extra.append(case)
+        extra = extra[: max(count // 4, count - len(taken))]
+        return [*taken[: count - len(extra)], *extra]
 
     if choice.path:
-        return take(cases_from_file(served.interface, choice), "Check that the data is meant for this model.")
+        chosen = choose_cases(cases_from_file(model, choice), model, count, choice.seed or 0)
+        taken = take(chosen, "Check that the data is meant for this model.")
+        return sorted(taken, key=lambda case: (len(case.name), case.name))  # As in the file.
     needed = server.selection.needs[served.name]
-    limits = {} if any(model.errors for model in needed) else table_sizes(needed[0], needed)
+    limits = {} if any(each.errors for each in needed) else table_sizes(needed[0], needed)
     help = "Give real inputs with --input-data, or other sizes with --shape."
+    extremes = list(extreme_cases(model, choice, limits))
     try:
-        return take(synthetic_cases(served.interface, choice, limits, signed=True), help)
+        return take(synthetic_cases(model, choice, limits, signed=True), help, extremes)
     except UnrecordableError:  # It may take a root or a logarithm.
-        return take(synthetic_cases(served.interface, choice, limits, signed=False), help)
-
-
-def _stored_size(case: Case) -> int:
-    inputs = (array for step in case.steps for name, array in step.inputs.items() if name not in step.seeded)
-    outputs = (array for arrays in expected_tensors([case]).values() for array in arrays)
-    return sum(len(encode_tensor(array)) for array in itertools.chain(inputs, outputs))
+        return take(synthetic_cases(model, choice, limits, signed=False), help, extremes)
 
 
 def _answered(served: Served, case: Case, rules: Mapping[str, OutputRule], help: str) -> Case:
     answers = play_alone(served, case)
     if error := next((answer.error for answer in answers if answer.error is not None), None):
         raise UnrecordableError(f"{served.name!r} refused {case.name!r}: {error}", help)
+    if faults := describe_mismatches(Judge(served.interface, rules).contradictions(case, answers)):
+        raise _ContradictionError(
+            f"{served.name!r} does not answer as its config says. {' '.join(faults)}", "Mend the model or the config."
+        )
     steps = [replace(step, responses=answer.responses) for step, answer in zip(case.steps, answers, strict=True)]
     answered = replace(case, steps=steps)
     for name, arrays in expected_tensors([answered]).items():
         rule = rules.get(name, OutputRule())
-        if arrays[0].dtype != object and not (rule.allow_nan or rule.ignore) and any(np.isnan(a).any() for a in arrays):
+        if not (rule.allow_nan or rule.ignore) and any(map(has_nan, arrays)):
             raise UnrecordableError(
                 f"{served.name!r} answered {case.name!r} with NaN in {name!r}.",
                 f"{help} If NaN is right, add --compare {name}:allow_nan.",

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from analyzer.golden.cases import Case, CaseStep
 from analyzer.golden.prompts import greedy_cases, is_language_model
 from analyzer.golden.seeded import Seeded
-from perf.workload import ModelInterface, Tensors
+from perf.workload import ModelInterface, Tensors, shape_key
 from repotool.data.samples import read_samples, read_sequences
 from repotool.data.synthetic import SampleShapeRange, resolve_shapes, synthetic_samples
 from repotool.tensors.datatypes import DataType
@@ -20,6 +20,9 @@ from repotool.tensors.wire import Array
 DEFAULT_COUNT = 16
 _SEQUENCE_STEPS = 4
 _LENGTHS = (8, 24)
+_LONG = 160
+_LONG_TEXT_REPEATS = 8  # Past the 512 tokens at which most tokenizers truncate.
+_ROWS = 3
 _IMAGE_SIDE = 224
 # Tokenizers differ in case, accents, digits, punctuation, scripts and spaces, where plain words would hide it.
 _TEXTS = (
@@ -61,7 +64,13 @@ def cases_from_file(model: ModelInterface, choice: RequestOptions) -> Iterator[C
 
 
 def synthetic_cases(
-    model: ModelInterface, choice: RequestOptions, index_limits: Mapping[str, int], *, signed: bool
+    model: ModelInterface,
+    choice: RequestOptions,
+    index_limits: Mapping[str, int],
+    *,
+    signed: bool,
+    lengths: Sequence[int] = _LENGTHS,
+    texts: Sequence[str] = _TEXTS,
 ) -> Iterator[Case]:
     """Endless. With `signed`, every other case has negative floats too, which wake units that the rest leave off."""
     if is_language_model(model):  # The exception: its generations are slow, so it gets only a few.
@@ -70,9 +79,9 @@ def synthetic_cases(
     seed = choice.seed or 0
     sources = [
         synthetic_samples(model.inputs, _shapes(model, choice.shapes, length), index_limits, 100 * seed + length)
-        for length in _LENGTHS
+        for length in lengths
     ]
-    texts, seeds = itertools.cycle(_TEXTS), itertools.count(seed * 1_000_000 + 1)
+    next_texts, seeds = itertools.cycle(texts), itertools.count(seed * 1_000_000 + 1)
     for number in itertools.count():
         low, high = (-2.0, 2.0) if signed and number % 2 else (0.0, 1.0)
         steps = []
@@ -81,13 +90,44 @@ def synthetic_cases(
             for name, array in inputs.items():
                 datatype = DataType.from_dtype(array.dtype)
                 if datatype is DataType.BYTES:
-                    strings = [_text(next(texts), number) for _ in range(array.size)]
+                    strings = [_text(next(next_texts), number) for _ in range(array.size)]
                     inputs[name] = np.array(strings, object).reshape(array.shape)
                 elif "mask" not in name.lower() and (datatype.is_float or _is_pixels(array)):
                     seeded[name] = Seeded(array.shape, next(seeds), *((low, high) if datatype.is_float else (0, 256)))
                     inputs[name] = seeded[name].values(datatype)
             steps.append(CaseStep(inputs, seeded=seeded))
         yield Case(f"synthetic {number + 1}", steps)
+
+
+def extreme_cases(model: ModelInterface, choice: RequestOptions, index_limits: Mapping[str, int]) -> Iterator[Case]:
+    """Far longer and shorter inputs than the usual synthetic ones. The model may well refuse them."""
+    if is_language_model(model):
+        return
+    usual = next(synthetic_cases(model, choice, index_limits, signed=False))
+    for name, length, text in (("long", _LONG, " ".join(_TEXTS * _LONG_TEXT_REPEATS)), ("short", 1, "a")):
+        case = next(synthetic_cases(model, choice, index_limits, signed=False, lengths=(length, length), texts=[text]))
+        inputs = case.steps[0].inputs
+        if any(a.dtype == object for a in inputs.values()) or shape_key(inputs) != shape_key(usual.steps[0].inputs):
+            yield replace(case, name=f"synthetic {name}", in_load=False)
+
+
+def case_of_many_rows(model: ModelInterface, cases: Sequence[Case]) -> Iterator[Case]:
+    """For a model whose config has no batch axis, while its inputs' first axis may be one.
+
+    Only the model knows whether those rows are independent, so its answer to several is recorded.
+    """
+    if model.batched or model.stateful or model.decoupled or is_language_model(model):
+        return
+    first = cases[0].steps[0]
+    specs = [spec for spec in model.inputs if spec.name in first.inputs]
+    if not all(spec.shape[:1] == (VARIABLE,) and len(first.inputs[spec.name]) == 1 for spec in specs):
+        return
+    steps = [case.steps[0] for case in cases if shape_key(case.steps[0].inputs) == shape_key(first.inputs)]
+    steps = list(itertools.islice(itertools.cycle(steps), _ROWS))
+    inputs = {name: np.concatenate([step.inputs[name] for step in steps]) for name in first.inputs}
+    seeded = {name: replace(each, shape=inputs[name].shape) for name, each in first.seeded.items()}
+    inputs |= {name: each.values(DataType.from_dtype(inputs[name].dtype)) for name, each in seeded.items()}
+    yield Case(f"{_ROWS} rows", [CaseStep(inputs, seeded=seeded)], in_load=False)
 
 
 def _is_pixels(array: Array) -> bool:

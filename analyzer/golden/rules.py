@@ -3,12 +3,13 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 
+from analyzer.golden.scales import Scales, typical_size
 from repotool.errors import RepotoolError
 from repotool.settings import check_keys
 from repotool.spelling import did_you_mean
@@ -22,12 +23,13 @@ _VARIANT_COSINE = 0.99
 _VARIANT_TOLERANCE = 0.1
 _SCORES = re.compile(r"logit|prob|score|class", re.IGNORECASE)
 _KEYS = {
-    **dict.fromkeys(["exact", "text", "ignore", "allow_nan"], bool),
+    **dict.fromkeys(["exact", "text", "ignore", "allow_nan", "scaled", "optional"], bool),
     **dict.fromkeys(["atol", "rtol", "cosine", "tie"], float),
     **dict.fromkeys(["top_k", "prefix"], int),
 }
 _FOR_STRINGS = {"text", "prefix"}
-_FOR_ANY = {"exact", "ignore"}
+_FOR_ALL = {"exact", "optional"}  # Without a name, these are for integers too.
+_FOR_ANY = {"exact", "ignore", "optional"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class OutputRule:
     exact: bool = False
     atol: float | None = None
     rtol: float | None = None
+    scaled: bool = False  # `atol` is for values of typical size, and shrinks where they are all smaller.
     cosine: float | None = None
     top_k: int | None = None
     tie: float | None = None  # For top_k: a class counts as among the best if it was within this of them.
@@ -44,10 +47,12 @@ class OutputRule:
     prefix: int | None = None  # The same, for their first characters.
     ignore: bool = False
     allow_nan: bool = False
+    optional: bool = False  # The model need not give this output.
+    scales: Scales | None = field(default=None, compare=False)  # Of the recorded values, for `scaled`.
 
     @property
     def tests(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
         return {key: value for key, value in values.items() if value is not None and value is not False}
 
     @property
@@ -56,7 +61,14 @@ class OutputRule:
 
     @property
     def is_blank(self) -> bool:
-        return not self.tests.keys() - {"allow_nan", "tie"}
+        return not self.tests.keys() - {"allow_nan", "tie", "optional"}
+
+    def without_tests(self) -> "OutputRule":
+        return OutputRule(allow_nan=self.allow_nan, optional=self.optional)
+
+    def atol_shares(self, expected: Array) -> Array | float:
+        """The share of `atol` that each value gets."""
+        return self.scales.shares(expected) if self.scaled and self.scales else 1.0
 
     def suits(self, datatype: DataType) -> bool:
         keys = self.tests.keys() - _FOR_ANY
@@ -76,6 +88,9 @@ def read_rule(tests: Mapping[str, Any], where: str) -> OutputRule:
         least = 1 if _KEYS[key] is int else 0
         if not least <= value < math.inf:
             raise RepotoolError(f"{where} gives {key} = {value}.", f"Write a finite number, {least} or more.")
+    for key, needed in (("tie", "top_k"), ("scaled", "atol")):
+        if tests.get(key) and needed not in tests:
+            raise RepotoolError(f"{where} gives {key}, which does nothing without {needed}.", "Add it, or drop both.")
     return OutputRule(**tests)
 
 
@@ -114,27 +129,62 @@ def applicable(options: Mapping[str, OutputRule], outputs: Sequence[TensorSpec])
     named = {name: rule for name, rule in options.items() if name in names}
     check_rules(named, outputs, "--compare")
     general = options.get("")
-    takers = (spec for spec in outputs if spec.datatype.is_float or spec.datatype is DataType.BYTES)
-    return {spec.name: general for spec in takers if general and general.suits(spec.datatype)} | named
+    return {spec.name: general for spec in outputs if general and takes_general_rule(spec.datatype, general)} | named
+
+
+def takes_general_rule(datatype: DataType, rule: OutputRule) -> bool:
+    return rule.suits(datatype) and (datatype.is_float or datatype is DataType.BYTES or rule.tests.keys() <= _FOR_ALL)
 
 
 def complete_rules(
     given: Mapping[str, OutputRule], expected: Mapping[str, Sequence[Array]], *, for_variant: bool = False
 ) -> dict[str, OutputRule]:
-    """A rule for each output in `expected`."""
-    rules = {}
+    """Those given, and one for each other output in `expected`."""
+    rules = dict(given)
     for name, arrays in expected.items():
         rule = given.get(name, OutputRule())
         default = _variant_rule(name, arrays) if for_variant else _default_rule(arrays)
-        rules[name] = replace(default, allow_nan=rule.allow_nan) if rule.is_blank else rule
+        default = replace(default, allow_nan=rule.allow_nan, optional=rule.optional)
+        # The first files have the default tolerance without `scaled`.
+        rule = default if rule.is_blank or replace(rule, scaled=True) == default else rule
+        rules[name] = replace(rule, scales=Scales(arrays)) if rule.scaled else rule
     return rules
+
+
+def has_values(arrays: Sequence[Array]) -> bool:
+    return any(array.size and (array.dtype == object or not np.isnan(array).all()) for array in arrays)
+
+
+def toothless_rules(rules: Mapping[str, OutputRule], expected: Mapping[str, Sequence[Array]]) -> Iterator[str]:
+    """A sentence for each comparison that an answer with nothing right in it would pass."""
+    for name, arrays in expected.items():
+        rule = rules[name]
+        if rule.ignore or arrays[0].dtype == object or not has_values(arrays):
+            continue
+        if not any(_can_fail(rule, np.atleast_1d(array)) for array in arrays if array.size):
+            yield f"{name!r} is compared by {rule}, which a wholly wrong answer would pass"
+
+
+def _can_fail(rule: OutputRule, array: Array) -> bool:
+    values = np.nan_to_num(array.astype(np.float64), posinf=0.0, neginf=0.0)
+    if rule.exact or (rule.cosine is not None and np.atleast_2d(values)[0].size > 1):  # One number has only a sign.
+        return True
+    if rule.top_k is not None and rule.top_k < values.shape[-1]:
+        ranked = np.sort(np.nan_to_num(array.astype(np.float64)), axis=-1)
+        if (ranked[..., -rule.top_k] > ranked[..., 0] + (rule.tie or 0.0)).any():
+            return True
+    if rule.atol is None and rule.rtol is None:
+        return False
+    # The wrong answer is all zeros or, in place of those, all ones.
+    errors = np.abs(values) if values.any() else 1.0
+    return bool(np.any(errors > (rule.atol or 0.0) * rule.atol_shares(array) + (rule.rtol or 0.0) * np.abs(values)))
 
 
 def _default_rule(arrays: Sequence[Array]) -> OutputRule:
     relative = RELATIVE_TOLERANCE.get(DataType.from_dtype(arrays[0].dtype))
     if relative is None:
         return OutputRule(exact=True)
-    return OutputRule(atol=round_up(relative * typical_size(arrays)), rtol=relative)
+    return OutputRule(atol=round_up(relative * typical_size(arrays)), rtol=relative, scaled=True)
 
 
 def _variant_rule(name: str, arrays: Sequence[Array]) -> OutputRule:
@@ -149,13 +199,6 @@ def _variant_rule(name: str, arrays: Sequence[Array]) -> OutputRule:
         if _SCORES.search(name)
         else OutputRule(cosine=_VARIANT_COSINE)
     )
-
-
-def typical_size(arrays: Sequence[Array]) -> float:
-    """The median, since a few masked scores such as -1e9 would drown a mean."""
-    sizes = np.abs(np.concatenate([np.asarray(array, np.float64).ravel() for array in arrays]))
-    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-    return float(np.median(sizes)) if sizes.size else 0.0
 
 
 def round_up(value: float) -> float:

@@ -65,6 +65,7 @@ def _document(goldens: Goldens, archive: dict[str, bytes]) -> Json:
     document = {
         "format_version": FORMAT_VERSION,
         "recorded_on": goldens.recorded_on,
+        "versions": list(map(int, goldens.versions)),
         "contract": {key: value for key, value in contract.items() if value is not None},
         "compare": {name: rule.tests for name, rule in goldens.rules.items()},
         "compare_variants": {name: rule.tests for name, rule in goldens.variant_rules.items()},
@@ -81,7 +82,9 @@ def _spec(spec: TensorSpec) -> Json:
 
 def _case(case: Case, model: ModelInterface, archive: dict[str, bytes]) -> Json:
     steps = [_step(step, model, archive) for step in case.steps]
-    return {"name": case.name, **({"steps": steps} if model.stateful else steps[0])}
+    version = {"version": int(case.version)} if case.version else {}
+    in_load = {} if case.in_load else {"in_load": False}
+    return {"name": case.name, **version, **in_load, **({"steps": steps} if model.stateful else steps[0])}
 
 
 def _step(step: CaseStep, model: ModelInterface, archive: dict[str, bytes]) -> Json:

@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import arrays
 from analyzer.golden.cases import Case, CaseStep
 from analyzer.golden.comparing import compare_case, compare_tensor, describe_mismatches
 from analyzer.golden.noise import fit_to_noise
-from analyzer.golden.rules import OutputRule, complete_rules, parse_rule_options
+from analyzer.golden.rules import OutputRule, complete_rules, parse_rule_options, toothless_rules
 from perf.clients.base import Answer
 from repotool.errors import RepotoolError
 
@@ -78,8 +78,8 @@ def test_the_default_tolerance_follows_the_type_and_ignores_masked_scores():
     values = [[0.5, -0.5, 0.5, -1e4]]
     rules = complete_rules({}, {kind: [np.array(values).astype(kind)] for kind in ("float16", "float32", "int32")})
     assert rules == {
-        "float16": OutputRule(atol=0.005, rtol=1e-2),
-        "float32": OutputRule(atol=5e-5, rtol=1e-4),
+        "float16": OutputRule(atol=0.005, rtol=1e-2, scaled=True),
+        "float32": OutputRule(atol=5e-5, rtol=1e-4, scaled=True),
         "int32": OutputRule(exact=True),
     }
 
@@ -134,8 +134,56 @@ def test_recording_allows_for_the_models_own_noise(alone, batched, fitted):
 
 
 @pytest.mark.parametrize(
-    "option", ["cosin=0.9", "cosine=2", "atol=-1", "atol=NaN", "top_k=0", "top_k=1.5", "atol=a", "atol"]
+    "option", ["cosin=0.9", "cosine=2", "atol=-1", "atol=NaN", "top_k=0", "top_k=1.5", "atol=a", "atol", "tie=1"]
 )
 def test_a_slip_in_a_rule_is_refused(option):
     with pytest.raises(RepotoolError, match="--compare"):
         parse_rule_options([option])
+
+
+def default_rule(arrays):
+    return complete_rules({}, {"y": arrays})["y"]
+
+
+@pytest.mark.parametrize(("dtype", "large"), [("float16", 600), ("float32", 1e6)])
+@pytest.mark.parametrize("shape", [(1, 5), (1, 30, 5), (1, 5, 30)])
+@pytest.mark.parametrize("cases", [1, 16])
+def test_a_score_beside_large_values_has_a_tolerance_of_its_own(dtype, large, shape, cases):
+    values = np.random.default_rng(0).uniform(0.2, 1, (cases, *shape)) * large
+    scores = np.moveaxis(values, 1 + shape.index(5), 0)[4]
+    scores /= large
+    expected = list(values.astype(dtype))
+    rule = default_rule(expected)
+    scores *= 0.8
+    assert all(mismatches(*pair, rule) for pair in zip(expected, values.astype(dtype), strict=True))
+    # As the first files have it.
+    assert complete_rules({"y": OutputRule(atol=rule.atol, rtol=rule.rtol)}, {"y": expected})["y"] == rule
+
+
+def test_masks_that_fill_an_output_do_not_widen_its_tolerance():
+    random = np.random.default_rng(0)
+    expected = np.where(random.random((16, 1, 50)) < 0.7, -1e9, random.normal(size=(16, 1, 50))).astype(np.float32)
+    assert mismatches(expected[0], expected[0] + 0.01, default_rule(list(expected)))
+
+
+@pytest.mark.parametrize("activation", [lambda x: x, lambda x: np.maximum(x - 1, 0), lambda x: np.exp(5 * x)])
+def test_another_order_of_summing_passes_the_default_tolerance(activation):
+    random = np.random.default_rng(0)
+    inputs, weights = random.normal(size=(16, 1, 512)), random.normal(size=(512, 1000)) / 512**0.5
+    expected = activation(inputs @ weights).astype(np.float32)
+    actual, rule = activation(inputs.astype(np.float32) @ weights.astype(np.float32)), default_rule(list(expected))
+    assert not any(mismatches(*pair, rule) for pair in zip(expected, actual, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("option", "values", "toothless"),
+    [
+        *((option, [[1, 2, 3, 4]], True) for option in ("top_k=4", "top_k=1,tie=3", "atol=4", "rtol=1")),
+        *((option, [[1, 2, 3, 4]], False) for option in ("top_k=3", "atol=3", "top_k=9,rtol=0.5", "cosine=0.9")),
+        ("cosine=0.9", [[5]], True),
+        ("atol=0.1", [[0, 0]], False),
+    ],
+)
+def test_a_comparison_that_cannot_fail_is_found(option, values, toothless):
+    rules = {"y": parse_rule_options([option])[""]}
+    assert any(toothless_rules(rules, {"y": [np.array(values, float)]})) == toothless

@@ -8,6 +8,7 @@ import pytest
 from analyzer.checks.selection import select_models
 from analyzer.gate.baseline import open_baseline
 from analyzer.gate.options import GateCheck, make_gate_options
+from analyzer.golden.reading import find_golden_file
 from analyzer.targets.choice import TargetChoice
 from repotool.errors import RepotoolError
 from repotool.settings import read_settings
@@ -152,3 +153,25 @@ def test_settings_under_a_name_that_is_not_read_are_an_error(tmp_path, name):
     (tmp_path / name).write_text("[gate]\n")
     with pytest.raises(RepotoolError, match=f"{name} is not read"):
         read_settings(tmp_path, "gate")
+
+
+@pytest.mark.parametrize("flag", [{"max_slowdown": "5%"}, {"duration": "9s"}, {"shapes": ["x:32"]}, {"removed": ["a"]}])
+def test_a_flag_that_would_do_nothing_is_an_error(tmp_path, flag):
+    write_scorer(tmp_path)
+    with pytest.raises(RepotoolError, match="does nothing without"):
+        settings_of(tmp_path, "", **flag)
+
+
+@pytest.mark.parametrize("place", ["repotool.toml", "models/scorer/repotool.toml"])
+def test_settings_in_a_place_that_is_not_read_are_an_error(tmp_path, place):
+    write_scorer(models := tmp_path / "models")
+    (tmp_path / place).write_text("[gate]\n")
+    with pytest.raises(RepotoolError, match="is not read"):
+        make_gate_options(select_models(models, []), read_settings(models, "gate"))
+
+
+@pytest.mark.parametrize("place", ["Golden.json", "goldens.json", "1/golden.json"])
+def test_goldens_that_are_not_read_are_an_error(tmp_path, place):
+    (write_scorer(tmp_path) / place).write_text('{"cases": []}')
+    with pytest.raises(RepotoolError, match="is not read"):
+        find_golden_file(select_models(tmp_path, []).models[0])

@@ -9,10 +9,10 @@ from tests.support.gated_models import (
     change_a_column,
     copy_of,
     having,
-    leak_across_rows,
     replace_in,
     run_for_json,
     write_accumulator,
+    write_formula,
     write_python,
     write_scorer,
     write_speller,
@@ -106,18 +106,15 @@ def test_state_shared_between_sequences_is_caught(tmp_path):
     assert process.returncode == 1 and "beside other requests, and not alone" in process.stdout
 
 
-def test_without_a_batch_in_the_statistics_a_running_server_is_inconclusive(recorded, tmp_path):
-    repository = copy_of(recorded, tmp_path)
-    leak_across_rows(repository)
-    replace_in(
-        repository / "scorer/config.pbtxt", "dynamic_batching { }", "dynamic_batching { preferred_batch_size: 1 }"
-    )
-    with running_server(repository / "scorer") as server:
-        status, checks = run_for_json("golden", "check", repository / "scorer", "--target", server.http)
-    assert (status, having("inconclusive", checks)) == (3, {("scorer", "goldens in batches")})
+def test_without_a_batch_in_the_statistics_a_running_server_is_inconclusive(tmp_path):
+    write_formula(tmp_path, "2 * xs[0]", config="dynamic_batching { preferred_batch_size: 1 }")
+    by_hand(tmp_path / "m", {"inputs": {"x": [1, 2]}, "outputs": {"y": [2, 4]}})
+    with running_server(tmp_path) as server:
+        status, checks = run_for_json("golden", "check", tmp_path, "--target", server.http)
+    assert (status, having("inconclusive", checks)) == (3, {("m", "goldens in batches")})
     # A server of our own is made to batch.
-    status, checks = run_for_json("golden", "check", repository / "scorer")
-    assert (status, having("failed", checks)) == (1, {("scorer", "goldens in batches")})
+    status, checks = run_for_json("golden", "check", tmp_path)
+    assert (status, having("failed", checks)) == (1, {("m", "goldens in batches")})
 
 
 def test_a_model_that_does_not_load_fails(tmp_path):

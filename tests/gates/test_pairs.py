@@ -1,47 +1,50 @@
 import numpy as np
 import pytest
 
-from analyzer.gate.pairs import VOTES_TO_FAIL, VOTES_TO_PASS, compare_pairs, vote
+from analyzer.gate.pairs import compare_series
 
 LIMIT = 0.15
 
 
-def series(random, slowdown, noise, count=12):
-    """A machine whose speed drifts fourfold, with stalls that hit one side of a pair."""
-    drift = random.uniform(1, 4, (count, 1))
-    stalls = np.where(random.random((count, 2)) < 0.02, 5, 1)
-    return compare_pairs((drift * stalls * random.lognormal(0, noise, (count, 2)) * [1, 1 + slowdown]).tolist())
+def series(random, slowdown, noise, between):
+    """A machine whose speed drifts fourfold, with stalls that hit one side of a pair, and processes that differ."""
+    drift = random.uniform(1, 4, (12, 1))
+    stalls = np.where(random.random((12, 2)) < 0.02, 5, 1)
+    ratio = (1 + slowdown) * random.lognormal(0, between)
+    return (drift * stalls * random.lognormal(0, noise, (12, 2)) * [1, ratio]).tolist()
 
 
-def share(slowdown, noise, verdict):
+def verdicts(slowdown, noise, between, most=12):
+    def verdict():
+        taken = []
+        while len(taken) < most:
+            taken.append(series(random, slowdown, noise, between))
+            costs = compare_series(taken)
+            if costs.exceeds(LIMIT) or costs.is_within(LIMIT):
+                return "slower" if costs.exceeds(LIMIT) else "within"
+        return None
+
     random = np.random.default_rng(0)
-    return np.mean([getattr(series(random, slowdown, noise), verdict)(LIMIT) for _ in range(500)])
+    return [verdict() for _ in range(300)]
 
 
 def test_drift_and_stalls_do_not_hide_the_answer():
-    assert share(0.0, 0.03, "is_within") > 0.95
-    assert share(0.3, 0.03, "exceeds") > 0.95
+    assert verdicts(0.0, 0.03, 0, most=2).count("within") > 0.95 * 300
+    assert verdicts(0.3, 0.03, 0, most=2).count("slower") > 0.95 * 300
 
 
 @pytest.mark.parametrize("noise", [0.03, 0.3, 1.0])
 def test_noise_gives_no_verdict_rather_than_a_false_one(noise):
-    assert share(0.0, noise, "exceeds") <= 0.005
-    assert share(0.3, noise, "is_within") <= 0.02
+    assert verdicts(0.0, noise, 0).count("slower") <= 0.005 * 300
+    assert verdicts(0.3, noise, 0).count("within") <= 0.02 * 300
 
 
-@pytest.mark.parametrize(
-    ("slowdown", "right", "wrong"), [(0.0, VOTES_TO_PASS, VOTES_TO_FAIL), (0.3, VOTES_TO_FAIL, VOTES_TO_PASS)]
-)
+@pytest.mark.parametrize(("slowdown", "right", "wrong"), [(0.0, "within", "slower"), (0.3, "slower", "within")])
 def test_a_lucky_or_unlucky_process_does_not_decide(slowdown, right, wrong):
-    random, ends = np.random.default_rng(0), []
-    for _ in range(300):
-        total = 0
-        while VOTES_TO_PASS < total < VOTES_TO_FAIL:
-            total += vote([series(random, (1 + slowdown) * random.lognormal(0, 0.07) - 1, 0.03)], LIMIT)
-        ends.append(max(total, VOTES_TO_PASS))
-    assert ends.count(wrong) <= 3 < ends.count(right)
+    ends = verdicts(slowdown, 0.03, 0.07)
+    assert ends.count(wrong) <= 3 and ends.count(right) >= 0.9 * 300
 
 
-def test_too_few_pairs_decide_nothing():
-    assert not compare_pairs([(1, 9)] * 7).exceeds(LIMIT)
-    assert not compare_pairs([(1, 1)] * 5).is_within(LIMIT)
+def test_too_few_pairs_or_one_pair_of_processes_fail_nothing():
+    assert not compare_series([[(1, 9)] * 20]).exceeds(LIMIT)
+    assert not compare_series([[(1, 1)] * 5]).is_within(LIMIT)

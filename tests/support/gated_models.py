@@ -95,6 +95,26 @@ def write_python(repository, name, config, methods, head=""):
     (repository / name / "config.pbtxt").write_text(f'backend: "python" {_ON_CPU} {config}')
 
 
+def write_formula(repository, formula, name="m", *, config="", version=1, x="FP32 dims: 2", y="FP32 dims: 2"):
+    """`formula` gives y, or a dict of outputs. It sees x, the batch's xs, and the count n of requests so far."""
+    tensors = f'input {{ name: "x" data_type: TYPE_{x} }} output {{ name: "y" data_type: TYPE_{y} }}'
+    methods = f"""
+    n = 0
+
+    def execute(self, requests):
+        xs = [pb.get_input_tensor_by_name(request, "x").as_numpy() for request in requests]
+        return [self.answer(x, xs) for x in xs]
+
+    def answer(self, x, xs):
+        n = self.n = self.n + 1
+        y = {formula}
+        return pb.InferenceResponse([pb.Tensor(*item) for item in (y if type(y) is dict else dict(y=y)).items()])
+    """
+    write_python(repository, name, f"max_batch_size: 8 {tensors} {config}", methods)
+    if version != 1:
+        (repository / name / "1").rename(repository / name / str(version))
+
+
 def write_accumulator(repository, key="request.correlation_id()"):
     """Sums each sequence. With a constant `key`, sequences share their sum."""
     config = """max_batch_size: 4 sequence_batching { max_sequence_idle_microseconds: 60000000
