@@ -8,9 +8,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from analyzer.llm.limits import EngineLimits
+from analyzer.candidate import Candidate, EngineLimits, Setting
 from analyzer.question import Question
-from analyzer.search.setting import Setting, describe
 from perf.hardware import Hardware
 from perf.measurement import Measurement, StreamFigures
 from repotool.errors import RepotoolError
@@ -45,8 +44,8 @@ class Trial:
     origin: Origin
     settings: dict[str, Setting]
     runs: list[Measurement]
-    simulated_rate_rps: float | None = None
-    interpolated_rate_rps: float | None = None  # Where its runs put the limit.
+    simulated_rate_rps: float | None = None  # Its limit by the corrected cost table.
+    interpolated_rate_rps: float | None = None  # The same, as its own runs adjust it.
     max_rate_rps: float | None = None  # The highest that one of its short runs held.
     throughput_rps: float | None = None
     p95_ms: float | None = None
@@ -56,23 +55,66 @@ class Trial:
     excluded: str | None = None  # Why it may not win.
     limits: EngineLimits | None = None  # A language model has these in place of `settings`.
     stream: StreamFigures | None = None
-    interpolation_error: float | None = None  # The standard error of `interpolated_rate_rps`, as a share of it.
-    undisturbed_rate_rps: float | None = None  # Where the better half of its runs put the limit.
+    interpolation_error: float | None = None  # Only results without a sweep have these two.
+    undisturbed_rate_rps: float | None = None
+    host_memory_mib: float | None = None
 
     @property
-    def label(self) -> str:
-        return str(self.limits or describe(self.settings))
+    def candidate(self) -> Candidate:
+        return Candidate(self.settings, self.limits)
 
-    @property
-    def score(self) -> float:
-        eligible = self.max_rate_rps and not (self.failure or self.excluded)
-        return (self.interpolated_rate_rps or 0.0) if eligible else 0.0
 
-    @property
-    def simulator_error(self) -> float | None:
-        if not (self.simulated_rate_rps and self.interpolated_rate_rps and self.max_rate_rps):
-            return None
-        return self.simulated_rate_rps / self.interpolated_rate_rps - 1
+@dataclass(frozen=True)
+class BatchCosts:
+    """Of one model, with a given number of threads for each instance."""
+
+    model: str
+    threads: int | None
+    batch_ms: dict[int, float]  # By rows, on an instance that runs alone.
+    # By the number of instances, and then by rows: the part of a batch that they run side by side. They take turns
+    # for the rest, as on one GPU, or on too few cores.
+    overlap_ms: dict[int, dict[int, float]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SweepPoint:
+    """One config at the sweep's rate. A pipeline's batch size, queue time and busy share are its busiest model's."""
+
+    trial: int
+    settings: dict[str, Setting]
+    limits: EngineLimits | None = None
+    p50_ms: float | None = None
+    p95_ms: float | None = None
+    p99_ms: float | None = None
+    throughput_rps: float | None = None
+    mean_batch_size: float | None = None
+    queue_ms: float | None = None
+    busy_share: float | None = None
+    host_memory_mib: float | None = None
+    gpu_memory_mib: float | None = None
+    samples: int | None = None
+    errors: int | None = None
+    overloaded: bool = False  # Then its latencies are those of a queue that was still growing.
+    meets_slo: bool | None = None
+    tied: bool = False  # With the winner, within the noise.
+    stream: StreamFigures | None = None
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    rate: float | None  # None where each config was saturated.
+    points: list[SweepPoint]
+    seconds: float  # Of each point.
+    baselines: list[SweepPoint]  # The user's config and batching off, where they are outside the values asked for.
+    skipped: list[str]  # For lack of time.
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    runs: list[Measurement]  # The fresh ones, at falling rates. The last decides.
+    asked_headroom: float | None = None
+    headroom: float | None = None  # Of the first of them.
+    batch_time_swing: float | None = None  # By what share the server's batches took longer in slow spells.
 
 
 @dataclass(frozen=True)
@@ -102,7 +144,7 @@ class Best:
 
     @property
     def label(self) -> str:
-        return str(self.limits or describe(self.settings))
+        return str(Candidate(self.settings, self.limits))
 
 
 @dataclass(frozen=True)
@@ -133,10 +175,21 @@ class Result:
     findings: list[str]
     trials: list[Trial]
     variants: list["Result"] = field(default_factory=list)
+    # The first release's results lack these.
+    sweep: SweepResult | None = None
+    confirmation: Confirmation | None = None
+    cost_tables: list[BatchCosts] = field(default_factory=list)
+    command: str | None = None
+    sha256: dict[str, str] = field(default_factory=dict)  # Of each model file and input file.
 
     @property
     def is_of_streams(self) -> bool:
         return any(trial.limits for trial in self.trials)
+
+    @property
+    def was_tuned(self) -> bool:
+        measured = [point.samples for point in self.sweep.points] if self.sweep else [each.runs for each in self.trials]
+        return sum(map(bool, measured)) > 1
 
     def trial_from(self, origin: Origin) -> Trial | None:
         return next((trial for trial in self.trials if trial.origin is origin), None)

@@ -10,6 +10,7 @@ from repotool.authoring.drafting import draft_model
 from repotool.authoring.layout import link_model
 from repotool.errors import RepotoolError
 from repotool.formats.onnx_indices import index_limits
+from repotool.formats.signature import ModelFormat
 from repotool.repository import Model, model_folders
 from repotool.validate import Repository, load_repository
 
@@ -62,7 +63,7 @@ def _add_with_callees(model: Model, repository: Repository, found: dict[str, Mod
 
 def _named_in_code(model: Model, repository: Repository) -> Iterator[Model]:
     """The models that a BLS model may call: those whose names stand in its code or its parameters."""
-    if model.backend != "python":
+    if not model.spec.runs_script:
         return
     texts, calls_models = {parameter.string_value for parameter in model.config.parameters.values()}, False
     for source in (source for version in model.versions for source in version.folder.glob("*.py")):
@@ -78,8 +79,9 @@ def _named_in_code(model: Model, repository: Repository) -> Iterator[Model]:
 
 def table_sizes(model: Model, models: Sequence[Model]) -> dict[str, int]:
     """For each of the model's inputs that indexes a table in an ONNX graph, the table's size."""
-    if model.backend == "onnxruntime":
-        return index_limits(model.versions[-1].file) if model.versions[-1].file else {}
+    signature = model.versions[-1].signature if model.versions else None
+    if signature and signature.format is ModelFormat.ONNX:
+        return index_limits(signature.path)
     members = {member.name: member for member in models}
     sizes: dict[str, int] = {}
     for step in model.config.ensemble_scheduling.step:

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from analyzer.search.setting import describe
+from analyzer.tuning.setting import describe
 from analyzer.targets.choice import TargetChoice
 from benchmarks.holding import SLO_MS, analyze, best_configs, check_rate, rig, show_rates
 from benchmarks.workloads import write_workload

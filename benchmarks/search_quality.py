@@ -11,7 +11,7 @@ from pathlib import Path
 
 import onnx
 
-from analyzer.search.setting import describe
+from analyzer.tuning.setting import describe
 from benchmarks.batching_gain import compare_with_unbatched
 from benchmarks.holding import analyze, best_configs, check_rate, median_simulator_error, rig, show_rates
 from benchmarks.workloads import write_workload

@@ -15,10 +15,10 @@ from pathlib import Path
 from analyzer.analysis import Experiment, set_up_bench
 from analyzer.question import Question
 from analyzer.result import Origin, Trial
-from analyzer.search.budget import Budget
-from analyzer.search.setting import Setting
-from analyzer.search.simulator import Simulator
-from analyzer.search.space import Narrowing
+from analyzer.tuning.budget import Budget
+from analyzer.tuning.setting import Setting
+from analyzer.tuning.simulator import Simulator
+from analyzer.tuning.space import Narrowing
 from analyzer.subject import open_subject
 from analyzer.targets.choice import TargetChoice, open_target
 from benchmarks.holding import SLO_MS

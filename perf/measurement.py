@@ -81,3 +81,16 @@ class Measurement(Latencies):
     machine_cpu_share: float | None = None  # Of all the cores of the measuring machine.
     drift_ms: tuple[float, float] | None = None  # The median latency early and late, where they are far apart.
     inconclusive: list[str] = field(default_factory=list)  # Why some of these figures should not be relied on.
+    # With `offered_rps`, these give the arrivals again. Older results lack them.
+    seed: int | None = None
+    scheduled_s: float | None = None  # The warm-up included, and the rest of a run that was abandoned.
+    warmup_s: float | None = None
+
+    @property
+    def gpu_memory_mib(self) -> float | None:
+        return self.gpu.memory_mib if self.gpu else None
+
+    @property
+    def rate(self) -> float:
+        """What was offered, or in a closed loop what was answered."""
+        return self.offered_rps or self.throughput_rps

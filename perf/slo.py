@@ -1,5 +1,6 @@
 """Latency objectives, and whether a run met them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -74,6 +75,11 @@ def within_limits(measurement: Measurement, objectives: Sequence[Objective]) -> 
         return False
     latencies = [(objective.latency_in(measurement), objective.limit_ms) for objective in objectives]
     return all(latency is not None and latency <= limit for latency, limit in latencies)
+
+
+def strain_of(measurement: Measurement, objectives: Sequence[Objective]) -> float:
+    """The largest ratio of a latency to its limit."""
+    return max(((each.latency_in(measurement) or math.inf) / each.limit_ms for each in objectives), default=0.0)
 
 
 def has_enough_samples(measurement: Measurement, objectives: Sequence[Objective]) -> bool:

@@ -43,6 +43,9 @@ def summarize(records: Records, plan: RunPlan, warmup: float, models: Sequence[s
         by_model={name: latencies_of(milliseconds[records.model[timed] == index]) for index, name in enumerate(models)},
         drift_ms=drift_ms,
         inconclusive=_doubts(overall.samples, growing, drift_ms, generator),
+        seed=plan.seed,
+        scheduled_s=plan.duration,
+        warmup_s=warmup,
     )
 
 
@@ -68,7 +71,7 @@ def _throughput(records: Records, warmup: float, end: float, concurrency: int) -
         return 0.0
     finished = records.finished[succeeded]
     # Where a closed loop makes only a few rounds, one batch more or less in the window would decide the figure.
-    if end <= warmup or len(finished) < _FEW_ROUNDS * concurrency:
+    if end <= warmup or records.abandoned or len(finished) < _FEW_ROUNDS * concurrency:
         return len(finished) / float(finished.max())
     shift = float((finished - records.due[succeeded]).min())
     return int(np.count_nonzero((finished >= warmup + shift) & (finished <= end + shift))) / (end - warmup)

@@ -1,27 +1,25 @@
-"""`repotool analyze`: find the config with the highest rate within an SLO."""
+"""`repotool analyze`: sweep configs, and find the one with the highest rate within an SLO."""
 
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import psutil
 import typer
 from typer import Argument, Option
 
-from analyzer.analysis import Experiment, run_analysis
+from analyzer.analysis import run_analysis, run_variant
 from analyzer.apply import apply_best
-from analyzer.commands.analyze_options import Options
+from analyzer.commands import analyze_options as reading
 from analyzer.commands.analyze_subjects import check_use, choose_out, is_of_tokens, open_subjects
 from analyzer.commands.progress import showing_progress
-from analyzer.llm import analysis as language
+from analyzer.experiment import Experiment
 from analyzer.reports.folder import BEST_FOLDER, REPORT_FILE, write_folder
 from analyzer.reports.terminal import render_terminal
 from analyzer.result import RESULTS_FOLDER, Outcome, Result
-from analyzer.search.budget import DEFAULT_BUDGET_S, Budget
-from analyzer.subject import Subject
 from analyzer.targets.choice import parse_target
 from perf.commands import options
 from perf.endpoint import Tls
@@ -29,104 +27,104 @@ from repotool.cloud import local_repository, refuse_url
 from repotool.errors import ExitStatus
 from repotool.gpus import Device
 from repotool.output.console import show, stdout
+from repotool.settings import read_settings
 
 _STATUS = {
     Outcome.CONFIRMED: ExitStatus.OK,
     Outcome.NOT_MET: ExitStatus.FAILED,
     Outcome.UNCONFIRMED: ExitStatus.INCONCLUSIVE,
 }
+_SWEEP, _SEVERAL = "What to sweep", "Several models"
 
 
-class Search(StrEnum):
-    GUIDED = "guided"
-    EXHAUSTIVE = "exhaustive"
+def _option(group: str, metavar: str | None, help: str) -> Any:
+    return Option(metavar=metavar, help=help, rich_help_panel=group)
 
 
 def analyze(
+    context: typer.Context,
     source: Annotated[str, Argument(metavar="REPO_OR_MODEL_FILE", help="A repository, a model's folder or its file.")],
+    slo_p95: options.SloP95 = None,
+    rate: Annotated[
+        float | None, Option(help="Sweep at these requests/s. With an SLO, find the cheapest config.")
+    ] = None,
     model: Annotated[
         list[str] | None, Option(help="The model to tune. Several share the device and the traffic.")
     ] = None,
-    slo_p50: options.SloP50 = None,
-    slo_p95: options.SloP95 = None,
-    slo_p99: options.SloP99 = None,
-    slo_ttft_p95: options.SloTtftP95 = None,
-    slo_ttft_p99: options.SloTtftP99 = None,
-    slo_itl_p95: options.SloItlP95 = None,
-    slo_itl_p99: options.SloItlP99 = None,
-    rate: Annotated[float | None, Option(help="Find the cheapest config that carries these requests/s.")] = None,
-    max_gpu_memory: Annotated[str | None, Option(metavar="SIZE", help="Rule out configs that use more.")] = None,
-    share: Annotated[list[str] | None, Option(metavar="NAME=WEIGHT", help="A model's share of the traffic.")] = None,
-    variant: Annotated[list[str] | None, Option(help="Another build of the model, to tune and compare.")] = None,
-    shape: options.Shapes = None,
-    input_data: Annotated[list[str] | None, Option(metavar="[NAME=]FILE", help="Real inputs, as for perf.")] = None,
-    batch_size: options.BatchSize = 1,
-    instances: Annotated[str | None, Option(metavar="1,2", help="Try only these instance counts.")] = None,
-    threads: Annotated[str | None, Option(metavar="1,4", help="Try only these threads per CPU instance.")] = None,
-    max_batch_sizes: Annotated[str | None, Option(metavar="8,32", help="Try only these maximum batches.")] = None,
-    queue_delays: Annotated[str | None, Option(metavar="0,2ms", help="Try only these queue delays.")] = None,
-    preferred_sizes: Annotated[
-        list[str] | None, Option(metavar="4,8|none", help="Try this list of preferred sizes. Repeat it for others.")
-    ] = None,
-    prompt_tokens: options.PromptTokens = None,
-    output_tokens: options.OutputTokens = None,
-    tokenizer: options.TokenizerOption = None,
-    extra: options.Extra = None,
-    max_sequences: Annotated[str | None, Option(metavar="16,64", help="Try these limits on its sequences.")] = None,
-    max_batched_tokens: Annotated[
-        str | None, Option(metavar="512,2048", help="Try these limits on the tokens in one of its steps.")
-    ] = None,
-    search: Annotated[Search, Option(help="Exhaustive measures the whole grid.")] = Search.GUIDED,
+    apply: Annotated[bool, Option("--apply", help="Write the winner into your config, keeping comments.")] = False,
     budget: Annotated[
-        str | None, Option(metavar="DURATION", help="[default: 2min; for tokens 10min; none if exhaustive]")
+        str | None, Option(metavar="DURATION", help="[default: 2min; for tokens 10min; none for a grid]")
     ] = None,
-    target: Annotated[str, Option(metavar="embedded|triton|URL", help="The server to measure.")] = "embedded",
+    out: Annotated[Path | None, Option(help=f"For the results. [default: {RESULTS_FOLDER}/MODEL]")] = None,
+    shape: options.Shapes = None,
+    input_data: Annotated[list[str] | None, _option(options.INPUTS, "[NAME=]FILE", "Real inputs, as for perf.")] = None,
+    batch_size: options.BatchSize = 1,
+    queue_delays: Annotated[str | None, _option(_SWEEP, "0,2ms", "Try only these queue delays.")] = None,
+    preferred_sizes: Annotated[
+        list[str] | None, _option(_SWEEP, "4,8|none", "Try only this list of preferred sizes. Repeat it for others.")
+    ] = None,
+    instances: Annotated[str | None, _option(_SWEEP, "1,2", "Try only these instance counts.")] = None,
+    max_batch_sizes: Annotated[str | None, _option(_SWEEP, "8,32", "Try only these maximum batches.")] = None,
+    threads: Annotated[str | None, _option(_SWEEP, "1,4", "Try only these threads for each CPU instance.")] = None,
+    search: Annotated[
+        Literal["guided", "exhaustive"], _option(_SWEEP, None, "Exhaustive measures the whole grid.")
+    ] = "guided",
+    slo_p50: options.SloP50 = None,
+    slo_p99: options.SloP99 = None,
+    headroom: Annotated[
+        str | None, _option(options.LIMITS, "PERCENT", "How far under the limit the rate stays. [default: 10%]")
+    ] = None,
+    max_gpu_memory: Annotated[
+        str | None, _option(options.LIMITS, "SIZE", "Rule out configs that use more of a card.")
+    ] = None,
+    target: Annotated[str, _option(options.SERVER, "embedded|triton|URL", "The server to measure.")] = "embedded",
     protocol: options.ProtocolOption = None,
-    device: Annotated[Device, Option(help="cpu runs a KIND_GPU repository without a GPU.")] = Device.AUTO,
+    device: Annotated[
+        Device, _option(options.SERVER, None, "cpu runs a KIND_GPU repository without a GPU.")
+    ] = Device.AUTO,
+    force: Annotated[
+        bool, Option("--force", help="Use figures from --device cpu for a GPU config.", rich_help_panel=options.SERVER)
+    ] = False,
     header: options.Headers = None,
     tls_ca: options.TlsCa = None,
     tls_cert: options.TlsCert = None,
     tls_key: options.TlsKey = None,
     metrics_url: options.MetricsUrl = None,
-    storage: Annotated[str | None, Option(metavar="URL", help="A PostgreSQL database, to share the study.")] = None,
+    share: Annotated[list[str] | None, _option(_SEVERAL, "NAME=WEIGHT", "A model's share of the traffic.")] = None,
+    variant: Annotated[
+        list[str] | None, _option(_SEVERAL, "NAME_OR_FILE", "Another build, to tune and compare.")
+    ] = None,
+    slo_ttft_p95: options.SloTtftP95 = None,
+    slo_ttft_p99: options.SloTtftP99 = None,
+    slo_itl_p95: options.SloItlP95 = None,
+    slo_itl_p99: options.SloItlP99 = None,
+    prompt_tokens: options.PromptTokens = None,
+    output_tokens: options.OutputTokens = None,
+    tokenizer: options.TokenizerOption = None,
+    extra: options.Extra = None,
+    max_sequences: Annotated[
+        str | None, _option(options.TOKENS, "16,64", "Try only these limits on sequences.")
+    ] = None,
+    max_batched_tokens: Annotated[
+        str | None, _option(options.TOKENS, "512,2048", "Try only these limits on a step's tokens.")
+    ] = None,
     seed: options.Seed = 0,
-    out: Annotated[Path | None, Option(help=f"For the results. [default: {RESULTS_FOLDER}/MODEL]")] = None,
-    apply: Annotated[bool, Option("--apply", help="Write the winner into your config, keeping comments.")] = False,
-    force: Annotated[bool, Option("--force", help="Use figures from --device cpu for a GPU config.")] = False,
+    storage: Annotated[
+        str | None, _option(options.REPEATING, "URL", "A PostgreSQL database, to share the study.")
+    ] = None,
 ) -> None:
-    """Find the config that holds the highest rate of independent arrivals within an SLO.
+    """Sweep queue delays, preferred sizes and instances, and find the highest rate that holds an SLO.
 
-    With no SLO, it finds the highest throughput. An interrupted run resumes when the command is repeated.
-    For a language model, give --slo-ttft-p95 and --slo-itl-p95; the engine's limits are what is tuned.
+    With only --rate it finds the lowest p95, and with neither the highest throughput. An interrupted run resumes when
+    the command is repeated.
+
+    \b
+    Examples:
+      repotool analyze model.onnx --slo-p95 50ms
+      repotool analyze models --model ranker --rate 150 --queue-delays 0,5ms --instances 1,2
     """
     started = time.monotonic() - (time.time() - psutil.Process().create_time())  # The budget covers our own start.
-    choice = parse_target(
-        target, protocol, device is Device.CPU, header or [], Tls(tls_ca, tls_cert, tls_key), metrics_url
-    )
-    flags = {
-        "slo_p50": slo_p50,
-        "slo_p95": slo_p95,
-        "slo_p99": slo_p99,
-        "max_gpu_memory": max_gpu_memory,
-        "instances": instances,
-        "threads": threads,
-        "max_batch_sizes": max_batch_sizes,
-        "budget": budget,
-        "queue_delays": queue_delays,
-        "preferred_sizes": preferred_sizes,
-        "shapes": shape,
-        "input_data": input_data,
-        "slo_ttft_p95": slo_ttft_p95,
-        "slo_ttft_p99": slo_ttft_p99,
-        "slo_itl_p95": slo_itl_p95,
-        "slo_itl_p99": slo_itl_p99,
-        "prompt_tokens": prompt_tokens,
-        "output_tokens": output_tokens,
-        "tokenizer": tokenizer,
-        "extra": extra,
-        "max_sequences": max_sequences,
-        "max_batched_tokens": max_batched_tokens,
-    }
+    choice = parse_target(target, protocol, device, header or [], Tls(tls_ca, tls_cert, tls_key), metrics_url)
     if apply:
         refuse_url(source, "--apply")
     with (
@@ -135,42 +133,79 @@ def analyze(
     ):
         subjects = open_subjects(path, model or [], variant or [], Path(scratch))
         check_use(subjects, choice.on_cpu and not force, apply, rate)
-        of_tokens = is_of_tokens(subjects, {"--storage": storage, "--batch-size": batch_size > 1})
-        chosen = Options.read(flags, subjects[0].entries[0].folder.parent, of_tokens)
-        out = choose_out(out, path, subjects[0])
-        seconds, exhaustive = chosen.budget_seconds(), search is Search.EXHAUSTIVE
-        default_seconds = language.DEFAULT_BUDGET_S if of_tokens else DEFAULT_BUDGET_S
-        whole = Budget(seconds or default_seconds, limited=bool(seconds) or not exhaustive, started=started)
-        results: list[Result] = []
-        with showing_progress(whole) as observer:
-            for subject in subjects:
-                question = chosen.question([entry.name for entry in subject.entries], share or [], rate)
-                part = whole.part(len(subjects) - len(results), is_first=not results)
-                if of_tokens:
-                    asked = chosen.prompts(seed), chosen.limit_choices()
-                    of_language = language.LanguageExperiment(subject, question, choice, *asked, part, out)
-                    results.append(language.run_language_analysis(of_language, observer))
-                    continue
-                inputs = chosen.inputs(subject.entries, batch_size, seed)
-                experiment = Experiment(
-                    subject, question, choice, inputs, chosen.narrowing(), exhaustive, part, out, storage, seed
-                )
-                results.append(run_analysis(experiment, observer))
-    result = replace(results[0], variants=results[1:])
-    write_folder(result, out)
+        of_tokens = is_of_tokens(subjects, {"--batch-size": batch_size > 1})
+        settings = read_settings(
+            subjects[0].entries[0].folder.parent,
+            "analyze",
+            slo_p50=slo_p50,
+            slo_p95=slo_p95,
+            slo_p99=slo_p99,
+            headroom=headroom,
+            max_gpu_memory=max_gpu_memory,
+            budget=budget,
+            shapes=shape,
+            input_data=input_data,
+            instances=instances,
+            threads=threads,
+            max_batch_sizes=max_batch_sizes,
+            queue_delays=queue_delays,
+            preferred_sizes=preferred_sizes,
+            slo_ttft_p95=slo_ttft_p95,
+            slo_ttft_p99=slo_ttft_p99,
+            slo_itl_p95=slo_itl_p95,
+            slo_itl_p99=slo_itl_p99,
+            prompt_tokens=prompt_tokens,
+            output_tokens=output_tokens,
+            tokenizer=tokenizer,
+            extra=extra,
+            max_sequences=max_sequences,
+            max_batched_tokens=max_batched_tokens,
+        )
+        settings, out = reading.for_kind(settings, of_tokens), choose_out(out, path, subjects[0])
+        command, experiments = reading.typed_command(context), list[Experiment]()
+        for subject in subjects:
+            question = reading.read_question(settings, [entry.name for entry in subject.entries], share or [], rate)
+            load = (
+                reading.read_stream_options(settings, seed)
+                if of_tokens
+                else reading.read_tensor_options(settings, subject.entries, batch_size, seed)
+            )
+            chosen = reading.read_search_options(settings, load, question, search == "exhaustive", seed)
+            whole = reading.read_budget(settings, chosen, of_tokens, started)
+            log = f"server-variant-{len(experiments)}.log" if experiments else "server.log"
+            experiments.append(Experiment(subject, question, choice, load, chosen, whole, out, storage, command, log))
+        result = _run(experiments)
     show(*render_terminal(result), "")
-    for subject, each in zip(subjects, results, strict=True) if apply else ():
-        _apply(subject, each)
+    for experiment, each in zip(experiments, (result, *result.variants), strict=True) if apply else ():
+        _apply(experiment, each)
     if result.best:
         files = (Path(place).name for place in result.best.configs[next(iter(result.question.shares))].files)
-        stdout.print(f"Best config: {out / BEST_FOLDER / next(files, 'config.pbtxt')}")
+        stdout.print(
+            f"{'Best config' if result.was_tuned else 'Config'}: {out / BEST_FOLDER / next(files, 'config.pbtxt')}"
+        )
     stdout.print(f"Report: {(out / REPORT_FILE).resolve()}")
     raise typer.Exit(_STATUS[result.outcome])
 
 
-def _apply(subject: Subject, result: Result) -> None:
+def _run(experiments: Sequence[Experiment]) -> Result:
+    """The model, and then its variants. The folder is written after each, so that none can lose another's work."""
+    first, *variants = experiments
+    whole = first.budget
+    with showing_progress(whole) as observer:
+        result = run_analysis(replace(first, budget=whole.share(len(experiments), is_first=True)), observer)
+        write_folder(result, first.out)
+        for index, variant in enumerate(variants):
+            share = whole.share(len(variants) - index, is_first=False)
+            result = replace(
+                result, variants=[*result.variants, run_variant(replace(variant, budget=share), observer, result)]
+            )
+            write_folder(result, first.out)
+    return result
+
+
+def _apply(experiment: Experiment, result: Result) -> None:
     if result.best is None or result.outcome is not Outcome.CONFIRMED:
         stdout.print(f"Nothing was applied to {result.model}, since no config was confirmed.")
         return
-    for changed in apply_best(result.best, subject.models):
+    for changed in apply_best(result.best, experiment.subject.models):
         stdout.print(f"Applied to {changed}")

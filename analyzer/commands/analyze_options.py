@@ -1,126 +1,151 @@
-"""Reading the options of `analyze`, each of which comes from its flag or else from `[analyze]` in repotool.toml."""
+"""From the options of `analyze`, each given by its flag or else by `[analyze]` in repotool.toml, to typed values."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from analyzer.llm.limits import LimitChoices
+import typer
+
+from analyzer.experiment import StreamOptions, TensorOptions
 from analyzer.question import Question
-from analyzer.search.space import Narrowing
+from analyzer.tuning.budget import Budget
+from analyzer.tuning.constants import DEFAULT_BUDGET_S, SHORTEST_BUDGET_S, STREAM_BUDGET_S
+from analyzer.tuning.context import SearchOptions
+from analyzer.tuning.engine import LimitChoices
+from analyzer.tuning.space import Narrowing
 from perf.commands.prompt_options import parse_prompt_choice, refuse_flags
 from perf.slo import parse_objectives
-from perf.streams.prompts import PromptChoice
 from perf.workload import InputChoice
 from repotool.data.synthetic import parse_shape_ranges
 from repotool.errors import RepotoolError
 from repotool.repository import Model
-from repotool.settings import read_settings
-from repotool.units import parse_duration, parse_size
+from repotool.settings import Settings
+from repotool.units import parse_duration, parse_percentage, parse_size
 
-_TOKEN_LIMITS = ("ttft-p95", "ttft-p99", "itl-p95", "itl-p99")
+_TOKEN_LIMITS = ("slo_ttft_p95", "slo_ttft_p99", "slo_itl_p95", "slo_itl_p99")
 _PROMPT_KEYS = ("prompt_tokens", "output_tokens", "tokenizer", "extra")
 _ONLY_FOR_TENSORS = ("instances", "threads", "max_batch_sizes", "queue_delays", "preferred_sizes", "shapes")
-_ONLY_FOR_TOKENS = (
-    *(f"slo_{limit.replace('-', '_')}" for limit in _TOKEN_LIMITS),
-    *_PROMPT_KEYS,
-    "max_sequences",
-    "max_batched_tokens",
-)
+_ONLY_FOR_TOKENS = (*_TOKEN_LIMITS, *_PROMPT_KEYS, "max_sequences", "max_batched_tokens")
 
 
-@dataclass(frozen=True)
-class Options:
-    """`flags` has the keys of the table, with what was typed for each."""
+def for_kind(settings: Settings, of_tokens: bool) -> Settings:
+    """One repotool.toml may serve both kinds of model, so what is for the other kind is refused only as a flag."""
+    foreign = _ONLY_FOR_TENSORS if of_tokens else _ONLY_FOR_TOKENS
+    reason = "a language model's engine batches by itself" if of_tokens else "this is no language model"
+    refuse_flags({settings.source(key): settings.flags.get(key) for key in foreign}, reason)
+    return replace(settings, stored={key: value for key, value in settings.stored.items() if key not in foreign})
 
-    flags: Mapping[str, Any]
-    settings: Mapping[str, Any]
-    root: Path
 
-    @classmethod
-    def read(cls, flags: Mapping[str, Any], root: Path, of_tokens: bool) -> "Options":
-        """One repotool.toml may serve both kinds of model, so what is for the other kind is refused only as a flag."""
-        foreign = _ONLY_FOR_TENSORS if of_tokens else _ONLY_FOR_TOKENS
-        typed = {"--shape" if key == "shapes" else f"--{key.replace('_', '-')}": flags[key] for key in foreign}
-        refuse_flags(typed, "a language model's engine batches by itself" if of_tokens else "this is no language model")
-        settings = read_settings(root, "analyze").stored
-        return cls(flags, {key: value for key, value in settings.items() if key not in foreign}, root)
+def read_question(settings: Settings, names: Sequence[str], shares: Sequence[str], rate: float | None) -> Question:
+    keys = ("slo_p50", "slo_p95", "slo_p99", *_TOKEN_LIMITS)
+    limits = {key.removeprefix("slo_").replace("_", "-"): settings.as_list(key) for key in keys}
+    if rate is not None and not 0 < rate < math.inf:
+        raise RepotoolError(f"--rate {rate} is not a rate.", "Give the requests per second to carry, such as 500.")
+    cap = settings.get("max_gpu_memory")
+    cap_mib = parse_size(cap, settings.source("max_gpu_memory")) / (1 << 20) if cap else None
+    return Question(_parse_shares(shares, names), parse_objectives(limits, names), rate, cap_mib)
 
-    def texts(self, key: str) -> list[str]:
-        value = self.flags.get(key) or self.settings.get(key, [])
-        return [value] if isinstance(value, str) else list(value)
 
-    def budget_seconds(self) -> float | None:
-        seconds = next((parse_duration(text, "--budget") for text in self.texts("budget")), None)
-        if seconds is not None and seconds < 10:
-            raise RepotoolError("--budget is too short to start a server and measure it.", "Give at least 10s.")
-        return seconds
+def read_tensor_options(settings: Settings, entries: Sequence[Model], rows: int, seed: int) -> TensorOptions:
+    """Where several models get traffic, each takes the shapes of its own inputs, and `NAME=FILE` for its data."""
+    shapes, names = parse_shape_ranges(settings.as_list("shapes")), [entry.name for entry in entries]
+    base, files = settings.folder("input_data"), dict[str, Path]()
+    for text in settings.as_list("input_data"):
+        name, _, path = text.partition("=")
+        files |= {name: base / path} if name in names and path else dict.fromkeys(set(names) - set(files), base / text)
+    known = {tensor.name for entry in entries for tensor in entry.config.input}
+    inputs = {}
+    for entry in entries:
+        others = known - {tensor.name for tensor in entry.config.input}
+        own = {name: shape for name, shape in shapes.items() if name not in others}
+        inputs[entry.name] = InputChoice(files.get(entry.name), own, rows, seed=seed)
+    delays = [part.strip() for text in settings.as_list("queue_delays") for part in text.split(",")]
+    narrowing = Narrowing(
+        instances=_counts(settings, "instances"),
+        threads=_counts(settings, "threads"),
+        max_batch_sizes=_counts(settings, "max_batch_sizes"),
+        queue_delays_us=[
+            0 if text == "0" else round(parse_duration(text, settings.source("queue_delays")) * 1e6) for text in delays
+        ],
+        preferred_sizes=[
+            () if str(sizes).lower() == "none" else _parse_counts(sizes, settings.source("preferred_sizes"))
+            for sizes in settings.as_list("preferred_sizes")
+        ],
+    )
+    return TensorOptions(inputs, narrowing)
 
-    def question(self, names: Sequence[str], shares: Sequence[str], rate: float | None) -> Question:
-        limits = {key: self.texts(f"slo_{key.replace('-', '_')}") for key in ("p50", "p95", "p99", *_TOKEN_LIMITS)}
-        objectives = parse_objectives(limits, names)
-        if rate is not None and not 0 < rate < math.inf:
-            raise RepotoolError(f"--rate {rate} is not a rate.", "Give the requests per second to carry, such as 500.")
-        cap = next((parse_size(text, "--max-gpu-memory") / (1 << 20) for text in self.texts("max_gpu_memory")), None)
-        return Question(_parse_shares(shares, names), objectives, rate, cap)
 
-    def narrowing(self) -> Narrowing:
-        delays = [part.strip() for text in self.texts("queue_delays") for part in text.split(",")]
-        typed = [
-            () if text.lower() == "none" else _counts(text, "preferred_sizes")
-            for text in self.flags["preferred_sizes"] or []
-        ]
-        return Narrowing(
-            instances=self._numbers("instances"),
-            threads=self._numbers("threads"),
-            max_batch_sizes=self._numbers("max_batch_sizes"),
-            queue_delays_us=[
-                0 if text == "0" else round(parse_duration(text, "--queue-delays") * 1e6) for text in delays
-            ],
-            preferred_sizes=typed or [tuple(sorted(sizes)) for sizes in self.settings.get("preferred_sizes", [])],
+def read_stream_options(settings: Settings, seed: int) -> StreamOptions:
+    path = next((settings.folder("input_data") / text for text in settings.as_list("input_data")), None)
+    prompt, output, tokenizer, extra = map(settings.get, _PROMPT_KEYS)
+    # Real prompts from a flag take the place of the made-up ones of repotool.toml.
+    prompt = settings.flags.get("prompt_tokens") if "input_data" in settings.flags else prompt
+    limits = LimitChoices(_counts(settings, "max_sequences"), _counts(settings, "max_batched_tokens", most=1 << 24))
+    return StreamOptions(parse_prompt_choice(path, prompt, output, tokenizer, extra, seed), limits)
+
+
+def read_search_options(
+    settings: Settings, load: TensorOptions | StreamOptions, question: Question, exhaustive: bool, seed: int
+) -> SearchOptions:
+    if isinstance(load, TensorOptions):
+        only_given = load.narrowing.is_whole_grid or (
+            question.wants_lowest_latency and any(vars(load.narrowing).values())
         )
+    else:
+        only_given = bool(load.limits.sequences and load.limits.batched_tokens)
+    options = SearchOptions(exhaustive=exhaustive, only_given=only_given, seed=seed)
+    if (text := settings.get("headroom")) is None:
+        return options
+    if (headroom := parse_percentage(text, settings.source("headroom"))) >= 1:
+        raise RepotoolError(f"{settings.source('headroom')} {text} leaves no rate.", "Give less, such as 10%.")
+    if not question.objectives:
+        refuse_flags({"--headroom": settings.flags.get("headroom")}, "there is no SLO whose limit it would keep under")
+    return replace(options, headroom=headroom)
 
-    def inputs(self, entries: Sequence[Model], rows: int, seed: int) -> dict[str, InputChoice]:
-        """Where several models get traffic, each takes the shapes of its own inputs, and `NAME=FILE` for its data."""
-        shapes = parse_shape_ranges(self.texts("shapes"))
-        names = [entry.name for entry in entries]
-        files: dict[str, Path] = {}
-        for text in self.texts("input_data"):
-            name, _, path = text.partition("=")
-            base = Path() if self.flags["input_data"] else self.root
-            files |= (
-                {name: base / path} if name in names and path else dict.fromkeys(set(names) - set(files), base / text)
+
+def read_budget(settings: Settings, options: SearchOptions, of_tokens: bool, started: float) -> Budget:
+    """A grid that the user has spelled out is measured whole, unless they give a budget too."""
+    if text := settings.get("budget"):
+        if (seconds := parse_duration(text, settings.source("budget"))) < SHORTEST_BUDGET_S:
+            raise RepotoolError(
+                "--budget is too short to start a server and measure it.", f"Give at least {SHORTEST_BUDGET_S:g}s."
             )
-        known = {tensor.name for entry in entries for tensor in entry.config.input}
-        choices = {}
-        for entry in entries:
-            others = known - {tensor.name for tensor in entry.config.input}
-            own = {name: shape for name, shape in shapes.items() if name not in others}
-            choices[entry.name] = InputChoice(files.get(entry.name), own, rows, seed=seed)
-        return choices
-
-    def prompts(self, seed: int) -> PromptChoice:
-        base = Path() if self.flags["input_data"] else self.root
-        path = next((base / text for text in self.texts("input_data")), None)
-        prompt, output, tokenizer, extra = (next(iter(self.texts(key)), None) for key in _PROMPT_KEYS)
-        # Real prompts from a flag take the place of the made-up ones of repotool.toml.
-        prompt = self.flags["prompt_tokens"] if self.flags["input_data"] else prompt
-        return parse_prompt_choice(path, prompt, output, tokenizer, extra, seed)
-
-    def limit_choices(self) -> LimitChoices:
-        return LimitChoices(self._numbers("max_sequences"), self._numbers("max_batched_tokens"))
-
-    def _numbers(self, key: str) -> tuple[int, ...]:
-        text = self.flags[key] or ",".join(map(str, self.settings.get(key, [])))
-        return _counts(text, key) if text else ()
+        return Budget(seconds, started)
+    return Budget(
+        STREAM_BUDGET_S if of_tokens else DEFAULT_BUDGET_S, started, not (options.exhaustive or options.only_given)
+    )
 
 
-def _counts(text: str, key: str) -> tuple[int, ...]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and 0 < int(part) < 1 << (24 if key == "max_batched_tokens" else 16) for part in parts):
-        flag = f"--{key.replace('_', '-')}"
-        raise RepotoolError(f"{flag} {text!r} is not understood.", "Write positive whole numbers, such as 1,2,4.")
+def typed_command(context: typer.Context) -> str:
+    """For the report, which is passed around, so without the options that may hold credentials."""
+    words = ["repotool", "analyze"]
+    for parameter in context.command.params:
+        value = context.params.get(parameter.name or "")
+        if value in (None, (), [], parameter.default):
+            continue
+        flag = [] if parameter.param_type_name == "argument" else [max(parameter.opts, key=len)]
+        for each in value if isinstance(value, list | tuple) else [value]:
+            text = (
+                "HIDDEN"
+                if parameter.name in ("header", "storage")
+                else f"{each:g}"
+                if isinstance(each, float)
+                else str(each)
+            )
+            words += flag if each is True else [*flag, text]
+    return shlex.join(words)
+
+
+def _counts(settings: Settings, key: str, most: int = 1 << 16) -> tuple[int, ...]:
+    return _parse_counts(settings.get(key, []), settings.source(key), most)
+
+
+def _parse_counts(value: str | list[int], source: str, most: int = 1 << 16) -> tuple[int, ...]:
+    parts = [part.strip() for part in value.split(",")] if isinstance(value, str) else list(map(str, value))
+    if not all(part.isdecimal() and 0 < int(part) < most for part in parts):
+        raise RepotoolError(f"{source} {value!r} is not understood.", "Write positive whole numbers, such as 1,2,4.")
     return tuple(sorted({int(part) for part in parts}))
 
 

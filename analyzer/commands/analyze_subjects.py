@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from analyzer.apply import require_same_device
-from analyzer.llm.analysis import is_language_model
 from analyzer.result import RESULTS_FOLDER
 from analyzer.subject import Subject, open_subject
 from perf.commands.prompt_options import refuse_flags
 from repotool.errors import RepotoolError
+from repotool.llm.requests import generates_text
 from repotool.output.console import stderr
+from repotool.repository import Model
 
 
 def open_subjects(path: Path, names: Sequence[str], variants: Sequence[str], scratch: Path) -> list[Subject]:
@@ -25,13 +26,17 @@ def open_subjects(path: Path, names: Sequence[str], variants: Sequence[str], scr
 
 
 def is_of_tokens(subjects: Sequence[Subject], tensor_flags: dict[str, object]) -> bool:
-    kinds = [is_language_model(entry) for subject in subjects for entry in subject.entries]
+    kinds = [_generates_text(entry) for subject in subjects for entry in subject.entries]
     if not any(kinds):
         return False
     if not all(kinds) or len(subjects[0].entries) > 1:
         raise RepotoolError("A language model is analysed alone, or beside its own variants.", "Name one --model.")
     refuse_flags(tensor_flags, "this is a language model")
     return True
+
+
+def _generates_text(model: Model) -> bool:
+    return generates_text([each.name for each in model.config.input], model.config.model_transaction_policy.decoupled)
 
 
 def check_use(subjects: Sequence[Subject], on_other_device: bool, apply: bool, rate: float | None) -> None:

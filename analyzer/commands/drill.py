@@ -65,7 +65,7 @@ def drill(
         workspace(server_log) as (scratch, log),
         show_progress() as progress,
     ):
-        choice = parse_target(target, protocol, device is Device.CPU, [], Tls(), None)
+        choice = parse_target(target, protocol, device, [], Tls(), None)
         if choice.endpoint:
             raise RepotoolError(
                 "A drill breaks models and restarts the server, so it runs only on one that it starts.",

@@ -83,7 +83,7 @@ def gate(
     result, names = CheckReporter("gate", repo, form, junit, json, markdown), model or []
     with result.reporting_errors(input_data), show_progress() as progress, ExitStack() as stack:
         tls = Tls(tls_ca, tls_cert, tls_key)
-        choice = parse_target(target, protocol, device is Device.CPU, header or [], tls, metrics_url)
+        choice = parse_target(target, protocol, device, header or [], tls, metrics_url)
         path = stack.enter_context(local_repository(repo, models=names))
         selection = select_models(path, names)
         settings = read_settings(

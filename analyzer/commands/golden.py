@@ -77,7 +77,7 @@ def record_command(
       repotool golden record models --model ranker --input-data samples.npz
     """
     refuse_url(repo, "golden record")
-    choice = parse_target(target, protocol, device is Device.CPU, header or [], Tls(tls_ca, tls_cert, tls_key), None)
+    choice = parse_target(target, protocol, device, header or [], Tls(tls_ca, tls_cert, tls_key), None)
     selection, rules = select_models(Path(repo), model or []), parse_rule_options(compare or [])
     _check_rule_names(rules, selection.models)
     if (input_data or shape) and len(selection.entries) > 1:
@@ -130,9 +130,7 @@ def check_command(
     """Check readiness and the contract, then send each golden request alone and inside concurrent batches."""
     result, names = CheckReporter("golden check", repo, form, junit, json, markdown), model or []
     with result.reporting_errors(), local_repository(repo, models=() if variant else names) as path:
-        choice = parse_target(
-            target, protocol, device is Device.CPU, header or [], Tls(tls_ca, tls_cert, tls_key), None
-        )
+        choice = parse_target(target, protocol, device, header or [], Tls(tls_ca, tls_cert, tls_key), None)
         selection = select_models(path, names)
         files = {each.name: find_golden_file(each) for each in selection.models}
         if variant:

@@ -1,7 +1,5 @@
 """What every report says, as plain text. Each format lays it out and escapes it."""
 
-import math
-import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -22,28 +20,34 @@ class TextTable:
 def headline(result: Result) -> str:
     question, best = result.question, result.best
     if best is None:
-        return f"No config of {result.model} meets {question.describe_slo() or 'the limits asked for'}."
+        goal = f"carries {figure(question.rate_rps)} requests/s" if question.wants_lowest_latency else None
+        goal = goal or f"meets {question.describe_slo() or 'the limits asked for'}"
+        return f"No config of {result.model} {goal}." if result.trials else f"{result.model} could not be measured."
     rate, config = f"{figure(best.max_rate_rps)} requests/s", best.label
+    if result.outcome is not Outcome.CONFIRMED:
+        return f"Not confirmed: {result.model} did best with {config}, but no long run held {rate}."
+    if not question.objectives and best.run.offered_rps:
+        return f"{result.model} has its lowest p95 at {rate}, {figure(best.p95_ms, 'ms')}, with {config}."
     if not question.objectives:
-        sentence = f"{result.model} answers {rate} when saturated, with {config}."
-    elif best.replicas is None:
-        sentence = f"{result.model} holds {rate} within {question.describe_slo()}, with {config}."
-    else:
-        replicas = "one replica" if best.replicas == 1 else f"{best.replicas} replicas"
-        sentence = (
-            f"{result.model} needs {replicas} for {figure(question.rate_rps)} requests/s within "
-            f"{question.describe_slo()}: each holds {rate}, with {config}."
-        )
-    return sentence if result.outcome is Outcome.CONFIRMED else f"Not confirmed: {sentence}"
+        return f"{result.model} answers {rate} when saturated, with {config}."
+    if best.replicas is None:
+        return f"{result.model} holds {rate} within {question.describe_slo()}, with {config}."
+    return (
+        f"{result.model} needs {counted(best.replicas, 'replica')} for {figure(question.rate_rps)} requests/s within "
+        f"{question.describe_slo()}: each holds {rate}, with {config}."
+    )
 
 
 def key_figures(result: Result) -> Iterator[tuple[str, str, str]]:
     """A label, a value, and how the value was reached."""
     if (best := result.best) is None:
         return
-    run = best.run
+    run, record = best.run, result.confirmation
     arrivals = "Poisson arrivals" if run.offered_rps else f"{run.concurrency} requests at once"
-    yield "Rate", f"{figure(best.max_rate_rps)}/s", f"{arrivals} for {run.duration_s:.0f} s, {run.errors} errors"
+    how = f"{arrivals} for {run.duration_s:.0f} s, {counted(run.errors, 'error')}"
+    if record and record.runs and record.headroom is not None and result.outcome is Outcome.CONFIRMED:
+        how += f", {1 - (1 - record.headroom) * run.rate / record.runs[0].rate:.0%} headroom"
+    yield "Rate", f"{figure(best.max_rate_rps)}/s", how
     if stream := run.stream:
         yield "First token p95", *_p95(stream.ttft)
         yield "Inter-token p95", *_p95(stream.itl)
@@ -53,17 +57,31 @@ def key_figures(result: Result) -> Iterator[tuple[str, str, str]]:
         yield "GPU memory", figure(best.gpu_memory_mib, "MiB"), f"peak of {run.gpu.memory_source}"
     else:
         yield "GPU memory", "not measured", "no GPU in use" if result.setup.device == "cpu" else "give --metrics-url"
-    winner = result.trials[best.trial - 1]
     for label, origin in (("Against yours", Origin.OWN), ("Against unbatched", Origin.UNBATCHED)):
-        other = result.trial_from(origin)
-        if other is winner:
-            yield label, "the same", "it is the best config"
-        elif other and other.max_rate_rps and other.interpolated_rate_rps and winner.score:
-            gain = winner.score / other.interpolated_rate_rps
-            noise = 2 * math.hypot(winner.interpolation_error or 0.0, other.interpolation_error or 0.0)
-            doubt = ", and within their noise" * (abs(math.log(gain)) < noise)
-            how = f"trial {winner.number} against trial {other.number}{doubt}"
-            yield label, f"{gain:.2f}\N{MULTIPLICATION SIGN}", how
+        if (other := result.trial_from(origin)) and (
+            comparison := _against(result, result.trials[best.trial - 1], other)
+        ):
+            yield label, *comparison
+
+
+def _against(result: Result, winner: Trial, other: Trial) -> tuple[str, str] | None:
+    if other is winner:
+        return "the same", "it is the best config" if result.was_tuned else "it was the only config"
+    points = {point.trial: point for point in (*result.sweep.points, *result.sweep.baselines)} if result.sweep else {}
+    point, own = points.get(other.number), points.get(winner.number)
+    if point and own and result.sweep and result.sweep.rate and not (point.overloaded or own.overloaded):
+        if point.tied:
+            return "a tie", "in the sweep, within the noise"
+        return f"p95 {figure(own.p95_ms)} against {figure(point.p95_ms, 'ms')}", "in the sweep"
+    if point and point.overloaded and point.throughput_rps and result.best:
+        gain = result.best.max_rate_rps / point.throughput_rps
+        return f"{gain:.1f}\N{MULTIPLICATION SIGN}", f"it was overloaded, and answered {figure(point.throughput_rps)}/s"
+    if other.interpolated_rate_rps and winner.interpolated_rate_rps:
+        return (
+            f"{winner.interpolated_rate_rps / other.interpolated_rate_rps:.2f}\N{MULTIPLICATION SIGN}",
+            "by their short runs",
+        )
+    return None
 
 
 def _p95(latencies: Latencies) -> tuple[str, str]:
@@ -78,29 +96,6 @@ def trial_state(trial: Trial) -> str:
     return trial.excluded or ("" if trial.max_rate_rps else "missed the SLO")
 
 
-def trials_table(result: Result) -> TextTable:
-    with_gpu = any(trial.gpu_memory_mib is not None for trial in result.trials)
-    of_streams = result.is_of_streams
-    measured = ["TTFT p95 ms", "ITL p95 ms", "tokens/s"] if of_streams else ["p95 ms", "batch"]
-    headings = ["#", "from", "config", "held/s", *measured, *["GPU MiB"] * with_gpu, "limit/s"]
-    headings += [] if of_streams else ["\N{PLUS-MINUS SIGN}", "simulated"]
-    rows = [
-        [
-            str(trial.number),
-            trial.origin.value,
-            " \N{EM DASH} ".join(filter(None, [trial.label, trial_state(trial)])),
-            figure(trial.max_rate_rps),
-            *map(figure, token_figures(trial).values() if of_streams else [trial.p95_ms, trial.mean_batch_size]),
-            *[figure(trial.gpu_memory_mib)] * with_gpu,
-            figure(trial.interpolated_rate_rps if trial.max_rate_rps or of_streams else None),
-            f"{trial.interpolation_error:.0%}" if trial.interpolation_error and trial.max_rate_rps else "-",
-            "-" if trial.simulator_error is None else f"{trial.simulator_error:+.0%}",
-        ][: len(headings)]
-        for trial in result.trials
-    ]
-    return TextTable(headings, rows, range(3, len(headings)), result.best.trial - 1 if result.best else None)
-
-
 def token_figures(trial: Trial) -> dict[str, float | None]:
     stream = trial.stream
     return {
@@ -108,22 +103,6 @@ def token_figures(trial: Trial) -> dict[str, float | None]:
         "itl_p95_ms": stream.itl.latency_ms["p95"] if stream else None,
         "output_tokens_per_s": stream.output_tokens_per_s if stream else None,
     }
-
-
-def trials_legend(result: Result) -> str:
-    errors = [abs(trial.simulator_error) for trial in result.trials if trial.simulator_error is not None]
-    median = f" (median {statistics.median(errors):.0%})" if errors else ""
-    margin = " The winner's own rate is lower, since it must hold in long runs." if result.question.objectives else ""
-    ranking = (
-        f", with its standard error. simulated: the simulator's error against that{median}."
-        " Of trials that are tied, or apart only by noise, the simplest wins."
-    )
-    if result.is_of_streams:
-        ranking = ". A trial wins only by clearly beating the best so far on the same requests."
-    return (
-        "held: the highest rate that one of the trial's short runs held. limit: where its runs put the limit"
-        f"{ranking}{margin}"
-    )
 
 
 def variants_table(results: list[Result], labels: list[str] | None = None) -> TextTable:
@@ -135,8 +114,15 @@ def variants_table(results: list[Result], labels: list[str] | None = None) -> Te
         figures = [best.max_rate_rps, best.p95_ms, best.gpu_memory_mib] if best else [None] * 3
         ratio = f"{best.max_rate_rps / first.max_rate_rps:.2f}\N{MULTIPLICATION SIGN}" if best and first else "-"
         doubt = " (not confirmed)" if result.outcome is Outcome.UNCONFIRMED else ""
-        rows.append([label, best.label + doubt if best else "none meets the SLO", *map(figure, figures), ratio])
-    return TextTable(["", "best config", "rate/s", "p95 ms", "GPU MiB", "ratio"], rows, range(2, 6))
+        rows.append(
+            [
+                label,
+                best.label + doubt if best else "none meets the SLO" if result.trials else "could not be measured",
+                *map(figure, figures),
+                ratio,
+            ]
+        )
+    return TextTable(["", "best config", "requests/s", "p95 ms", "GPU MiB", "ratio"], rows, range(2, 6))
 
 
 def time_split(best: Best) -> list[tuple[str, float]]:
@@ -166,6 +152,8 @@ def setup_facts(result: Result) -> list[tuple[str, str]]:
     budget = f" of a budget of {result.budget_s:.0f} s" if result.budget_s else ""
     resumed = f", with {result.resumed_trials} trials from before" if result.resumed_trials else ""
     return [
+        *([("Command", result.command)] if result.command else []),
+        *((name, f"SHA-256 {digest}") for name, digest in result.sha256.items()),
         ("Target", f"{setup.target} ({setup.server}) over {setup.protocol}, on the {setup.device.upper()}"),
         ("Load sent from" if setup.target == "remote" else "Hardware", str(setup.hardware)),
         *(
@@ -182,8 +170,3 @@ def setup_facts(result: Result) -> list[tuple[str, str]]:
 
 def config_diff(best: Best) -> str:
     return "".join(change.diff for change in best.configs.values())
-
-
-def gpu_memory_by_trial(result: Result) -> list[tuple[str, float]]:
-    measured = [(trial, trial.gpu_memory_mib) for trial in result.trials if trial.gpu_memory_mib is not None]
-    return [(f"{trial.number}: {trial.label}", memory) for trial, memory in measured]

@@ -15,6 +15,17 @@ _FIGURES = (
     "interpolated_rate_rps",
     "simulated_rate_rps",
 )
+_OF_A_POINT = (
+    "p50_ms",
+    "p95_ms",
+    "p99_ms",
+    "throughput_rps",
+    "mean_batch_size",
+    "queue_ms",
+    "busy_share",
+    "overloaded",
+    "tied",
+)
 
 
 def render_csv(result: Result) -> str:
@@ -28,12 +39,27 @@ def render_csv(result: Result) -> str:
                 **settings,
                 **{key: getattr(trial, key) for key in _FIGURES},
                 "state": trial_state(trial),
+                "host_memory_mib": trial.host_memory_mib,
+                **_in_sweep(each, trial),
             }
             for each in (result, *result.variants)
             for trial in each.trials
             for settings in _settings(each.model, trial)
         ]
     )
+
+
+def _in_sweep(result: Result, trial: Trial) -> dict[str, object]:
+    sweep = result.sweep
+    point = (
+        next((each for each in (*sweep.points, *sweep.baselines) if each.trial == trial.number), None)
+        if sweep
+        else None
+    )
+    return {
+        "sweep_rate_rps": point and sweep and sweep.rate,
+        **{f"sweep_{key}": getattr(point, key, None) for key in _OF_A_POINT},
+    }
 
 
 def _settings(analysed: str, trial: Trial) -> list[dict[str, object]]:

@@ -2,7 +2,7 @@
 
 import jinja2
 
-from analyzer.reports import charts, content
+from analyzer.reports import charts, content, sweep
 from analyzer.result import Result
 from perf.figures import figure
 
@@ -15,5 +15,5 @@ def render_html(result: Result) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(charts=charts, content=content, figure=figure)
+    environment.globals.update(charts=charts, content=content, sweep=sweep, figure=figure)
     return environment.get_template("report.html.jinja").render(results=[result, *result.variants])

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from analyzer.reports import content
+from analyzer.reports import content, sweep
 from analyzer.result import Result
 from perf.figures import figure
 
@@ -42,5 +42,7 @@ def _one(result: Result) -> Iterator[str]:
         yield from ("## The change to your config", f"{fence}diff\n{diff}{fence}" if diff else "None.")
         split = [[stage, figure(milliseconds)] for stage, milliseconds in content.time_split(best)]
         yield from ("## Where the time goes", table(content.TextTable(["stage", "mean ms"], split, range(1, 2))))
-    yield from ("## Every trial", table(content.trials_table(result)), escape(content.trials_legend(result)))
+    if result.trials:
+        yield from (f"## {sweep.title(result)}", table(sweep.table(result)), escape(sweep.legend(result)))
+        yield from (table(heat_map.as_table()) for heat_map in sweep.heat_maps(result)[:1])
     yield from ("## Setup", _bullets([f"{label}: {text}" for label, text in content.setup_facts(result)]))

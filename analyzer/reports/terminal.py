@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from analyzer.reports import content
+from analyzer.reports import content, sweep
 from analyzer.result import Result
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "dim"}
@@ -31,7 +31,11 @@ def table(source: content.TextTable) -> Table:
 
 
 def _one(result: Result) -> Iterator[RenderableType]:
-    yield from (Text(), table(content.trials_table(result)), Text(content.trials_legend(result), style="dim"), Text())
+    if result.trials:
+        yield from (Text(), Text(sweep.title(result), style="bold"), table(sweep.table(result)))
+        yield from (Text(sweep.legend(result), style="dim"), Text())
+    for heat_map in sweep.heat_maps(result)[:1]:
+        yield from (table(heat_map.as_table()), Text())
     if result.best:
         lines = content.config_diff(result.best).splitlines() or ["Your config needs no change."]
         yield from (Text(line, style=_DIFF_STYLES.get(line[:1], "")) for line in lines)

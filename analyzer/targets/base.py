@@ -39,8 +39,12 @@ class Target:
         """As the server completed it."""
         return config_from_json(self.client.model_config(name))
 
-    def free_gpu_memory(self, *, thoroughly: bool) -> None:
-        """Drop what earlier configs left allocated, where that is ours to do."""
+    def unload(self, *, restart: bool) -> None:
+        """Drop what is loaded, where that is ours to do. Caching allocators give memory back only at a `restart`."""
+
+    def has_loaded_cuda(self) -> bool | None:
+        """Whether any of the server's processes has, where they are ours."""
+        return None
 
     def host_memory_mib(self) -> float | None:
         """Of the server's processes now, where they are ours."""

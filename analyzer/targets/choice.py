@@ -13,6 +13,7 @@ from analyzer.targets.remote import remote_target
 from perf.endpoint import Endpoint, Protocol, Tls, parse_endpoint
 from perf.gpu_telemetry import probe_for
 from repotool.errors import RepotoolError
+from repotool.gpus import Device
 from repotool.repository import Model
 
 _LOCAL_KINDS = ("embedded", "triton")
@@ -28,8 +29,9 @@ class TargetChoice:
 
 
 def parse_target(
-    text: str, protocol: Protocol | None, on_cpu: bool, headers: Sequence[str], tls: Tls, metrics_url: str | None
+    text: str, protocol: Protocol | None, device: Device, headers: Sequence[str], tls: Tls, metrics_url: str | None
 ) -> TargetChoice:
+    on_cpu = device is Device.CPU
     if text.lower() in _LOCAL_KINDS:
         return TargetChoice(text.lower(), protocol or Protocol.HTTP, on_cpu)
     if ":" not in text:  # A mistyped word must not be taken for a host to send load to.

@@ -86,19 +86,26 @@ class LocalTarget(Target):
         except UnreachableError as error:
             raise RepotoolError(self.death_notice() or str(error)) from error
 
-    def free_gpu_memory(self, *, thoroughly: bool) -> None:
-        if thoroughly:
-            self.stop()  # Caching allocators give memory back only when their process ends.
-        elif len(self._deployed) == 1 and self.client.is_live():
+    def unload(self, *, restart: bool) -> None:
+        if restart:
+            self.stop()
+        while self._deployed and self.client.is_live():
             self.client.unload(self._deployed.popitem()[0])
+
+    def has_loaded_cuda(self) -> bool | None:
+        with suppress(psutil.Error):
+            return any("libcuda.so" in part.path for each in self._processes() for part in each.memory_maps())
+        return None
 
     def host_memory_mib(self) -> float | None:
         with suppress(psutil.Error):
-            if self._process:
-                # The proportional size counts a library that several instances have loaded only once.
-                sizes = [each.memory_full_info() for each in psutil.Process(self._process.pid).children(recursive=True)]
-                return sum(getattr(size, "pss", size.uss) for size in sizes) / (1 << 20)
+            # The proportional size counts a library that several instances have loaded only once.
+            sizes = [each.memory_full_info() for each in self._processes()]
+            return sum(getattr(size, "pss", size.uss) for size in sizes) / (1 << 20) or None
         return None
+
+    def _processes(self) -> list[psutil.Process]:
+        return psutil.Process(self._process.pid).children(recursive=True) if self._process else []
 
     def death_notice(self) -> str | None:
         if self._process is None or self.client.is_live():

@@ -1,19 +1,18 @@
 """`repotool perf`: measure one model on a running server."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
-from rich.progress import BarColumn, Progress, TextColumn
 from typer import Argument, Option
 
 from perf.arrivals import Pattern, make_schedule
-from perf.capacity import find_highest_rate
 from perf.clients import open_client
 from perf.clients.base import Json
 from perf.commands import options
@@ -25,9 +24,9 @@ from perf.generator.driver import MAX_IN_FLIGHT
 from perf.gpu_telemetry import probe_for
 from perf.measurement import Measurement
 from perf.meter import Load, Meter, MeterOptions
+from perf.rate_search import find_highest_rate
 from perf.slo import Metric, Objective, Verdict, parse_objectives, verdict
 from perf.streams.apis import OpenAiModel
-from perf.streams.capacity import StreamSearch, find_stream_rate
 from perf.streams.meter import StreamMeter
 from perf.workload import InputChoice, ModelInterface, build_workload, describe_model
 from repotool.data.synthetic import parse_shape_ranges
@@ -35,10 +34,11 @@ from repotool.errors import ExitStatus
 from repotool.files import refuse_input
 from repotool.formats.onnx_indices import index_limits
 from repotool.llm.requests import generates_text
-from repotool.output.console import stderr
 from repotool.output.formats import FORMAT_OPTION, Format
+from repotool.output.progress import show_progress
 
 _FIRST_REQUEST_S = 10.0  # A model may set itself up on its first request, whatever the timeout for the rest.
+_SEARCH_IN_RUNS = 6
 _STATUS = {Verdict.MET: ExitStatus.OK, Verdict.MISSED: ExitStatus.FAILED, Verdict.INCONCLUSIVE: ExitStatus.INCONCLUSIVE}
 
 
@@ -49,26 +49,48 @@ class Api(StrEnum):
     OPENAI_COMPLETIONS = "openai-completions"
 
 
+def _load(help: str, metavar: str | None = None, **bounds: Any) -> Any:
+    return Option(help=help, metavar=metavar, rich_help_panel="Shaping the load", **bounds)
+
+
+def _input(help: str, *flags: str, **bounds: Any) -> Any:
+    return Option(*flags, help=help, rich_help_panel=options.INPUTS, **bounds)
+
+
 def perf(
     model: Annotated[str, Argument(help="The model's name on the server.")],
     url: Annotated[str | None, Option("--url", "-u", metavar="HOST:PORT", help="[default: localhost]")] = None,
-    protocol: Annotated[Api | None, Option("--protocol", "-i", help="[default: http]", case_sensitive=False)] = None,
-    model_version: Annotated[str, Option(help="[default: the server's choice]")] = "",
     rate: Annotated[str | None, Option(help="Open loop: requests/s, a list, or START:END[:STEP].")] = None,
     concurrency: Annotated[str | None, Option(help="Closed loop: requests in flight, a list, or a range.")] = None,
-    arrivals: Annotated[Pattern, Option(help="How an open loop's requests are spaced.")] = Pattern.POISSON,
-    burst_size: Annotated[int, Option(min=1, help="Requests in each burst of --arrivals bursty.")] = 8,
-    replay: Annotated[Path | None, Option(help="Arrival times, one on each line. --rate stretches them.")] = None,
-    duration: Annotated[
-        str | None, Option(help="Of each run, after its warm-up. [default: 10s; for tokens 30s]")
-    ] = None,
-    warmup: Annotated[str | None, Option(help="[default: a tenth of the duration]")] = None,
-    timeout: Annotated[
-        str | None, Option(help="A run fails once a request has waited this long. [default: 30s; for tokens 5min]")
-    ] = None,
-    slo_p50: options.SloP50 = None,
     slo_p95: options.SloP95 = None,
+    duration: Annotated[str | None, Option(help="Of a run, after its warm-up. [default: 10s; for tokens 30s]")] = None,
+    output_format: Annotated[Literal[Format.TEXT, Format.JSON, Format.CSV], FORMAT_OPTION] = Format.TEXT,
+    csv: Annotated[Path | None, Option(help="Also write the runs to this file.")] = None,
+    shape: options.Shapes = None,
+    input_data: options.InputData = None,
+    batch_size: options.BatchSize = 1,
+    model_file: Annotated[Path | None, _input("The ONNX file, so that synthetic ids span its tables.")] = None,
+    sequences: Annotated[int, _input("Open at once, for a stateful model.", min=1, max=MAX_IN_FLIGHT)] = 16,
+    sequence_length: Annotated[int, _input("Steps in a synthetic sequence.", min=1, max=10_000)] = 20,
+    shared_memory: Annotated[bool, _input("Pass tensors in system shared memory.", "--shared-memory")] = False,
+    arrivals: Annotated[Pattern, _load("How an open loop's requests are spaced.")] = Pattern.POISSON,
+    burst_size: Annotated[int, _load("Requests in each burst of --arrivals bursty.", min=1)] = 8,
+    replay: Annotated[Path | None, _load("Arrival times, one on each line. --rate stretches them.")] = None,
+    warmup: Annotated[str | None, _load("[default: a tenth of the duration]")] = None,
+    timeout: Annotated[str | None, _load("The longest wait for an answer. [default: 30s; for tokens 5min]")] = None,
+    processes: Annotated[int | None, _load("That send load. [default: as needed]", min=1, max=256)] = None,
+    slo_p50: options.SloP50 = None,
     slo_p99: options.SloP99 = None,
+    protocol: Annotated[
+        Api | None,
+        Option("--protocol", "-i", help="[default: http]", case_sensitive=False, rich_help_panel=options.SERVER),
+    ] = None,
+    model_version: Annotated[str, Option(help="[default: the server's choice]", rich_help_panel=options.SERVER)] = "",
+    header: options.Headers = None,
+    tls_ca: options.TlsCa = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
+    metrics_url: options.MetricsUrl = None,
     slo_ttft_p95: options.SloTtftP95 = None,
     slo_ttft_p99: options.SloTtftP99 = None,
     slo_itl_p95: options.SloItlP95 = None,
@@ -77,27 +99,17 @@ def perf(
     output_tokens: options.OutputTokens = None,
     tokenizer: options.TokenizerOption = None,
     extra: options.Extra = None,
-    shape: options.Shapes = None,
-    input_data: options.InputData = None,
-    model_file: Annotated[Path | None, Option(help="The ONNX file, so that synthetic ids span its tables.")] = None,
-    batch_size: options.BatchSize = 1,
-    sequences: Annotated[int, Option(min=1, max=MAX_IN_FLIGHT, help="Open at once, for a stateful model.")] = 16,
-    sequence_length: Annotated[int, Option(min=1, max=10_000, help="Steps in a synthetic sequence.")] = 20,
-    shared_memory: Annotated[bool, Option("--shared-memory", help="Pass tensors in system shared memory.")] = False,
-    processes: Annotated[int | None, Option(min=1, max=256, help="That send load. [default: as needed]")] = None,
-    header: options.Headers = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
-    metrics_url: options.MetricsUrl = None,
     seed: options.Seed = 0,
-    output_format: Annotated[Literal[Format.TEXT, Format.JSON, Format.CSV], FORMAT_OPTION] = Format.TEXT,
-    csv: Annotated[Path | None, Option(help="Also write the runs to this file.")] = None,
 ) -> None:
     """Measure a model on a running KServe v2 server, or a language model on an OpenAI-compatible one.
 
     Give --rate for independent arrivals, or --concurrency for a closed loop. With an SLO and neither, it searches for
     the highest rate that meets the SLO. A model that generates text is measured token by token.
+
+    \b
+    Examples:
+      repotool perf ranker --url localhost:8000 --rate 500 --duration 30s
+      repotool perf ranker --url localhost:8001 --protocol grpc --slo-p95 50ms
     """
     wire = None if protocol is None else Protocol.GRPC if protocol is Api.GRPC else Protocol.HTTP
     endpoint = parse_endpoint(url, wire, header or [], Tls(tls_ca, tls_cert, tls_key))
@@ -111,7 +123,8 @@ def perf(
     refuse_input(csv, [input_data, replay, model_file], "Give another --csv.")
     server, subject = _describe(endpoint, protocol, model, model_version)
 
-    with _progress_bar() as on_tick:
+    with show_progress(log=False) as progress:
+        on_tick = partial(progress.update, "Measuring", total=1)
         settings = MeterOptions(processes, sequences, shared_memory, probe_for(endpoint, metrics_url), on_tick)
         if timeout:
             settings = replace(settings, trial_timeout=max(plans[False][0].timeout, _FIRST_REQUEST_S))
@@ -150,14 +163,6 @@ def _describe(
         return client.server_metadata(), describe_model(client, model, version)
 
 
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[float], None]]:
-    columns = (TextColumn("Measuring"), BarColumn())
-    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
-        bar = progress.add_task("", total=1)
-        yield lambda done: progress.update(bar, completed=done)
-
-
 def _measure(
     meter: Meter | StreamMeter, template: Load, loads: Sequence[Load], objectives: Sequence[Objective]
 ) -> tuple[Measurement | None, list[Measurement]]:
@@ -167,9 +172,9 @@ def _measure(
         runs = [meter.measure(load) for load in loads]
         met = (run for run in reversed(runs) if objectives and verdict(run, objectives) is Verdict.MET)
         return next(met, None), runs
-    if isinstance(meter, StreamMeter):
-        return find_stream_rate(StreamSearch(meter, seeds, template.schedule, template.timeout), template.duration)
-    return find_highest_rate(meter, objectives, template.schedule, template.duration, seeds)
+    # For streams the duration is that of the whole search. For tensors it is that of the confirming run.
+    budget = template.duration if isinstance(meter, StreamMeter) else _SEARCH_IN_RUNS * template.duration
+    return find_highest_rate(meter.measure, objectives, template, budget, seeds)
 
 
 def _outcome(runs: Sequence[Measurement], objectives: Sequence[Objective], searched: bool, held: bool) -> Verdict:

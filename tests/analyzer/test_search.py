@@ -8,12 +8,12 @@ import pytest
 from analyzer.question import Question
 from analyzer.reports.charts import Point, pareto_front
 from analyzer.result import Origin, Trial
-from analyzer.search.choice import contenders, preference
-from analyzer.search.profile import CostCurve
-from analyzer.search.routes import longest_path, route_of
-from analyzer.search.setting import Setting, Tunable, unbatched
-from analyzer.search.simulator import run_station
-from analyzer.search.space import Narrowing, build_space
+from analyzer.tuning.choice import contenders, preference
+from analyzer.tuning.profile import CostCurve
+from analyzer.tuning.routes import longest_path, route_of
+from analyzer.tuning.setting import Setting, Tunable, unbatched
+from analyzer.tuning.simulator import run_station
+from analyzer.tuning.space import Narrowing, build_space
 from analyzer.subject import open_subject
 from benchmarks.workloads import write_workload
 from embedded_server.scheduling.settings import BatchSettings

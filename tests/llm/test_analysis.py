@@ -15,7 +15,7 @@ from analyzer.llm.engine import find_engine
 from analyzer.llm.limits import LimitChoices, sequence_limits, token_limits
 from analyzer.llm.sweep import LimitSweep
 from analyzer.result import ConfigChange, unified_diff
-from analyzer.search.budget import Budget
+from analyzer.tuning.budget import Budget
 from perf.generator.messages import Records, RunPlan
 from perf.measurement import StreamFigures
 from perf.slo import Verdict, parse_objectives, verdict

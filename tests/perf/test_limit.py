@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from analyzer.search.simulator import run_station
+from analyzer.tuning.simulator import run_station
 from embedded_server.scheduling.settings import BatchSettings
 from perf.arrivals import poisson
 from perf.confirmation import confirm_rate, safe_rate

@@ -1,1 +1,0 @@
-"""Finding the best config: profile, simulate, measure, confirm."""

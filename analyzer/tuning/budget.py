@@ -1,0 +1,48 @@
+"""How an analysis shares out its time."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from analyzer.tuning.constants import CLOSING_S, SHORTEST_BUDGET_S, STEP_ENDS
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Where it is not `limited`, the sweep takes what it needs, and `seconds` only sizes the other steps."""
+
+    seconds: float
+    started: float
+    limited: bool = True
+    clock: Callable[[], float] = time.monotonic
+    set_up: float = 0.0  # The seconds that passed before the search began.
+
+    @property
+    def elapsed(self) -> float:
+        return self.clock() - self.started
+
+    def left_for(self, step: str) -> float:
+        if step == "sweep" and not self.limited:
+            return math.inf
+        planned = self.set_up + STEP_ENDS[step] * self._usable - self.elapsed
+        return max(planned, self.length_of(step)) if step == "confirmation" and not self.limited else planned
+
+    def length_of(self, step: str) -> float:
+        begins = max((end for end in STEP_ENDS.values() if end < STEP_ENDS[step]), default=0.0)
+        return (STEP_ENDS[step] - begins) * self._usable
+
+    def after_set_up(self) -> "Budget":
+        return replace(self, set_up=self.elapsed)
+
+    def share(self, analyses_left: int, is_first: bool) -> "Budget":
+        """An equal part, for the next of several analyses, of the time that is left."""
+        started = self.started if is_first else self.clock()
+        left = self.started + self.seconds - started
+        seconds = max(SHORTEST_BUDGET_S, left / analyses_left) if self.limited else self.seconds
+        return replace(self, seconds=seconds, started=started)
+
+    @property
+    def _usable(self) -> float:
+        # A model that is slow to start still gets a short analysis.
+        return max(self.seconds - self.set_up - CLOSING_S, self.seconds / 3)

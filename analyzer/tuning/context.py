@@ -1,0 +1,78 @@
+"""What the steps of one search share."""
+
+from dataclasses import dataclass, replace
+
+from analyzer.candidate import Candidate
+from analyzer.question import Question
+from analyzer.tuning.budget import Budget
+from analyzer.tuning.constants import MOST_CONCURRENCY, POINT_S
+from analyzer.tuning.estimator import Estimator
+from analyzer.tuning.leaders import GridSimulation
+from analyzer.tuning.ranking import rank
+from analyzer.tuning.space import BatchingSpace, Space
+from analyzer.tuning.trials import Observer, Trials
+from perf.meter import Load
+from perf.rate_search import HEADROOM, LatencyScale
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    headroom: float = HEADROOM
+    exhaustive: bool = False  # The sweep is the whole space.
+    only_given: bool = False  # The sweep is the grid of the user's values.
+    seed: int = 0
+
+
+@dataclass
+class SearchContext:
+    question: Question
+    options: SearchOptions
+    trials: Trials
+    estimator: Estimator
+
+    @property
+    def space(self) -> Space:
+        return self.trials.space
+
+    @property
+    def budget(self) -> Budget:
+        return self.trials.budget
+
+    @property
+    def observer(self) -> Observer:
+        return self.trials.observer
+
+    @property
+    def scale(self) -> LatencyScale:
+        return self.estimator.scale
+
+    @property
+    def grid(self) -> GridSimulation | None:
+        simulator, estimator = self.estimator.simulator, self.estimator
+        if simulator is None or not isinstance(self.space, BatchingSpace):
+            return None
+        return GridSimulation(
+            self.space, simulator, 1e3 * self.scale.allowed_s, self.trials.is_eligible, estimator.slowness
+        )
+
+    @property
+    def limit_needed(self) -> float | None:
+        """For one replica to carry the user's rate within the SLO."""
+        rate = self.question.rate_rps
+        return rate / (1 - self.options.headroom) if rate and self.question.objectives else None
+
+    def by_limit(self, candidates: list[Candidate]) -> list[Candidate]:
+        return rank(filter(self.trials.is_eligible, candidates), self.estimator.limit, self.space, self.limit_needed)
+
+    def load(self, candidate: Candidate, rate: float | None, seconds: float, seed: int) -> Load:
+        """Without a rate, a closed loop that saturates the config. `seed` counts from the user's."""
+        template = Load(seconds, seed=self.options.seed + seed, timeout=max(10.0, 20 * self.scale.allowed_s))
+        if rate:
+            return self.scale.open_loop(rate, seconds, template)
+        concurrency = min(MOST_CONCURRENCY, self.space.saturating(candidate))
+        return replace(template, duration=0.8 * seconds, warmup=0.2 * seconds, concurrency=concurrency, timeout=120.0)
+
+    def probe_seconds(self, rate: float | None) -> float:
+        """Of a run that looks for the limit."""
+        wanted = max(POINT_S / 2, self.scale.seconds_for_a_verdict(rate) / 2 if rate else 0.0)
+        return max(min(wanted, self.budget.length_of("calibration") / 4), 5 * self.scale.idle_s)

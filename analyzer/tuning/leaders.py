@@ -1,0 +1,120 @@
+"""Simulating the grid: the best way to batch on each placement."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from analyzer.candidate import Candidate, InstanceLayout
+from analyzer.tuning.constants import CONTENDER, TIE
+from analyzer.tuning.simulator import Simulator
+from analyzer.tuning.space import BatchingSpace
+
+
+@dataclass(frozen=True)
+class GridSimulation:
+    space: BatchingSpace
+    simulator: Simulator
+    latency_ms: float
+    is_eligible: Callable[[Candidate], bool]
+    slowness: Callable[[Candidate], float]
+    _strains: dict[tuple[Candidate, float], float] = field(default_factory=dict)
+
+    def leaders(self) -> list[Candidate]:
+        """One for each placement of the bottleneck that may win. In a pipeline, the other models get what they need."""
+        start = self.space.start()
+        for name in self.simulator.visits:
+            plain = [
+                each
+                for placement in self._placements(name)
+                for each in self._options(start, name, placement, plain=True)
+            ]
+            if not plain:
+                return []
+            start = max(plain, key=lambda each: self._capacity_of(name, each))
+        bottleneck = self.bottleneck(start)
+        options = {each: self._options(start, bottleneck, each) for each in self._placements(bottleneck)}
+        ceilings = {key: max(map(self._capacity, each), default=0.0) for key, each in options.items()}
+        leaders: list[Candidate] = []
+        for placement in sorted(options, key=lambda each: -ceilings[each]):
+            # A placement with no chance of the highest rate may still be the cheapest to carry the user's.
+            wanted = self.simulator.question.rate_rps or math.inf
+            bar = min(wanted, CONTENDER * max(map(self.score, leaders[:1]), default=0.0))
+            if options[placement] and ceilings[placement] >= bar:
+                leaders.append(self._best(options[placement]))
+        for name in self.simulator.visits.keys() - {bottleneck} if leaders else ():
+            best = max(leaders, key=self.score)
+            options_of_name = [
+                each for placement in self._placements(name) for each in self._options(best, name, placement)
+            ]
+            setting = self._best(options_of_name or [best]).settings[name]
+            leaders = [each.with_setting(name, setting) for each in leaders]
+        return leaders
+
+    def rebatched(self, leader: Candidate) -> Candidate | None:
+        """The best way for its bottleneck to batch, by the table as it now stands."""
+        name = self.bottleneck(leader)
+        options = self._options(leader, name, leader.settings[name].placement)
+        return self._best(options) if options else None
+
+    def bottleneck(self, candidate: Candidate) -> str:
+        capacities = self.simulator.capacities(candidate)
+        return min(capacities, key=capacities.__getitem__)
+
+    def _best(self, options: Sequence[Candidate]) -> Candidate:
+        """The simplest come first, and a later one must win by more than a tie."""
+        best, *others = sorted(options, key=self.space.complexity)
+        score = self.score(best)
+        for candidate in others:
+            if (
+                self._may_beat(candidate, best, (1 + TIE) * score)
+                and (own := self.score(candidate)) > (1 + TIE) * score
+            ):
+                best, score = candidate, own
+        return best
+
+    def _may_beat(self, candidate: Candidate, best: Candidate, rate: float) -> bool:
+        """One short simulation rules out most configs, where finding a limit takes tens of long ones."""
+        if not (self.simulator.question.objectives and rate):
+            return True
+        if (best, rate) not in self._strains:
+            self._strains[best, rate] = self.simulator.strain(best, rate, self.slowness(best), briefly=True)
+        # The best so far may be held down by its capacity, or by its latency at light loads, and not by this strain.
+        bar = max(1.0, min(self._strains[best, rate] / (1 + TIE), 1 / CONTENDER))
+        slowness = self.slowness(candidate)
+        is_promising = self.simulator.strain(candidate, rate, slowness, briefly=True) < bar
+        return is_promising and self.simulator.holds_up_to(candidate, rate, slowness)
+
+    def score(self, candidate: Candidate) -> float:
+        """Its limit, or for the lowest latency 1/p95. Of those that can't carry a rate, the strongest leads."""
+        question = self.simulator.question
+        if question.wants_lowest_latency and question.rate_rps:
+            return 1 / self.simulator.strain(candidate, question.rate_rps, briefly=True) or 1e-12 * self._capacity(
+                candidate
+            )
+        return self.simulator.limit(candidate, self.slowness(candidate))
+
+    def _capacity(self, candidate: Candidate) -> float:
+        return self.simulator.capacity(candidate, self.slowness(candidate))
+
+    def _capacity_of(self, name: str, candidate: Candidate) -> float:
+        return self.simulator.capacities(candidate).get(name, 0.0)
+
+    def _placements(self, name: str) -> list[InstanceLayout]:
+        """Those that were timed, without the instances that would only wait their turn."""
+        kept: list[InstanceLayout] = []
+        for count, threads in sorted(self.space.models[name].placements, key=lambda each: each[0]):
+            if table := self.simulator.table(name, threads):
+                fewer = max((each for each, its_threads in kept if its_threads == threads), default=0)
+                is_timed = count in table.overlap_ms or (not table.overlap_ms and count == 2)
+                if not fewer or (is_timed and table.speedup(count) > (1 + TIE) * table.speedup(fewer)):
+                    kept.append((count, threads))
+        return kept
+
+    def _options(self, base: Candidate, name: str, placement: InstanceLayout, plain: bool = False) -> list[Candidate]:
+        table = self.simulator.table(name, placement[1])
+        assert table is not None
+        batchings = self.space.models[name].batchings(self.latency_ms, table)
+        if plain:
+            batchings = [each for each in batchings if not (each.delay_us or each.preferred)] or batchings
+        options = (base.with_setting(name, each.placed(placement)) for each in batchings)
+        return [each for each in options if self.is_eligible(each)]

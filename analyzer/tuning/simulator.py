@@ -1,0 +1,187 @@
+"""Predicting a config's latency from cost tables, by driving the server's own batching policy.
+
+Each model is a station with a queue. In an ensemble, a request reaches a station when all that feed it have finished.
+"""
+
+import heapq
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from analyzer.candidate import Candidate, InstanceLayout
+from analyzer.question import Question
+from analyzer.tuning.constants import LATENCY_MARGIN, LIGHT_LOADS, SIMULATED_REQUESTS, TIE
+from analyzer.tuning.cost_table import CostTable
+from analyzer.tuning.routes import Route
+from embedded_server.scheduling.policy import BatchingPolicy
+from embedded_server.scheduling.queue import Ticket
+from embedded_server.scheduling.settings import BatchSettings
+from perf.arrivals import poisson
+from perf.generator.messages import Times
+from perf.percentiles import percentile
+from perf.slo import Objective
+
+Batches = list[tuple[int, float]]  # The rows and the seconds of each.
+
+
+@dataclass(frozen=True)
+class Station:
+    settings: BatchSettings
+    overlapping: Sequence[float]  # Seconds by rows, which instances spend side by side.
+    serial: Sequence[float]  # And then one at a time.
+
+    def throughput(self, rows: int) -> float:
+        """Batches of this size each second, with every instance busy."""
+        return 1 / max(self.serial[rows], (self.overlapping[rows] + self.serial[rows]) / self.settings.instances)
+
+    def run(self, arrivals: Sequence[float], shape_keys: Sequence[Hashable], rows: int) -> tuple[list[float], Batches]:
+        """When each request is answered, and the batches that ran. `arrivals` ascend."""
+        policy: BatchingPolicy[int] = BatchingPolicy(self.settings)
+        finished, batches = [math.nan] * len(arrivals), []
+        busy_until: list[float] = []
+        instances, device_free = self.settings.instances, 0.0
+        upcoming, arrived, unanswered = [*arrivals, math.inf], 0, len(arrivals)
+        while unanswered:
+            next_free = busy_until[0] if busy_until else math.inf
+            now = min(upcoming[arrived], next_free, policy.wake_at if len(busy_until) < instances else math.inf)
+            if now == upcoming[arrived]:
+                # While every instance is busy there is nothing to decide, so those arrivals go in without a turn each.
+                until = next_free if len(busy_until) == instances else now
+                while upcoming[arrived] <= until:
+                    policy.add(Ticket(arrived, rows, shape_keys[arrived % len(shape_keys)]), upcoming[arrived])
+                    arrived += 1
+            elif now == next_free:
+                heapq.heappop(busy_until)
+            while len(busy_until) < instances and (batch := policy.take(now)):
+                size = rows * len(batch)
+                device_free = max(device_free, now + self.overlapping[size]) + self.serial[size]
+                heapq.heappush(busy_until, device_free)
+                batches.append((size, device_free - now))
+                unanswered -= len(batch)
+                for ticket in batch:
+                    finished[ticket.payload] = device_free
+        return finished, batches
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What the simulator must know of the requests, and of the way that they take."""
+
+    routes: Mapping[str, Route]
+    shape_keys: Mapping[str, Sequence[Hashable]]  # Of each entry's requests, in the order that they are sent.
+    rows: int
+    copies: Mapping[str, int]  # Of each model's instances: one for each group, and for each of its GPUs.
+
+
+@dataclass
+class Simulator:
+    """Methods take a `slowness`, by which every cost is multiplied."""
+
+    question: Question
+    traffic: Traffic
+    tables: Sequence[CostTable]
+    overhead_ms: float  # The latency that is neither queueing nor a batch's cost.
+    # What each request adds to its batch under load, by placements. Requests of many rows don't show it: it is the
+    # front end's work, a backend's loop over requests, and competition for cores.
+    request_ms: dict[tuple[InstanceLayout, ...], float] = field(default_factory=dict)
+
+    @property
+    def visits(self) -> dict[str, float]:
+        """How many times the mean request passes each station."""
+        visits: dict[str, float] = {}
+        for entry, route in self.traffic.routes.items():
+            for stop in route:
+                visits[stop.model] = visits.get(stop.model, 0.0) + self.question.shares[entry]
+        return visits
+
+    def table(self, model: str, threads: int | None) -> CostTable | None:
+        return next((each for each in self.tables if (each.model, each.threads) == (model, threads)), None)
+
+    def covers(self, candidate: Candidate) -> bool:
+        return all(self.table(name, candidate.settings[name].threads) for name in self.visits)
+
+    def added_ms(self, candidate: Candidate) -> float:
+        """Placements that have not been measured get the benefit of the doubt."""
+        return self.request_ms.get(candidate.placements, min(self.request_ms.values(), default=0.0))
+
+    def capacities(self, candidate: Candidate, slowness: float = 1.0) -> dict[str, float]:
+        """The rate at which each station works off a backlog. Above it, a queue that a burst has built never drains."""
+        rows, capacities = self.traffic.rows, {}
+        for name, visits in self.visits.items():
+            requests = max(1, candidate.settings[name].backlog_batch // rows)
+            capacities[name] = requests * self._station(name, candidate, slowness).throughput(requests * rows) / visits
+        return capacities
+
+    def capacity(self, candidate: Candidate, slowness: float = 1.0) -> float:
+        return min(self.capacities(candidate, slowness).values())
+
+    def replay(
+        self, candidate: Candidate, arrivals: Times, warmup: float, slowness: float = 1.0
+    ) -> tuple[float, dict[str, Batches]]:
+        """The largest ratio of a latency to its limit, or with no SLO the p95 in milliseconds; and the batches."""
+        shares = self.question.shares
+        draws = np.random.default_rng(0).choice(len(shares), len(arrivals), p=list(shares.values()))
+        worst, batches = 0.0, dict[str, Batches]()
+        for index, entry in enumerate(shares):
+            own, done = arrivals[draws == index], list[Times]()
+            for stop in self.traffic.routes[entry]:
+                ready = np.max([own, *(done[position] for position in stop.after)], axis=0)
+                order = np.argsort(ready, kind="stable")
+                ready[order], ran = self._station(stop.model, candidate, slowness).run(
+                    ready[order].tolist(), self.traffic.shape_keys[entry], self.traffic.rows
+                )
+                batches.setdefault(stop.model, []).extend(ran)
+                done.append(ready)
+            latencies = (np.max(done, axis=0) - own)[own >= warmup] * 1e3 + self.overhead_ms
+            for objective in self.question.objectives or [Objective(entry, "p95", 1.0)]:
+                if objective.model == entry and len(latencies):
+                    worst = max(worst, percentile(latencies, objective.percentile) / objective.limit_ms)
+        return worst, batches
+
+    def strain(self, candidate: Candidate, rate: float, slowness: float = 1.0, *, briefly: bool = False) -> float:
+        """As `replay` gives it, on arrivals that are the same for every config. Infinite above the capacity."""
+        if rate >= self.capacity(candidate, slowness):
+            return math.inf
+        seconds = SIMULATED_REQUESTS / rate / (4 if briefly else 1)
+        return self.replay(candidate, poisson(rate, seconds, seed=0), seconds / 20, slowness)[0]
+
+    def holds_up_to(self, candidate: Candidate, rate: float, slowness: float = 1.0) -> bool:
+        """Whether the SLO is met at this rate, and at lower ones."""
+        return self.strain(candidate, rate, slowness) <= 1 and not self._first_miss(candidate, rate, slowness)
+
+    def limit(self, candidate: Candidate, slowness: float = 1.0) -> float:
+        """The rate up to which the SLO is met, or zero. With no SLO, the throughput of a saturated server."""
+        high = self.capacity(candidate, slowness)
+        if not self.question.objectives:
+            return high
+        low = 0.0
+        while high - low > TIE / 2 * high:
+            middle = (low + high) / 2 if low else 0.75 * high
+            if middle < LIGHT_LOADS[0] ** 2 * self.capacity(candidate, slowness):
+                return 0.0
+            low, high = (middle, high) if self.strain(candidate, middle, slowness) <= 1 else (low, middle)
+        for _ in range(round(1 / TIE)):
+            if not (missed := self._first_miss(candidate, low, slowness)):
+                return low
+            low = min(missed / LIGHT_LOADS[-1], (1 - TIE) * low)
+        return 0.0
+
+    def _first_miss(self, candidate: Candidate, limit: float, slowness: float) -> float | None:
+        for share in LIGHT_LOADS:
+            if self.strain(candidate, share * limit, slowness, briefly=share < LIGHT_LOADS[-1]) > LATENCY_MARGIN:
+                return share * limit
+        return None
+
+    def _station(self, name: str, candidate: Candidate, slowness: float) -> Station:
+        setting, rows = candidate.settings[name], self.traffic.rows
+        table, instances = self.table(name, setting.threads), setting.instances * self.traffic.copies[name]
+        assert table is not None
+        most = max(rows, setting.max_batch_size)
+        overlapping = np.array(table.overlaps(instances, most))
+        serial = np.array(table.costs(most)) - overlapping + np.arange(most + 1) / rows * self.added_ms(candidate)
+        settings = BatchSettings(instances=instances)
+        if setting.batching:
+            settings = BatchSettings(setting.max_batch_size, setting.preferred, setting.delay_us / 1e6, instances)
+        return Station(settings, (overlapping * slowness / 1e3).tolist(), (serial * slowness / 1e3).tolist())
