@@ -17,6 +17,7 @@ from perf.slo import Metric, Objective, has_enough_samples, likely_to_hold, stra
 HEADROOM = 0.10  # At the limit half of all runs miss. This far under it, nine in ten hold on a steady server.
 _LONGEST_STEP = 2.0  # A run says little about rates that are further than this from its own.
 _CLOSE_ENOUGH = 1.1  # A run this near to the estimate leaves nothing for another to add.
+_CLEAR_STEP = 1.2  # Rates that are this far apart differ by more than the noise of short runs.
 _MOST_PROBES = 6
 _NEAREST_RUNS = 3  # The fewest whose median survives one that a stall has spoiled.
 _PATIENCE = 3  # A request that waits this many times what the SLO allows shows that a run is hopeless.
@@ -64,29 +65,42 @@ class LatencyScale:
         needed = [samples_needed(each.percentile) / self._share(each.model) for each in self.objectives]
         return max(_SPARE_SAMPLES * max(needed, default=samples_needed("p95")) / rate, 10 * self.idle_s)
 
-    def implied_limit(self, run: Measurement) -> float:
-        """A queue's latency is near `floor / (1 - rate / capacity)`, so 1/latency falls in a line as the rate rises."""
+    def implied_limit(self, run: Measurement, lighter: Measurement | None = None) -> float:
+        """A queue's latency is near `floor / (1 - rate / capacity)`, so 1/latency falls in a line as the rate rises.
+
+        A `lighter` run gives that line a second point. A lone request's latency is a worse one: it waited for no batch.
+        """
         if run.errors or not run.samples:
             return run.rate / _LONGEST_STEP
         if not self.objectives:
             return run.throughput_rps
         limits = [(1 - HEADROOM) * run.throughput_rps if run.overloaded else _LONGEST_STEP * run.rate]
         for objective in self.objectives:
-            strain = strain_of(run, [objective])
-            floor = min(self._floor(objective), (1 - HEADROOM) * min(1.0, strain))
+            strain, floor = strain_of(run, [objective]), self._floor(objective)
+            if lighter and not _is_close(lighter.rate, run.rate) and not lighter.errors:
+                share, light = lighter.rate / run.rate, min(strain, strain_of(lighter, [objective]))
+                floor = max(floor, (1 - share) / (1 / light - share / strain))
+            floor = min(floor, (1 - HEADROOM) * min(1.0, strain))
             limits.append(run.rate * (1 - floor) / (1 - floor / strain))
         return min(limits)
 
     def nearest_limits(self, runs: Sequence[Measurement]) -> list[float]:
         """What the runs that came nearest to the limit imply, since the others must extrapolate further."""
-        ranked = sorted(runs, key=lambda run: abs(math.log(max(self.implied_limit(run), 1e-9) / run.rate)))
-        limits = [(self.implied_limit(run), run.rate) for run in ranked[:_NEAREST_RUNS]]
+        lightest = min(runs, key=lambda run: run.rate)
+        held = max((run.rate for run in runs if within_limits(run, self.objectives)), default=0.0)
+        implied = [(self.implied_limit(run, lightest), run.rate) for run in runs if _CLEAR_STEP * run.rate > held]
+        limits = sorted(implied, key=lambda pair: abs(math.log(max(pair[0], 1e-9) / pair[1])))[:_NEAREST_RUNS]
         return [limit for limit, rate in limits if _is_close(limit, rate, _CLOSE_ENOUGH**3)] or [limits[0][0]]
 
     def estimate_limit(self, runs: Sequence[Measurement]) -> float:
         if all(run.rate * _LONGEST_STEP <= self.implied_limit(run) for run in runs):
             return _LONGEST_STEP * max(run.rate for run in runs)
         return statistics.median(self.nearest_limits(runs))
+
+    def next_rate(self, runs: Sequence[Measurement]) -> float:
+        """Until a run has missed, a clear step higher: where batches grow with the load, latency can be nearly flat."""
+        all_held = all(within_limits(run, self.objectives) for run in runs)
+        return max(self.estimate_limit(runs), _CLEAR_STEP * max(run.rate for run in runs) if all_held else 0.0)
 
     def _floor(self, objective: Objective) -> float:
         return (objective.latencies_in(self.idle).latency_ms["p50"] or 0.0) / objective.limit_ms
@@ -111,7 +125,7 @@ def first_rate(measure: Callable[[int], Measurement], scale: LatencyScale, has_t
     best = scale.idle.throughput_rps
     for concurrency in (4, 16, 64, 256):
         run = measure(concurrency)
-        if run.errors or run.throughput_rps < _CLOSE_ENOUGH**2 * best:
+        if run.errors or run.throughput_rps < _CLEAR_STEP * best:
             break
         best = run.throughput_rps
         if strain_of(run, scale.objectives) > 1 or not has_time():
@@ -181,7 +195,7 @@ def find_highest_rate(
 
     def probe(rate: float) -> float:
         open_loop(rate, min(length / 3, 5 * scale.seconds_for_a_verdict(rate)))
-        return scale.estimate_limit(runs)
+        return scale.next_rate(runs)
 
     def seconds_left() -> float:
         return started + budget_s - clock() - scale.idle_s

@@ -40,7 +40,7 @@ def approach_limit(
             return 0.0
         if calibrates and not run.errors:
             search.estimator.calibrate(candidate, run)
-        return search.estimator.limit(candidate) or rate / 2
+        return search.estimator.next_rate(candidate) or rate / 2
 
     approach(probe, rate, lambda: search.budget.left_for(step) > search.probe_seconds(rate))
 

@@ -46,6 +46,11 @@ class Estimator:
             limit = self.scale.estimate_limit(runs) if runs else 0.0
         return min([limit, *(self.scale.implied_limit(run) for run in runs if run.errors)])
 
+    def next_rate(self, candidate: Candidate) -> float:
+        """For the next run that looks for its limit."""
+        runs = self._loaded_runs(candidate)
+        return self.scale.next_rate(runs) if runs and not self._simulates(candidate) else self.limit(candidate)
+
     def swing(self, candidate: Candidate) -> float:
         """By what share its limit was lower in the machine's slow spells."""
         if not (limit := self.limit(candidate)):

@@ -253,4 +253,4 @@ def _cautions(result: Result, best: Best, search: SearchContext, models: Mapping
         yield f"The load generator took {generator_share:.0%} of this machine's CPU; a server alone would hold more."
     if result.setup.target == "embedded":
         engine = " with the engine that server.log names" if run.stream else ""
-        yield f"This was measured on the embedded server{engine}. To provision, repeat it with --target triton or a URL."
+        yield f"This was measured on the embedded server{engine}. To provision, repeat it with --target triton."

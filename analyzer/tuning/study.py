@@ -89,7 +89,8 @@ def _is_claimed(trial: FrozenTrial, candidate: Any) -> bool:
     if not claim or claim["candidate"] != candidate or time.time() > claim["time"] + _CLAIM_LIFETIME_S:
         return False
     host, pid = claim["worker"]
-    return bool(host != socket.gethostname() or psutil.pid_exists(pid))
+    # In a container, a run that resumes may have the process id of the one that was killed.
+    return bool(host != socket.gethostname() or (pid != os.getpid() and psutil.pid_exists(pid)))
 
 
 def suggest(

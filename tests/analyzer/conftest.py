@@ -13,11 +13,10 @@ STAND_IN_GPU = {"PYTHONPATH": str(Path(__file__).parents[1] / "support" / "nvml_
 
 @pytest.fixture(scope="session")
 def analyze():
-    def run(path, out, *flags, stand_in_gpu=False, statuses=(0, 3)):
-        """On a busy machine a short budget may end unconfirmed, which is status 3."""
+    def run(path, out, *flags, stand_in_gpu=False, status=0):
         environment = os.environ | (STAND_IN_GPU if stand_in_gpu else {})
         process = run_repotool("analyze", path, "--out", out, *flags, env=environment)
-        assert process.returncode in statuses, process.stdout + process.stderr
+        assert process.returncode == status, process.stdout + process.stderr
         return SimpleNamespace(process=process, out=out, result=json.loads((out / "result.json").read_text()))
 
     return run

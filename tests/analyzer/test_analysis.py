@@ -1,6 +1,7 @@
 """What one whole analysis finds, and the reports made from it."""
 
 import csv
+import hashlib
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import pytest
 
 from analyzer.result import load_result
 from repotool.config import parse_config
+from tests.compatibility.surface import RELEASED, json_keys
 from tests.support.cli import program_or_skip, run_repotool
 
 MARKUP = '=<img src="http://127.0.0.1:9/x" onerror="document.title=1">|*a*'
@@ -26,7 +28,25 @@ def test_the_winner_batches_and_holds_more_than_one_at_a_time_could(tuned):
 
 def test_a_confirmed_rate_comes_from_a_fresh_run(tuned):
     probes = tuned.result["trials"][tuned.result["best"]["trial"] - 1]["runs"]
-    assert (tuned.result["best"]["run"] not in probes) == (tuned.result["outcome"] == "confirmed")
+    assert tuned.result["outcome"] == "confirmed"
+    assert tuned.result["best"]["run"]["seed"] not in {run["seed"] for run in probes}
+
+
+def test_the_result_has_the_sweep_and_what_is_needed_to_repeat_it(tuned):
+    sweep, page = tuned.result["sweep"], (tuned.out / "report.html").read_text()
+    measured = [point for point in sweep["points"] if point["meets_slo"]]
+    assert len({point["settings"]["sleepy"]["delay_us"] for point in measured}) > 1
+    for point in measured:
+        assert point["throughput_rps"] == pytest.approx(sweep["rate"], rel=0.25)
+        assert 1 < point["mean_batch_size"] <= 8 and 0 < point["busy_share"] <= 1
+        assert point["p50_ms"] < point["p95_ms"] <= 300 and point["host_memory_mib"] > 0
+    assert hashlib.sha256((tuned.model / "1" / "model.py").read_bytes()).hexdigest()[:12] in page
+    assert "--slo-p95 300ms" in page
+
+
+def test_the_result_has_every_key_of_the_first_release(tuned):
+    released = json.loads((RELEASED / "tensor_analysis" / "result.json").read_text())
+    assert not json_keys(released) - json_keys(tuned.result)
 
 
 def test_a_config_that_does_not_load_is_a_failed_trial_with_its_cause(tuned):
@@ -45,7 +65,7 @@ def test_the_best_config_keeps_the_comments_and_is_applied_once_confirmed(tuned)
     text = (tuned.out / "best" / "config.pbtxt").read_text()
     assert parse_config(text).HasField("dynamic_batching")
     assert "# Keep me." in text and "# And me." in text
-    assert ((tuned.model / "config.pbtxt").read_text() == text) == (tuned.result["outcome"] == "confirmed")
+    assert (tuned.model / "config.pbtxt").read_text() == text
     assert "+dynamic_batching" in tuned.process.stdout
     assert tuned.process.stdout.endswith("report.html\n")
     assert " s left]" in tuned.process.stderr

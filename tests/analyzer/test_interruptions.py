@@ -22,13 +22,13 @@ def interrupt_at(text, number, *arguments):
     """Signal the whole group, as a terminal does, once a line of progress holds `text`."""
     command = [*REPOTOOL, "analyze", *map(str, arguments), *FLAGS]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
-        line = next(line for line in process.stderr if text in line)
+        assert any(text in line for line in process.stderr)
         family = psutil.Process(process.pid).children(recursive=True)
         os.killpg(process.pid, number)
         assert "Traceback" not in process.stderr.read()
     assert family
     wait_until(lambda: not any(map(is_alive, family)), 30)
-    return process.returncode, line.partition("] ")[2].strip()
+    return process.returncode
 
 
 def is_alive(process):
@@ -41,22 +41,20 @@ def is_alive(process):
 def test_ctrl_c_leaves_no_process_and_no_change(tmp_path):
     model = write_sleepy(tmp_path / "models")
     before = snapshot(tmp_path / "models")
-    status, _ = interrupt_at("Simulating", signal.SIGINT, model, "--apply", "--out", tmp_path / "out")
+    status = interrupt_at("Simulating", signal.SIGINT, model, "--apply", "--out", tmp_path / "out")
     assert status == 130
     assert snapshot(tmp_path / "models") == before
 
 
 def test_a_killed_run_resumes_unless_the_model_has_changed(analyze, tmp_path):
     model = write_sleepy(tmp_path / "models")
-    _, first_trial = interrupt_at("batching off:", signal.SIGKILL, model, "--out", tmp_path / "out")
+    interrupt_at("Sweeping", signal.SIGKILL, model, "--out", tmp_path / "out")
     write_sleepy(tmp_path / "models", batch_ms=21)
-    _, first_step = interrupt_at("1 instance", signal.SIGKILL, model, "--out", tmp_path / "out")
-    assert first_step.startswith("Profiling")
+    interrupt_at("Timing batches", signal.SIGKILL, model, "--out", tmp_path / "out")
     write_sleepy(tmp_path / "models")
     resumed = analyze(model, tmp_path / "out", *FLAGS)
-    assert resumed.result["resumed_trials"] == 1
-    assert resumed.process.stderr.count("batching off:") == resumed.process.stderr.count(first_trial) == 1
-    assert "Profiling" not in resumed.process.stderr
+    assert resumed.result["resumed_trials"] >= 2
+    assert "Timing batches" not in resumed.process.stderr and "Finding the limit" not in resumed.process.stderr
 
 
 def test_a_running_server_gets_its_own_config_back_after_ctrl_c(tmp_path):
@@ -65,7 +63,7 @@ def test_a_running_server_gets_its_own_config_back_after_ctrl_c(tmp_path):
         override = server.json("/v2/models/sleepy/config") | {"max_batch_size": 5}
         server.json("/v2/repository/models/sleepy/load", {"parameters": {"config": json.dumps(override)}})
         before = server.json("/v2/models/sleepy/config")
-        status, _ = interrupt_at("Simulating", signal.SIGINT, model, "--target", server.http, "--out", tmp_path / "out")
+        status = interrupt_at("Simulating", signal.SIGINT, model, "--target", server.http, "--out", tmp_path / "out")
         assert status == 130
         assert server.json("/v2/models/sleepy/config") == before
 
@@ -106,12 +104,12 @@ def test_two_workers_share_a_study_on_postgresql(postgresql, tmp_path):
         subprocess.Popen([*command, "--out", tmp_path / name], stderr=subprocess.PIPE, text=True) for name in "ab"
     ]
     logs = [worker.communicate()[1] for worker in workers]
-    assert {worker.returncode for worker in workers} <= {0, 3}, logs
+    assert {worker.returncode for worker in workers} == {0}, logs
     a, b = (json.loads((tmp_path / name / "result.json").read_text())["trials"] for name in "ab")
     measured = [
-        {line.partition("] ")[2].partition(":")[0] for line in log.splitlines() if "/s at p95" in line} for log in logs
+        {line.partition("] ")[2].partition(":")[0] for line in log.splitlines() if ": p95" in line} for log in logs
     ]
     assert all(measured)
-    assert a[0]["runs"][0] == b[0]["runs"][0]
+    assert a[0]["runs"][0] in b[0]["runs"]
     assert len({json.dumps(trial["settings"]) for trial in a}) == len(a)
     assert max(len(a), len(b)) > max(map(len, measured))

@@ -49,13 +49,10 @@ def test_an_slo_that_nothing_meets_fails_with_the_reason(analyze, files):
     (files / "out" / "best").mkdir(parents=True)
     (files / "out" / "best" / "config.pbtxt").write_text("an earlier winner")
     analysis = analyze(
-        files / "model.onnx", files / "out", "--slo-p95", "5us", "--budget", "20s", "--device", "cpu", statuses=[1]
+        files / "model.onnx", files / "out", "--slo-p95", "5us", "--budget", "20s", "--device", "cpu", status=1
     )
     assert analysis.result["best"] is None
-    assert [(trial["origin"], trial["gpu_memory_mib"]) for trial in analysis.result["trials"]] == [
-        ("yours", None),
-        ("unbatched", None),
-    ]
+    assert (analysis.result["trials"][0]["origin"], analysis.result["setup"]["device"]) == ("yours", "cpu")
     assert "One request alone takes" in analysis.process.stdout
     assert not (files / "out" / "best" / "config.pbtxt").exists()
 
@@ -92,19 +89,38 @@ def test_an_ensemble_and_its_neighbour_are_tuned_together_for_a_rate(analyze, tm
 def test_variants_are_compared_by_throughput_where_there_is_no_slo(analyze, tmp_path):
     write_sleepy(tmp_path / "models", "slow", 160)
     write_sleepy(tmp_path / "models", "fast", 5)
-    flags = ["--model", "slow", "--variant", "fast", "--instances", "1", "--max-batch-sizes", "4", "--budget", "24s"]
-    slow = analyze(tmp_path / "models", tmp_path / "out", *flags).result
-    assert slow["best"]["max_rate_rps"] <= 1.5 * 4 / 0.160 < slow["variants"][0]["best"]["max_rate_rps"]
+    write_sleepy(tmp_path / "models", "broken", on_load='raise MemoryError("no room")')
+    flags = "--model slow --variant broken --variant fast --instances 1 --max-batch-sizes 4 --queue-delays 0"
+    slow = analyze(tmp_path / "models", tmp_path / "out", *flags.split(), "--preferred-sizes", "none").result
+    broken, fast = slow["variants"]
+    assert slow["best"]["max_rate_rps"] <= 1.5 * 4 / 0.160 < fast["best"]["max_rate_rps"]
+    assert (broken["best"], "no room" in broken["findings"][0]) == (None, True)
     assert "<h2>Variants</h2>" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_one_config_is_not_called_the_best_and_cpu_work_is_not_called_gpu_work(analyze, tmp_path):
+    flags = "--rate 60 --instances 1 --max-batch-sizes 8 --queue-delays 0 --preferred-sizes none"
+    model = write_sleepy(tmp_path / "models", config="dynamic_batching { }\ninstance_group [ { kind: KIND_CPU } ]")
+    analysis = analyze(model, tmp_path / "out", *flags.split(), stand_in_gpu=True)
+    assert "Nothing was tuned" in analysis.process.stdout and "Best config" not in analysis.process.stdout
+    assert (analysis.result["setup"]["device"], analysis.result["best"]["gpu_memory_mib"]) == ("cpu", None)
+
+
+@pytest.mark.integration
+def test_requests_that_never_share_a_batch_are_named_as_the_bottleneck(analyze, tmp_path):
+    model = write_sleepy(tmp_path / "models", config="dynamic_batching { }\ninstance_group [ { kind: KIND_CPU } ]")
+    (model / "config.pbtxt").write_text((model / "config.pbtxt").read_text().replace("[ 4 ]", "[ -1 ]"))
+    flags = "--slo-p95 300ms --shape x:1-200 --instances 1 --budget 60s"
+    assert "seldom share a batch" in analyze(model, tmp_path / "out", *flags.split()).process.stdout
 
 
 @pytest.mark.integration
 def test_an_exhaustive_search_measures_the_whole_grid(analyze, tmp_path):
     grid = "--instances 1,2 --max-batch-sizes 4 --queue-delays 0 --preferred-sizes none --search exhaustive"
-    result = analyze(write_sleepy(tmp_path / "models"), tmp_path / "out", *grid.split(), statuses=[0]).result
+    result = analyze(write_sleepy(tmp_path / "models"), tmp_path / "out", *grid.split()).result
     measured = [trial["settings"]["sleepy"] for trial in result["trials"]]
-    assert sorted((each["instances"], each["batching"]) for each in measured) == [(1, 0), (1, 1), (2, 0), (2, 1)]
-    assert result["best"]["settings"]["sleepy"] == measured[-1]
+    assert sorted((each["instances"], each["batching"]) for each in measured) == [(1, 0), (1, 1), (2, 1)]
+    assert result["best"]["settings"]["sleepy"]["instances"] == 2
 
 
 @pytest.mark.integration

@@ -1,161 +1,164 @@
-"""The parts of a search that need no server."""
+"""Whole searches, against a simulated server whose best config can be found by brute force."""
 
+import itertools
 from dataclasses import replace
 
-import numpy as np
+import optuna
 import pytest
 
-from analyzer.question import Question
-from analyzer.reports.charts import Point, pareto_front
-from analyzer.result import Origin, Trial
-from analyzer.tuning.choice import contenders, preference
-from analyzer.tuning.profile import CostCurve
-from analyzer.tuning.routes import longest_path, route_of
-from analyzer.tuning.setting import Setting, Tunable, unbatched
-from analyzer.tuning.simulator import run_station
-from analyzer.tuning.space import Narrowing, build_space
-from analyzer.subject import open_subject
-from benchmarks.workloads import write_workload
-from embedded_server.scheduling.settings import BatchSettings
-from perf.arrivals import poisson
-from repotool.repository import with_instance_groups
-from repotool.validate import load_model
-from tests.support.sleepy_models import write_chain, write_sleepy
+from analyzer.candidate import Setting
+from analyzer.tuning.space import Narrowing
+from analyzer.tuning.summary import summarize_sweep
+from analyzer.tuning.trials import Observer
+from perf.slo import Objective
+from tests.support.simulated_server import OWN, SLO_MS, SimulatedServer, model_space, random_costs, search
+
+# Few enough to simulate in a moment, for the tests that are not about finding the best.
+FEW = Narrowing(instances=[1, 2], max_batch_sizes=[8, 32], queue_delays_us=[0, 5000])
 
 
-def tunable_of(folder):
-    model = load_model(folder)
-    return Tunable(model, model.written, with_instance_groups(model.config, []))
+def linear(**options):
+    return SimulatedServer(lambda n: 0, lambda n: 10 + n, **options)
 
 
-@pytest.fixture
-def tiny(tmp_path):
-    return tunable_of(write_workload(tmp_path, "tiny"))
+def overlapping(**options):
+    return SimulatedServer(lambda n: 12 + n, lambda n: 2 + 0.2 * n, **options)
 
 
-@pytest.mark.parametrize("load", [0.3, 0.7])
-def test_an_unbatched_station_agrees_with_the_pollaczek_khinchine_formula(load):
-    arrivals = poisson(load, 40_000 / load, seed=0)
-    latencies = np.array(run_station(arrivals.tolist(), [0], 1, BatchSettings(), lambda rows, now: 1.0)) - arrivals
-    assert latencies.mean() == pytest.approx(1 + load / (2 * (1 - load)), rel=0.03)
+def setting_of(outcome):
+    return outcome.winner.candidate.settings["m"]
 
 
-def test_a_station_waits_out_its_delay_and_keeps_shapes_apart():
-    settings = BatchSettings(max_rows=8, delay=5.0)
-    assert run_station([0, 1], [0], 1, settings, lambda rows, now: rows) == [7, 7]
-    assert run_station([0, 1], [0, 1], 1, settings, lambda rows, now: rows) == [2, 7]
+def every_setting(server):
+    """Sizes that are no faster for each row than the next one are never worth preferring."""
+    peaks = tuple(n for n in range(2, 64) if server.device(n) / n < server.device(n + 1) / (n + 1))[:3]
+    sizes = {2, 4, 6, 8, 12, 16, 24, 32, 48, 64, *peaks}
+    for instances, size, delay in itertools.product((1, 2, 3), sizes, (0, 5000, 20_000, 40_000)):
+        for preferred in {(), (size // 2,), tuple(each for each in peaks if each <= size)}:
+            yield Setting(instances, None, size, True, delay, preferred)
 
 
-def test_costs_are_interpolated_and_extended():
-    curve = CostCurve([1, 4, 8], [5, 8, 10])
-    assert curve.seconds([1, 2, 8, 16]) * 1e3 == pytest.approx([5, 6, 10, 14])
-    assert CostCurve([1], [5]).seconds([4]) * 1e3 == pytest.approx([20])
+@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(n, marks=pytest.mark.integration) for n in range(5, 40))])
+def test_the_winner_is_within_5_percent_of_the_best_and_its_rate_holds(seed):
+    server = SimulatedServer(*random_costs(seed))
+    outcome = search(server)
+    assert server.now < 120
+    assert outcome.winner.confirmed
+    limit = server.limit(setting_of(outcome))
+    assert 0.85 * limit < outcome.winner.run.rate < limit
+    assert [str(each) for each in every_setting(server) if server.holds_up_to(each, limit / 0.95)] == []
 
 
-def test_the_space_fills_the_cores_first_and_keeps_room_for_a_request(tiny):
-    space = build_space(tiny, Narrowing(), cores=4, least_batch=8, slo_ms=50)
-    assert space.placements[:3] == [(1, 4), (2, 2), (4, 1)]
-    assert {each.max_batch_size for each in space.batchings} == {8, 16, 32, 64, 128}
-    assert {each.delay_us for each in space.batchings} == {0, 500, 2000, 5000, 10_000}
-    assert all(size <= each.max_batch_size for each in space.batchings for size in each.preferred)
+def test_the_sweep_has_one_rate_and_varies_every_setting():
+    outcome = search(linear())
+    sweep = summarize_sweep(outcome)
+    settings = [point.settings["m"] for point in sweep.points]
+    assert len(settings) >= 12
+    assert all(len({getattr(each, axis) for each in settings}) > 1 for axis in ("delay_us", "preferred", "instances"))
+    runs = [run for trial in outcome.search.trials for run in outcome.sweep.runs_of(trial.candidate)]
+    assert len({(run.seed, run.scheduled_s, run.offered_rps) for run in runs if not run.overloaded}) == 1
+    assert [point.overloaded for point in sweep.points if point.settings["m"] == OWN] == [True]
+    winner = setting_of(outcome)
+    assert (winner.instances, winner.delay_us, winner.preferred) == (1, 0, ()), "None gains, so the simplest wins."
 
 
-def test_a_setting_changes_only_what_differs(tiny):
-    assert tiny.config(tiny.own) == tiny.base
-    config = tiny.config(Setting(2, 3, 16, True, 500, (4, 8)))
-    assert replace(tiny, base=config, served=config).own == Setting(2, 3, 16, True, 500, (4, 8))
-    assert not tiny.config(unbatched(tiny.own)).HasField("dynamic_batching")
+def test_a_rate_alone_measures_the_whole_grid_and_the_lowest_p95_wins():
+    grid = Narrowing([1, 2], (), [16], [0, 5000, 60_000], [(), (4,)])
+    outcome = search(overlapping(), [], rate=150, space=model_space(grid), only_given=True)
+    sweep = summarize_sweep(outcome)
+    assert (sweep.rate, len(sweep.points), len(sweep.baselines)) == (150, 12, 1)
+    best = next(point for point in sweep.points if point.settings["m"] == setting_of(outcome))
+    assert best.p95_ms <= 1.03 * min(point.p95_ms for point in sweep.points)
+    assert not any(point.tied for point in sweep.points if point.p95_ms > 1.5 * best.p95_ms)
 
 
-def test_a_sequence_model_keeps_its_own_batcher(tmp_path):
-    tunable = tunable_of(write_sleepy(tmp_path, config="sequence_batching { oldest { max_candidate_sequences: 8 } }"))
-    space = build_space(tunable, Narrowing(max_batch_sizes=[4]), cores=2, least_batch=1, slo_ms=50)
-    assert [str(each) for each in space.batchings] == ["1 instance, max batch 8"]
-    assert space.allows(tunable.own)
-    config = tunable.config(replace(tunable.own, instances=2))
-    assert (config.WhichOneof("scheduling_choice"), config.instance_group[0].count) == ("sequence_batching", 2)
+def test_the_winner_is_among_the_values_given_even_where_the_users_own_is_better():
+    space = model_space(Narrowing(max_batch_sizes=[2, 4]), own=replace(OWN, batching=True))
+    assert setting_of(search(linear(), space=space)).max_batch_size == 4
 
 
-def test_batching_stays_off_where_triton_would_complete_the_config(tmp_path):
-    folder = write_workload(tmp_path, "tiny")
-    (folder / "config.pbtxt").unlink()
-    tunable = tunable_of(folder)
-    completed = load_model(folder, override=tunable.config(unbatched(tunable.own)))
-    assert (completed.errors, list(completed.config.dynamic_batching.preferred_batch_size)) == ([], [1])
+@pytest.mark.parametrize(("rate", "instances"), [(200, 1), (800, 2)])
+def test_with_a_rate_the_cheapest_config_that_carries_it_wins(rate, instances):
+    outcome = search(overlapping(), rate=rate, space=model_space(FEW))
+    assert (setting_of(outcome).instances, outcome.winner.confirmed) == (instances, True)
+    assert outcome.winner.run.rate >= rate
+
+
+def test_without_an_slo_the_highest_throughput_wins():
+    outcome = search(SimulatedServer(lambda n: 0, lambda n: 10 + n if n <= 21 else 60 + 2 * n), [])
+    assert setting_of(outcome).max_batch_size == 21
+    assert outcome.winner.run.rate == pytest.approx(21 / 0.031, rel=0.03)
 
 
 @pytest.mark.parametrize(
-    ("rate", "scores", "winner"),
-    [(None, [98, 99, 100], 0), (None, [80, 99, 100], 1), (60, [80, 99, 200], 0), (150, [80, 99, 200], 2)],
+    ("fault", "cap"),
+    [({"memory_mib": lambda each: 600 * each.instances}, 1000), ({"refuses": lambda each: each.instances > 1}, None)],
 )
-def test_the_simplest_of_the_tied_or_the_cheapest_that_carries_the_rate_wins(tiny, rate, scores, winner):
-    settings = [tiny.own, replace(tiny.own, delay_us=500), replace(tiny.own, instances=2)]
-    trials = [
-        Trial(number, Origin.GRID, {"tiny": setting}, [], interpolated_rate_rps=score, max_rate_rps=score)
-        for number, (setting, score) in enumerate(zip(settings, scores, strict=True))
-    ]
-    assert preference(trials, Question({"tiny": 1}, [], rate), {"tiny": tiny})[0].number == winner
+def test_a_config_that_does_not_fit_cannot_win(fault, cap):
+    outcome = search(overlapping(**fault), cap=cap, space=model_space(FEW))
+    assert (setting_of(outcome).instances, outcome.winner.confirmed) == (1, True)
 
 
-def noisy_trials(tiny, error, *figures):
-    """Each of `figures` has the changes to the user's setting, the simulated rate and the measured one."""
-    trial = Trial(0, Origin.GRID, {}, [], max_rate_rps=1, interpolation_error=error)
-    return [
-        replace(
-            trial,
-            number=number,
-            settings={"tiny": replace(tiny.own, **changes)},
-            simulated_rate_rps=simulated,
-            interpolated_rate_rps=rate,
-        )
-        for number, (changes, simulated, rate) in enumerate(figures)
-    ]
+def test_a_memory_cap_that_could_not_be_measured_is_not_passed():
+    assert search(linear(), cap=1000, space=model_space(FEW)).winner is None
 
 
-@pytest.mark.parametrize(("error", "lucky_rate", "winner"), [(0.07, 110, 0), (0.01, 110, 1), (0.07, 150, 1)])
-def test_a_gain_that_the_simulator_doubts_must_exceed_the_noise(tiny, error, lucky_rate, winner):
-    trials = noisy_trials(tiny, error, ({}, 100, 100), ({"delay_us": 500}, 100, lucky_rate))
-    assert preference(trials, Question({"tiny": 1}, [], None), {"tiny": tiny})[0].number == winner
+def test_an_slo_under_the_cost_of_one_request_has_no_winner():
+    assert search(linear(), [Objective("m", "p95", 8)], space=model_space(FEW)).winner is None
 
 
-@pytest.mark.parametrize(("error", "winner"), [(0.1, 0), (0.02, 1)])
-def test_the_users_config_is_kept_unless_the_gain_exceeds_the_noise(tiny, error, winner):
-    own, other = noisy_trials(tiny, error, ({}, 100, 100), ({"instances": 2}, 110, 110))
-    trials = [replace(own, origin=Origin.OWN), other]
-    assert preference(trials, Question({"tiny": 1}, [], None), {"tiny": tiny})[0].number == winner
+def test_measurement_corrects_a_table_that_misses_a_cost():
+    server = linear(request_ms=1.0)
+    outcome = search(server, space=model_space(FEW))
+    assert 0.85 < outcome.winner.run.rate / server.limit(setting_of(outcome)) < 1
 
 
-def test_the_runoff_is_between_placements_that_noise_could_reorder(tiny):
-    figures = [({}, 100, 100), ({"delay_us": 500}, 100, 99), ({"instances": 2}, 70, 92), ({"instances": 3}, 99, 70)]
-    ranked = preference(noisy_trials(tiny, 0.05, *figures), Question({"tiny": 1}, [], None), {"tiny": tiny})
-    assert [trial.number for trial in contenders(ranked)] == [0, 2]
+@pytest.mark.parametrize("period", [20, 50])
+def test_the_headroom_widens_until_the_rate_holds_in_slow_spells(period):
+    server = linear(slowness=lambda now: 1.25 if now % period > 0.65 * period else 1.0)
+    outcome = search(server, space=model_space(FEW))
+    assert outcome.winner.confirmed
+    assert outcome.winner.confirmation.headroom > 0.1
+    assert linear(slowness=lambda now: 1.25).p95(setting_of(outcome), outcome.winner.run.rate) <= SLO_MS
 
 
-@pytest.mark.parametrize(("simulated", "runs", "numbers"), [(98, 2, [0, 1]), (98, 4, [0]), (60, 2, [0])])
-def test_a_placement_that_fell_far_short_of_its_promise_gets_one_more_turn(tiny, simulated, runs, numbers):
-    winner, other = noisy_trials(tiny, 0.03, ({}, 100, 100), ({"instances": 2}, simulated, 55))
-    assert [trial.number for trial in contenders([winner, replace(other, runs=[None] * runs)])] == numbers
+def test_the_headroom_is_the_users_on_a_steady_server():
+    server = linear()
+    outcome = search(server, space=model_space(FEW), headroom=0.3)
+    assert outcome.winner.run.rate / server.limit(setting_of(outcome)) == pytest.approx(0.7, abs=0.04)
 
 
-def test_a_route_flattens_nested_ensembles(tmp_path):
-    for name in "abc":
-        write_sleepy(tmp_path, name)
-    write_chain(tmp_path, "inner", "a", "b")
-    write_chain(tmp_path, "outer", "inner", "c")
-    subject = open_subject(tmp_path, ["outer"], tmp_path)
-    route = route_of(subject.entries[0], {model.name: model for model in subject.models})
-    assert [stop.model for stop in route] == ["a", "b", "c"]
-    assert longest_path(route, {"a": 1, "b": 2, "c": 4}) == 7
-    assert [model.name for model in subject.models][:2] == ["outer", "inner"]
+def test_a_machine_that_slows_after_the_sweep_gets_a_lower_confirmed_rate():
+    server = linear()
+
+    def on_status(status):
+        if status.startswith("Confirming"):
+            server.slowness = lambda now: 1.4
+
+    outcome = search(server, space=model_space(FEW), observer=Observer(on_status))
+    assert outcome.winner.confirmed
+    assert len(outcome.winner.confirmation.runs) > 1
+    assert server.holds_up_to(setting_of(outcome), outcome.winner.run.rate)
 
 
-def test_the_models_that_bls_code_names_are_tuned_with_it(tmp_path):
-    write_sleepy(tmp_path, "caller", on_load='self.call = lambda: pb.InferenceRequest("callee", [], [])')
-    write_sleepy(tmp_path, "callee")
-    write_sleepy(tmp_path, "bystander")
-    assert [model.name for model in open_subject(tmp_path / "caller", [], tmp_path).models] == ["caller", "callee"]
+def test_a_short_budget_is_kept_and_still_confirms():
+    server = linear()
+    assert search(server, seconds=30).winner.confirmed
+    assert server.now < 30
 
 
-def test_the_pareto_front_drops_points_that_are_beaten_on_both_axes():
-    points = [Point(x, y, "") for x, y in [(1, 5), (2, 4), (3, 9), (4, 8)]]
-    assert [(point.x, point.y) for point in pareto_front(points)] == [(2, 4), (4, 8)]
+def test_an_interrupted_search_goes_on_where_it_stopped():
+    storage, statuses = optuna.storages.InMemoryStorage(), []
+
+    def interrupt(status):
+        statuses.append(status)
+        if sum(each.startswith("Measuring") for each in statuses) == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        search(linear(), space=model_space(FEW), storage=storage, observer=Observer(interrupt))
+    later = []
+    outcome = search(linear(), space=model_space(FEW), storage=storage, observer=Observer(later.append))
+    assert outcome.winner.confirmed
+    assert outcome.resumed_trials >= 2
+    assert later[1] == statuses[-1]

@@ -26,8 +26,8 @@ def test_analyze_runs_from_a_plain_install(tmp_path, source):
     origin = requirement.as_uri() if source == "wheel" else requirement
     assert f"pip install 'repotool[s3] @ {origin}" in " ".join(doctor.stdout.split())
     onnx.save(dense_network((16, 32, 16)), tmp_path / "model.onnx")
-    command = [tmp_path / "env/bin/repotool", "analyze", "model.onnx", "--slo-p95", "50ms", "--budget", "30s"]
+    command = [tmp_path / "env/bin/repotool", "analyze", "model.onnx", "--slo-p95", "50ms", "--budget", "60s"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode in (0, 3), run.stderr
+    assert run.returncode == 0, run.stderr
     report = Path(run.stdout.splitlines()[-1].removeprefix("Report: "))
     assert json.loads(report.with_name("result.json").read_text())["best"]["max_rate_rps"] > 0

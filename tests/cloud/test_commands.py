@@ -105,7 +105,7 @@ def test_analyze_and_the_gate_run_from_a_store(s3, bucket, repository, scratch):
     url = f"s3://{bucket}/models"
     gate = run_repotool("gate", url, "--model", "one", "--junit", "junit.xml")
     assert gate.returncode == 0, gate.stdout + gate.stderr
-    analysis = run_repotool("analyze", f"{url}/one", "--shape", "x:4", "--slo-p95", "1s", "--budget", "20s")
-    assert analysis.returncode in (0, 3), analysis.stderr
+    analysis = run_repotool("analyze", f"{url}/one", "--shape", "x:4", "--slo-p95", "1s", "--budget", "60s")
+    assert analysis.returncode == 0, analysis.stderr
     for report in ("junit.xml", "repotool-results/one/result.json"):
         assert "repotool-cloud-" not in (scratch.parent / report).read_text()

@@ -2,43 +2,33 @@
 
 import json
 import shutil
-from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
+from optuna.storages import InMemoryStorage
 
 from analyzer.apply import apply_best
-from analyzer.llm.engine import find_engine
-from analyzer.llm.limits import LimitChoices, sequence_limits, token_limits
-from analyzer.llm.sweep import LimitSweep
+from analyzer.candidate import EngineLimits, Setting
+from analyzer.question import Question
 from analyzer.result import ConfigChange, unified_diff
 from analyzer.tuning.budget import Budget
-from perf.generator.messages import Records, RunPlan
-from perf.measurement import StreamFigures
-from perf.slo import Verdict, parse_objectives, verdict
-from perf.streams.prompts import Prompts
-from perf.summary import summarize
+from analyzer.tuning.context import SearchOptions
+from analyzer.tuning.engine import EngineSpace, LimitChoices, find_engine
+from analyzer.tuning.search import run_search
+from analyzer.tuning.study import Study
+from analyzer.tuning.trials import Observer, Trials
 from repotool.errors import RepotoolError
 from repotool.llm.engine_file import read_engine_file
-from repotool.llm.requests import GenerationRequest
 from repotool.validate import load_model
 from tests.support.cli import run_repotool
 from tests.support.generating import Direct, streamed_text
 from tests.support.language_models import TINY, build_model, write_vllm_model
 from tests.support.server import running_server
+from tests.support.simulated_server import OBJECTIVES, SimulatedServer
 
 SAMPLE = Path(__file__).parents[2] / "sample_repos/chat"
 SLO = ["--slo-ttft-p95", "3s", "--slo-itl-p95", "1s"]
-
-
-def test_limits_worth_a_restart():
-    assert sequence_limits(own=2, in_flight=10) == [8, 32]
-    assert sequence_limits(own=None, in_flight=10) == [16]
-    assert token_limits(own=None, prompt_tokens=500, fewest=1) == [256, 4096]
-    assert token_limits(own=4096, prompt_tokens=500, fewest=4096) == []
 
 
 def test_new_limits_leave_the_rest_of_the_file_as_it_is(tmp_path):
@@ -70,50 +60,47 @@ def test_applying_writes_the_engines_file_unless_it_was_edited_meanwhile(tmp_pat
         apply_best(best, [model])
 
 
-class QueueStandIn:
-    """Stands in for a meter, with the figures of a queue that carries `capacities[max_sequences]` requests/s."""
+class SimulatedEngine(SimulatedServer):
+    """Runs `max_sequences` requests in a step, and can't start with more than `most`."""
 
-    objectives = parse_objectives({"ttft-p95": ["500ms"]}, ["chat"])
-    prompts = Prompts([GenerationRequest("one two three", 8)], True, "")
+    most = 32
 
-    def __init__(self, capacities, limits):
-        self.capacities, self.limits = capacities, limits
-
-    def restart(self, limits):
-        if limits.max_sequences not in self.capacities:
+    def serve(self, candidate):
+        self.now += 5
+        if candidate.limits.max_sequences > self.most:
             raise RepotoolError("out of memory")
-        self.limits = limits
-
-    def measure(self, load):
-        capacity = self.capacities[self.limits.max_sequences]
-        in_a_wave = 100 + 1e3 * (load.concurrency - 1) / capacity
-        milliseconds = 100 / max(0.01, 1 - load.rate / capacity) if load.rate else in_a_wave
-        count = max(1, round((load.rate or 0) * load.duration))
-        due = np.linspace(0, load.duration, count, endpoint=False)
-        nothing = np.zeros(count, int)
-        records = Records(due, nothing, due + milliseconds / 1e3, nothing > 0, nothing, Counter(), False, 0)
-        plan = RunPlan(load.duration, [1], 0, 1, due if load.rate else None, load.concurrency)
-        run = summarize(records, plan, 0, ["chat"], 1)
-        return replace(run, stream=StreamFigures(run, run, run, None, None, None, None, None))
+        self.setting = Setting(1, None, candidate.limits.max_sequences, True)
 
 
-@pytest.mark.parametrize(("capacities", "winner"), [({2: 5, 8: 20, 32: 21}, 8), ({2: 20, 8: 21, 32: 5}, 2)])
-def test_other_limits_win_only_by_a_clear_gain(tmp_path, capacities, winner):
-    engine = find_engine([load_model(write_vllm_model(tmp_path, model="org/name", max_num_seqs=2))])
-    meter, choices = QueueStandIn(capacities, engine.own), LimitChoices([8, 16, 32], [512])
-    sweep = LimitSweep(meter, engine, meter.restart, choices, Budget(6000), 0, None, print, print)
-    trial, run = sweep.run()
-    assert trial.limits.max_sequences == meter.limits.max_sequences == winner
-    assert [each.failure for each in sweep.trials] == [None, None, "out of memory", None]
-    assert verdict(run, meter.objectives) is Verdict.MET
-    assert 13 < run.offered_rps < 16  # The limit is reached at 16.
+def search_limits(server, choices, cap=None):
+    space, budget = EngineSpace(EngineLimits(2, 512), choices), Budget(600, 0, clock=lambda: server.now)
+    trials = Trials(server, space, Study(InMemoryStorage(), "test"), budget, Observer(), cap)
+    return run_search(Question({"m": 1.0}, OBJECTIVES, None, cap), SearchOptions(), trials, None)
+
+
+@pytest.mark.parametrize(("per_sequence", "winner"), [(0.5, 32), (20, 2)])
+def test_other_limits_win_only_by_a_gain_and_a_failed_restart_loses_nothing(per_sequence, winner):
+    server = SimulatedEngine(lambda n: 0, lambda n: 20 - per_sequence + per_sequence * n)
+    outcome = search_limits(server, LimitChoices([2, 8, 32, 64], [512]))
+    assert (outcome.winner.candidate.limits.max_sequences, outcome.winner.confirmed) == (winner, True)
+    assert [trial.limits.max_sequences for trial in outcome.search.trials if trial.failure] == [64]
+    assert 0.75 < outcome.winner.run.rate / server.limit(Setting(1, None, winner, True)) < 1
+
+
+def test_a_limit_that_requests_reach_is_raised_without_being_asked():
+    outcome = search_limits(SimulatedEngine(lambda n: 0, lambda n: 20 + n / 2), LimitChoices())
+    assert outcome.winner.candidate.limits.max_sequences == 32
+
+
+def test_an_engine_whose_memory_is_unknown_does_not_pass_a_cap():
+    assert search_limits(SimulatedEngine(lambda n: 0, lambda n: 20), LimitChoices(), cap=1000).winner is None
 
 
 @pytest.mark.integration
 def test_an_analysis_restarts_the_engine_and_writes_the_usual_folder(tmp_path, tiny):
     model, out = write_vllm_model(tmp_path / "r", model=tiny, max_num_seqs=1), tmp_path / "out"
     asked = ["--prompt-tokens=8", "--output-tokens=8", "--max-sequences=32", "--max-batched-tokens=256"]
-    process = run_repotool("analyze", model, *SLO, *asked, "--budget=40s", "--out", out, "--apply", "--device=cpu")
+    process = run_repotool("analyze", model, *SLO, *asked, "--budget=150s", "--out", out, "--apply", "--device=cpu")
     result = json.loads((out / "result.json").read_text())
     assert [trial["limits"]["max_sequences"] for trial in result["trials"]] == [1, 32], process.stdout
     assert (out / "server.log").read_text().count("runs on the continuous batching") >= 2
@@ -121,7 +108,7 @@ def test_an_analysis_restarts_the_engine_and_writes_the_usual_folder(tmp_path, t
     best = result["best"]["limits"]["max_sequences"]
     assert json.loads((out / "best/model.json").read_text())["max_num_seqs"] == best
     applied = json.loads((model / "1/model.json").read_text())["max_num_seqs"]
-    assert applied == (best if result["outcome"] == "confirmed" else 1)
+    assert applied == best == 32
     assert "Time to first token" in (out / "report.html").read_text()
     assert "ttft_p95_ms" in run_repotool("report", out, "--format=csv").stdout
     assert f"at most {best} sequences" in run_repotool("compare", out, out).stdout
