@@ -12,9 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from analyzer.tuning.setting import describe
 from analyzer.targets.choice import TargetChoice
-from benchmarks.holding import SLO_MS, analyze, best_configs, check_rate, rig, show_rates
+from benchmarks.holding import SLO_MS, analyze, best_configs, check_rate, rig, show_limits
 from benchmarks.workloads import write_workload
 from perf.endpoint import Protocol
 from repotool.config import parse_config
@@ -60,16 +59,15 @@ def compare(repository, out, their_seconds):
     theirs, claimed = its_answer(out / "model-analyzer")
     instances = theirs.instance_group[0].count
     print(f"Model Analyzer: {their_seconds:.0f} s; {instances} instance(s), max batch {theirs.max_batch_size}")
-    ours, seconds = analyze(repository, "ranker", out / "repotool", "--target", "triton", "--protocol", "grpc")
-    print(f"repotool: {seconds:.0f} s, {ours.outcome}; {describe(ours.best.settings)}")
-    print(f"Time: {seconds / their_seconds:.2f} of Model Analyzer's (target 0.33)", flush=True)
+    flags = ["--target", "triton", "--protocol", "grpc", "--budget", "38s"]
+    ours, seconds = analyze(repository, "ranker", out / "repotool", *flags)
+    print(f"repotool: {seconds:.0f} s, {ours.outcome}; {ours.best.label}", flush=True)
     contenders = {"repotool": best_configs(ours), "Model Analyzer": {"ranker": theirs}}
     with rig(repository, "ranker", TargetChoice("triton", Protocol.GRPC)) as bench:
         check_rate(bench, ours)
-        ((held, made),) = bench.count_held(contenders["Model Analyzer"], [claimed], seconds=5, give_up_after=[3])
-        print(f"The {claimed:,.0f}/s that Model Analyzer reports held in {held} of {made} fresh runs")
-        print("The rate at which p95 reaches 50 ms, taking turns:")
-        show_rates(bench.rates_in_turns(contenders, dict.fromkeys(contenders, ours.best.max_rate_rps)))
+        held = bench.count_held(contenders["Model Analyzer"], claimed)
+        print(f"The {claimed:,.0f}/s that Model Analyzer reports held in {held} of 10 fresh runs")
+        show_limits(bench.limits_in_turns(contenders, dict.fromkeys(contenders, 1.2 * ours.best.max_rate_rps), 6))
 
 
 if __name__ == "__main__":

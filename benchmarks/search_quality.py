@@ -1,6 +1,6 @@
-"""Whether `analyze` finds the best of a grid, and whether its rate holds.
+"""Whether the rate that `analyze` reports holds, how near it is to the limit, and what tuning gained.
 
-Usage: python -m benchmarks.search_quality ranker|minilm|ensemble [--out DIR] [--no-grid]
+Usage: python -m benchmarks.search_quality ranker|minilm|ensemble [--out DIR]
 """
 
 import argparse
@@ -11,18 +11,12 @@ from pathlib import Path
 
 import onnx
 
-from analyzer.tuning.setting import describe
-from benchmarks.batching_gain import compare_with_unbatched
-from benchmarks.holding import analyze, best_configs, check_rate, median_simulator_error, rig, show_rates
+from analyzer.result import Origin
+from benchmarks.holding import analyze, best_configs, check_rate, rig, show_limits
 from benchmarks.workloads import write_workload
+from repotool.config import parse_config
 from sample_repos.dense import dense_network
 
-# The search has the whole space. The grid is cut down to what can be measured in a few minutes.
-GRIDS = {
-    "ranker": "--max-batch-sizes 16,32,128 --queue-delays 0,2ms",
-    "minilm": "--max-batch-sizes 2,32 --queue-delays 0,2ms",
-    "ensemble": "--max-batch-sizes 32 --queue-delays 0 --threads 1 --instances 1,2",
-}
 _ENSEMBLE = """\
 platform: "ensemble"
 max_batch_size: 8
@@ -56,41 +50,26 @@ def write_repository(name, repository):
     return []
 
 
-def compare_with_grid(bench, found, grid):
-    print(f"Best of {len(grid.trials)} in the grid: {describe(grid.best.settings)}")
-    print(f"The simulator's median error, from profiles up to minutes old: {median_simulator_error(grid)}")
-    if found.best.settings == grid.best.settings:
-        print("The search found the same config")
-        return
-    contenders = {"found": best_configs(found), "grid": best_configs(grid)}
-    rates = bench.rates_in_turns(contenders, dict.fromkeys(contenders, grid.best.max_rate_rps))
-    show_rates(rates)
-    print(f"Found against the grid's best: {rates['found'][0] / rates['grid'][0]:.1%} (target 95%, or in its interval)")
-
-
-def main(name, out, with_grid):
+def main(name, out):
     repository = out / "models"
     shapes = write_repository(name, repository)
-    flags = [f"--shape={shape}" for shape in shapes]
-    found, seconds = analyze(repository, name, out / "found", *flags)
-    print(f"Found in {seconds:.0f} s, {found.outcome}: {describe(found.best.settings)}", flush=True)
+    found, seconds = analyze(repository, name, out / "found", *(f"--shape={shape}" for shape in shapes))
+    print(f"Found in {seconds:.0f} s, {found.outcome}: {found.best.label}", flush=True)
+    contenders, guesses = {"found": best_configs(found)}, {"found": 1.2 * found.best.max_rate_rps}
+    if name == "ranker":
+        unbatched = parse_config((repository / name / "config.pbtxt").read_text())
+        unbatched.ClearField("dynamic_batching")
+        contenders["unbatched"] = {name: unbatched}
+        guesses["unbatched"] = 0.8 * found.trial_from(Origin.UNBATCHED).throughput_rps
     with rig(repository, name, shapes=shapes) as bench:
         check_rate(bench, found)
-    if not with_grid:
-        return
-    if name == "ranker":
-        compare_with_unbatched(repository, found)
-    flags += ["--search", "exhaustive", "--preferred-sizes", "none", *GRIDS[name].split()]
-    grid, _ = analyze(repository, name, out / "grid", *flags)
-    with rig(repository, name, shapes=shapes) as bench:
-        compare_with_grid(bench, found, grid)
+        show_limits(bench.limits_in_turns(contenders, guesses, rounds=3))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=GRIDS)
+    parser.add_argument("workload", choices=["ranker", "minilm", "ensemble"])
     parser.add_argument("--out", type=Path, help="a new folder in which to keep the results")
-    parser.add_argument("--no-grid", action="store_true", help="check only the reported rate")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        main(arguments.workload, arguments.out or Path(scratch), not arguments.no_grid)
+        main(arguments.workload, arguments.out or Path(scratch))

@@ -160,13 +160,17 @@ def confirm(
         runs.append(run := measure(rate, min(left, max(shortest, min(length, left / 2)))))
         # A pass that may be luck is tried again a little lower, but only with time to spare for that one to miss.
         is_final = likely_to_hold(run, scale.objectives) or seconds_left() < 3 * shortest
-        if within_limits(run, scale.objectives) and (is_final or not has_enough_samples(run, scale.objectives)):
+        if _held(run, scale.objectives) and (is_final or not has_enough_samples(run, scale.objectives)):
             return runs
         rate = max(rate / _LONGEST_STEP, min((1 - HEADROOM) * implied_limit(run), (1 - HEADROOM / 2) * rate))
 
 
 def is_confirmed(runs: Sequence[Measurement], objectives: Sequence[Objective]) -> bool:
-    return bool(runs) and within_limits(runs[-1], objectives) and has_enough_samples(runs[-1], objectives)
+    return bool(runs) and _held(runs[-1], objectives) and has_enough_samples(runs[-1], objectives)
+
+
+def _held(run: Measurement, objectives: Sequence[Objective]) -> bool:
+    return within_limits(run, objectives) and not run.drift_ms
 
 
 def find_highest_rate(

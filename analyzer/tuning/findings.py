@@ -75,6 +75,9 @@ def _why_unconfirmed(result: Result) -> Iterator[str]:
         rates = ", ".join(figure(run.rate) for run in runs if not within_limits(run, objectives))
         fault = "was overloaded" if runs[-1].overloaded else "missed the SLO"
         yield f"Confirming {fault} at {rates} requests/s, and time ran out. Use a quiet machine, or raise --budget."
+    elif runs[-1].drift_ms:
+        early, late = (figure(each, "ms") for each in runs[-1].drift_ms)
+        yield f"Latency drifted from {early} to {late} in the confirming run. Use a quiet machine, or raise --budget."
     elif not objectives or not has_enough_samples(runs[-1], objectives):
         yield f"The confirming run held, but {runs[-1].samples:,} requests are too few samples. Raise --budget."
 

@@ -78,7 +78,7 @@ def test_an_analysis_runs_beside_a_stored_study_and_loses_none_of_it(tmp_path, d
     out = tmp_path / "out"
     restore_study(dump, out)
     before = trials()
-    flags = ["--rate=100", "--instances=1", "--max-batch-sizes=8", "--out", out]
+    flags = ["--slo-p95=300ms", "--instances=1", "--max-batch-sizes=8", "--budget=25s", "--out", out]
     process = run_repotool("analyze", stored("tensor_analysis", tmp_path), *flags)
     assert process.returncode == 0, process.stderr
     assert before and before <= trials()
