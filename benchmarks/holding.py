@@ -35,7 +35,9 @@ def best_configs(result):
 
 def meets_slo(meter, objectives, rate, seconds, seed):
     patience = max(1.0, 10 * objectives[0].limit_ms / 1e3)
-    return within_limits(meter.measure(Load(seconds, rate=rate, warmup=0.5, seed=seed, abandon_after=patience)), objectives)
+    return within_limits(
+        meter.measure(Load(seconds, rate=rate, warmup=0.5, seed=seed, abandon_after=patience)), objectives
+    )
 
 
 def bisect_limit(meter, objectives, guess, seconds, seed, steps=5):

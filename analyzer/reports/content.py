@@ -44,7 +44,7 @@ def key_figures(result: Result) -> Iterator[tuple[str, str, str]]:
         return
     run, record = best.run, result.confirmation
     arrivals = "Poisson arrivals" if run.offered_rps else f"{run.concurrency} requests at once"
-    how = f"{arrivals} for {run.duration_s:.0f} s, {counted(run.errors, 'error')}"
+    how = f"{arrivals} for {figure(run.duration_s)} s, {counted(run.errors, 'error')}"
     if record and record.runs and record.headroom is not None and result.outcome is Outcome.CONFIRMED:
         how += f", {1 - (1 - record.headroom) * run.rate / record.runs[0].rate:.0%} headroom"
     yield "Rate", f"{figure(best.max_rate_rps)}/s", how

@@ -183,7 +183,7 @@ def _remark(result: Result, point: SweepPoint) -> str:
         "overloaded": point.overloaded,
         f"{point.errors} failed": bool(point.errors),
         "misses the SLO": point.meets_slo is False and not (point.overloaded or point.errors),
-        trial_state(trial): bool(trial.failure or trial.excluded),
+        trial_state(trial).partition("\n")[0]: bool(trial.failure or trial.excluded),
     }
     return ", ".join(text for text, applies in remarks.items() if applies)
 

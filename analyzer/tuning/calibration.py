@@ -52,9 +52,9 @@ def _calibrate(search: SearchContext, grid: GridSimulation, leaders: list[Candid
         _check(search, candidate)
         if search.trials.is_eligible(candidate):
             is_surprise = abs(grid.score(candidate) - expected) > SURPRISE * expected
-            checked.append((grid.rebatched(candidate) if is_surprise else None) or candidate)
+            checked.append(search.grid.rebatched(candidate) if is_surprise and search.grid else candidate)
         else:
-            leaders = grid.leaders()  # Now without all that would fail in the same way.
+            leaders = search.grid.leaders() if search.grid else []  # Now without all that would fail in the same way.
     return search.by_limit(checked) or checked or search.by_limit([search.space.own]) or leaders[:1]
 
 

@@ -94,8 +94,12 @@ def _confirm(search: SearchContext, candidate: Candidate, seeds: Iterator[int]) 
         search.observer.on_run(candidate, run)
         return run
 
+    # An answer that is not confirmed is worth little, so this step gets half its time even where the others overran.
+    budget = search.budget
+    deadline = budget.elapsed + max(budget.left_for("confirmation"), budget.length_of("confirmation") / 2)
+
     def seconds_left() -> float:
-        return search.budget.left_for("confirmation") - 2 * search.scale.idle_s
+        return deadline - budget.elapsed - 2 * search.scale.idle_s
 
     light: list[Measurement] = []
     if question.objectives:

@@ -51,8 +51,14 @@ class SearchContext:
         simulator, estimator = self.estimator.simulator, self.estimator
         if simulator is None or not isinstance(self.space, BatchingSpace):
             return None
+        deadline = self.budget.elapsed + self.budget.length_of("calibration")
         return GridSimulation(
-            self.space, simulator, 1e3 * self.scale.allowed_s, self.trials.is_eligible, estimator.slowness
+            self.space,
+            simulator,
+            1e3 * self.scale.allowed_s,
+            self.trials.is_eligible,
+            estimator.slowness,
+            lambda: self.budget.elapsed < deadline,
         )
 
     @property

@@ -11,7 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
-from analyzer.candidate import Candidate
+from analyzer.candidate import Candidate, Setting
 from analyzer.targets.base import Target
 from analyzer.tuning.constants import GATHERING_DELAY_US, TIMING_ROUNDS
 from analyzer.tuning.cost_table import BatchTimes
@@ -94,7 +94,9 @@ class BatchingHarness(_OnTarget):
 
     def serve(self, candidate: Candidate) -> float | None:
         if candidate != self._serving:
-            self._deploy(candidate, widen=False, restart=self.on_gpu)  # Caching allocators keep what others needed.
+            # Caching allocators keep what the last config needed, which is the same only for the same full batch.
+            is_alike = self._serving and _full_batches(self._serving) == _full_batches(candidate)
+            self._deploy(candidate, widen=False, restart=self.on_gpu and not is_alike)
             with sampling(self.target.gpu_probe if self.on_gpu else None) as samples:
                 self._warm_up(candidate)
             use = gpu_use(samples)
@@ -195,6 +197,10 @@ class BatchingHarness(_OnTarget):
         with ThreadPoolExecutor(instances) as senders:
             for sending in [senders.submit(send_all) for _ in range(instances)]:
                 sending.result()
+
+
+def _full_batches(candidate: Candidate) -> list[Setting]:
+    return [replace(each, delay_us=0, preferred=()) for each in candidate.settings.values()]
 
 
 def _stacked(workload: Workload, count: int) -> Tensors:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from analyzer.candidate import Candidate, InstanceLayout
 from analyzer.tuning.constants import CONTENDER, TIE
+from analyzer.tuning.ranking import rank
 from analyzer.tuning.simulator import Simulator
 from analyzer.tuning.space import BatchingSpace
 
@@ -17,6 +18,7 @@ class GridSimulation:
     latency_ms: float
     is_eligible: Callable[[Candidate], bool]
     slowness: Callable[[Candidate], float]
+    has_time: Callable[[], bool]
     _strains: dict[tuple[Candidate, float], float] = field(default_factory=dict)
 
     def leaders(self) -> list[Candidate]:
@@ -50,11 +52,11 @@ class GridSimulation:
             leaders = [each.with_setting(name, setting) for each in leaders]
         return leaders
 
-    def rebatched(self, leader: Candidate) -> Candidate | None:
+    def rebatched(self, leader: Candidate) -> Candidate:
         """The best way for its bottleneck to batch, by the table as it now stands."""
         name = self.bottleneck(leader)
         options = self._options(leader, name, leader.settings[name].placement)
-        return self._best(options) if options else None
+        return next(iter(rank([self._best(options or [leader]), leader], self.score, self.space)), leader)
 
     def bottleneck(self, candidate: Candidate) -> str:
         capacities = self.simulator.capacities(candidate)
@@ -64,7 +66,11 @@ class GridSimulation:
         """The simplest come first, and a later one must win by more than a tie."""
         best, *others = sorted(options, key=self.space.complexity)
         score = self.score(best)
+        if not score and self.simulator.strain(best, self._capacity(best) / 1000, briefly=True) > 1:
+            return best  # A request that has the server to itself is too slow, and no batching shortens that.
         for candidate in others:
+            if score and not self.has_time():
+                break
             if (
                 self._may_beat(candidate, best, (1 + TIE) * score)
                 and (own := self.score(candidate)) > (1 + TIE) * score

@@ -193,7 +193,14 @@ class BatchingSpace:
             replace(base.placed(placement), **dict(zip(list(axes)[1:], values, strict=True)))
             for placement, *values in itertools.product(*axes.values())
         ]
-        points.sort(key=lambda each: sum(getattr(each, axis) != getattr(base, axis) for axis in axes))
+
+        def order(setting: Setting) -> tuple[object, ...]:
+            """Those that need the same memory stand together, since on a GPU any other change costs a restart."""
+            changes = sum(getattr(setting, axis) != getattr(base, axis) for axis in axes)
+            size = setting.instances, setting.threads or 0, setting.max_batch_size
+            return changes > 1, size != (base.instances, base.threads or 0, base.max_batch_size), size, changes
+
+        points.sort(key=order)
         return [
             leader.with_setting(name, each)
             for each in dict.fromkeys([*points, *others])

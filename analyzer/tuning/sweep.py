@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from analyzer.candidate import Candidate, InstanceLayout, describe_placement
 from analyzer.result import Origin
+from analyzer.tuning.calibration import approach_limit
 from analyzer.tuning.constants import CONTENDER, MOST_RUNS_OF_A_POINT, OPTUNA_POINTS, POINT_S, TIE
 from analyzer.tuning.context import SearchContext
 from analyzer.tuning.ranking import rank
@@ -12,6 +13,7 @@ from analyzer.tuning.space import BatchingSpace, Lead
 from analyzer.tuning.study import suggest
 from perf.figures import figure
 from perf.measurement import Measurement
+from perf.slo import within_limits
 from repotool.units import counted, format_duration
 
 
@@ -70,8 +72,10 @@ def _rate(search: SearchContext, leaders: list[Candidate]) -> float | None:
 
 def _point_seconds(search: SearchContext, rate: float | None, count: int) -> float:
     verdict = search.scale.seconds_for_a_verdict(rate) if rate else 0.0
-    # A fifth of the time is kept for measuring the closest again.
-    affordable = 0.8 * _seconds_left(search, rate) / count - search.trials.load_seconds
+    # Some time is kept for measuring the closest again, and more where only runs can find their limits.
+    affordable = (0.8 if search.estimator.simulator else 0.5) * _seconds_left(
+        search, rate
+    ) / count - search.trials.load_seconds
     least = max(min(verdict / 2, _seconds_left(search, rate) / 4), 5 * search.scale.idle_s, POINT_S / 3)
     return max(least, min(affordable, max(POINT_S, 2 * verdict)))
 
@@ -80,7 +84,8 @@ def _seconds_left(search: SearchContext, rate: float | None) -> float:
     """A slow model needs long runs to confirm its percentile, and time for two comes before more points."""
     budget = search.budget
     needed = 2.5 * search.scale.seconds_for_a_verdict(rate) if rate and budget.limited else 0.0
-    spare = budget.left_for("confirmation") - min(needed, budget.seconds / 2) if budget.limited else math.inf
+    needed = min(needed, budget.seconds / 2) + search.trials.load_seconds
+    spare = budget.left_for("confirmation") - needed if budget.limited else math.inf
     return min(budget.left_for("sweep"), spare)
 
 
@@ -108,6 +113,7 @@ class Sweep:
         search.trials.refresh()
         if not search.question.wants_lowest_latency:
             self._simulate_again()
+            self._climb()
             while self._has_time and (doubtful := self._in_doubt()):
                 self._measure(doubtful[0], Origin.GRID)
 
@@ -185,9 +191,23 @@ class Sweep:
             if abs(math.log(self.search.estimator.slowness(ranked[0]))) < TIE:
                 return
             self.search.observer.on_status("Simulating again")
-            better = grid.rebatched(ranked[0])
-            if better and self.search.by_limit([ranked[0], better])[0] == better:
-                self._measure_once(better, Origin.SIMULATOR)
+            self._measure_once(grid.rebatched(ranked[0]), Origin.SIMULATOR)
+
+    def _climb(self) -> None:
+        """Without a simulator, configs that carried the sweep's rate with ease differ only at a higher one."""
+        search, rate = self.search, self.plan.rate
+        if search.estimator.simulator or not (rate and search.question.objectives):
+            return
+        while self._has_time and (ranked := self.ranked()) and CONTENDER * search.estimator.limit(ranked[0]) > rate:
+            if search.limit_needed and search.estimator.limit(ranked[0]) >= search.limit_needed:
+                return
+            approach_limit(search, ranked[0], search.estimator.limit(ranked[0]), "sweep")
+            rate = search.estimator.limit(ranked[0])
+            for rival in ranked[1:]:
+                if self._has_time and all(
+                    within_limits(run, search.question.objectives) for run in search.trials.runs(rival)
+                ):
+                    search.trials.measure(rival, Origin.GRID, search.load(rival, rate, search.probe_seconds(rate), 1))
 
     def _in_doubt(self) -> list[Candidate]:
         """Those that one more run could put first or take from there, the least measured first."""

@@ -29,19 +29,8 @@ def tuned(analyze, tmp_path_factory):
     config = "instance_group [ { count: 1 kind: KIND_GPU } ]  # And me.\n"
     on_load = 'assert config["max_batch_size"] < 16, "out of memory"'
     model = write_sleepy(folder / "models", config=config, on_load=on_load)
-    flags = [
-        "--slo-p95",
-        "300ms",
-        "--budget",
-        "40s",
-        "--max-batch-sizes",
-        "8,16",
-        "--instances",
-        "1",
-        "--max-gpu-memory",
-        "1GiB",
-        "--apply",
-    ]
+    grid = "--max-batch-sizes 8,16 --instances 1 --queue-delays 0,5ms --preferred-sizes none"
+    flags = f"--slo-p95 300ms --budget 2min --max-gpu-memory 1GiB --apply {grid}".split()
     analysis = analyze(folder / "models", folder / "out", *flags, stand_in_gpu=True)
     analysis.model = model
     return analysis

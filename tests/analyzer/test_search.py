@@ -73,7 +73,7 @@ def test_a_rate_alone_measures_the_whole_grid_and_the_lowest_p95_wins():
 
 
 def test_the_winner_is_among_the_values_given_even_where_the_users_own_is_better():
-    space = model_space(Narrowing(max_batch_sizes=[2, 4]), own=replace(OWN, batching=True))
+    space = model_space(replace(FEW, max_batch_sizes=[2, 4]), own=replace(OWN, batching=True))
     assert setting_of(search(linear(), space=space)).max_batch_size == 4
 
 
