@@ -90,6 +90,13 @@ class Estimator:
             return self.scale.implied_limit(run)
         return self._simulated_limit(candidate, math.exp(self._fit_run(candidate, run).slowness))
 
+    def excess(self, candidate: Candidate, run: Measurement) -> float | None:
+        """How many times its simulated latency an open loop took."""
+        if run.errors or not (run.offered_rps and run.samples and self._simulates(candidate)):
+            return None
+        measured = strain_of(run, self.scale.objectives) or run.latency_ms["p95"] or 0.0
+        return measured / (self._replay(run, candidate, self.slowness(candidate))[0] or math.inf)
+
     def calibrate(self, candidate: Candidate, run: Measurement) -> None:
         """Give these placements the cost for each request at which the simulator reproduces the run."""
         simulator = self.simulator

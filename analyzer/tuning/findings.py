@@ -97,9 +97,7 @@ def _why_it_won(result: Result, best: Best, search: SearchContext) -> Iterator[s
     tied, failing = sum(point.tied for point in others), sum(map(_fails, others))
     parts = [f"Of the {len(others) + 1} configs in the sweep, the winner {claim}."]
     if failing:
-        parts.append(
-            f"{failing} of the others {'missed the SLO or ' if result.question.objectives else ''}were overloaded."
-        )
+        parts.append(f"{failing} could not carry the rate{' within the SLO' if result.question.objectives else ''}.")
     if tied:
         parts.append(f"{tied} tied with it within the noise, and of equals the simplest wins.")
     own = next((point for point in sweep.points if point.trial == best.trial), None)

@@ -1,6 +1,7 @@
 """The third step: measure configs at one rate, with the same arrivals and inputs, so only their settings differ."""
 
 import math
+import statistics
 from dataclasses import dataclass, replace
 
 from analyzer.candidate import Candidate, InstanceLayout, describe_placement
@@ -111,6 +112,9 @@ class Sweep:
         if len(plan.points) + len(plan.baselines) <= OPTUNA_POINTS:
             self._explore()
         search.trials.refresh()
+        for candidate in self._spoiled():
+            if self._has_time:
+                self._measure(candidate, Origin.GRID)
         if not search.question.wants_lowest_latency:
             self._simulate_again()
             self._climb()
@@ -177,6 +181,18 @@ class Sweep:
             if run is None or run.overloaded:
                 return
         search.trials.measure(candidate, origin, load)
+
+    def _spoiled(self) -> list[Candidate]:
+        """Those that did far worse against the simulation than the rest, as a stall of the machine would make them."""
+        excess = {
+            trial.candidate: own
+            for trial in self.search.trials
+            if (run := self.typical_run(trial.candidate))
+            and (own := self.search.estimator.excess(trial.candidate, run))
+        }
+        usual = statistics.median_low(excess.values() or [1.0])
+        worst = sorted(excess, key=excess.__getitem__, reverse=True)[: math.ceil(len(excess) / 4)]
+        return [each for each in worst if CONTENDER * excess[each] > usual and len(self.runs_of(each)) == 1]
 
     def _simulate_again(self) -> None:
         """On the table as the sweep has corrected it."""

@@ -35,7 +35,7 @@ def test_a_confirmed_rate_comes_from_a_fresh_run(tuned):
 def test_the_result_has_the_sweep_and_what_is_needed_to_repeat_it(tuned):
     sweep, page = tuned.result["sweep"], (tuned.out / "report.html").read_text()
     measured = [point for point in sweep["points"] if point["meets_slo"]]
-    assert len({point["settings"]["sleepy"]["delay_us"] for point in measured}) > 1
+    assert measured and {point["settings"]["sleepy"]["delay_us"] for point in sweep["points"]} == {0, 5000}
     for point in measured:
         assert point["throughput_rps"] == pytest.approx(sweep["rate"], rel=0.25)
         assert 1 < point["mean_batch_size"] <= 8 and 0 < point["busy_share"] <= 1

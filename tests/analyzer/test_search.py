@@ -72,6 +72,20 @@ def test_a_rate_alone_measures_the_whole_grid_and_the_lowest_p95_wins():
     assert not any(point.tied for point in sweep.points if point.p95_ms > 1.5 * best.p95_ms)
 
 
+def test_a_point_that_a_stall_spoiled_is_measured_again():
+    server, grid, measured = linear(), Narrowing([1], (), [16], [0, 5000, 20_000], [(), (4,)]), []
+
+    def on_status(status):
+        measured.extend([status] if status.startswith("Measuring") else [])
+        server.slowness = lambda now: 2 if len(measured) == 3 else 1
+
+    options = {"rate": 150, "space": model_space(grid), "only_given": True}
+    spoiled = summarize_sweep(search(server, [], observer=Observer(on_status), **options))
+    steady = summarize_sweep(search(linear(), [], **options))
+    assert measured.count(measured[2]) == 2
+    assert [point.p95_ms for point in spoiled.points] == pytest.approx([point.p95_ms for point in steady.points])
+
+
 def test_the_winner_is_among_the_values_given_even_where_the_users_own_is_better():
     space = model_space(replace(FEW, max_batch_sizes=[2, 4]), own=replace(OWN, batching=True))
     assert setting_of(search(linear(), space=space)).max_batch_size == 4
