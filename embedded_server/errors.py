@@ -31,7 +31,13 @@ class ServerError(RepotoolError):
         """Whatever a model or a runtime raised is the server's fault, as far as a client can tell."""
         if isinstance(error, ServerError):
             return error
+        if isinstance(error, MemoryError):
+            return out_of_memory()
         return cls(ErrorStatus.INTERNAL, str(error) or type(error).__name__)
+
+
+def out_of_memory() -> ServerError:
+    return ServerError(ErrorStatus.UNAVAILABLE, "the server has too little memory for this request")
 
 
 def invalid(message: str) -> ServerError:

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING
 from embedded_server.control.manager import ModelManager
 from embedded_server.errors import ServerError
 from embedded_server.frontends.http.connection import Connection
-from embedded_server.frontends.http.routes import API_ROUTES, METRICS_ROUTES, Router
+from embedded_server.frontends.http.router import Router
+from embedded_server.frontends.http.routes import API_ROUTES, METRICS_ROUTES
 from embedded_server.frontends.service import Service
 from embedded_server.options import ControlMode, GrpcTransport, ListenAddress, ServerOptions
 from repotool.errors import RepotoolError

@@ -60,11 +60,11 @@ class ModelManager:
         return dict(self._failures)
 
     async def load(self, name: str, config_json: str | None, files: dict[str, bytes]) -> None:
-        self._require_explicit_mode()
+        self.require_explicit_mode()
         if files and not config_json:
             raise invalid("a load request with files must also give the 'config' parameter")
         try:
-            override = config_from_json(config_json) if config_json else None
+            override = await asyncio.to_thread(config_from_json, config_json) if config_json else None
         except RepotoolError as error:
             raise _unreadable(name, str(error)) from None
         if override is not None:
@@ -79,7 +79,7 @@ class ModelManager:
         await self._swapper.retired(_RETIREMENT_WAIT_SECONDS)
 
     async def unload(self, name: str, *, dependents: bool) -> None:
-        self._require_explicit_mode()
+        self.require_explicit_mode()
         await self._unload(name, dependents)
         await self._swapper.retired(_RETIREMENT_WAIT_SECONDS)
 
@@ -104,7 +104,7 @@ class ModelManager:
             self._swapper.swap(entry, {})
         await self._swapper.retired()
 
-    def _require_explicit_mode(self) -> None:
+    def require_explicit_mode(self) -> None:
         if self._options.control_mode is not ControlMode.EXPLICIT:
             raise ServerError(
                 ErrorStatus.UNAVAILABLE,

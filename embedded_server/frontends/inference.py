@@ -5,7 +5,7 @@ So each protocol reads them into a *form*, which it can keep, and only the tenso
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from embedded_server.errors import invalid
 from embedded_server.frontends.delivery import Delivery
+from embedded_server.frontends.limits import MAX_STRINGS, check_entries, check_rank, check_text
 from embedded_server.frontends.shared_memory import SharedMemory
 from embedded_server.messages import Parameters, Request
 from embedded_server.scheduling.ordering import Respond
@@ -40,12 +41,31 @@ class InputForm:
 
 @dataclass(slots=True)
 class RequestForm:
+    """Whatever goes into it is held to the limits first, so that nothing later takes long."""
+
+    id: str = ""
     inputs: dict[str, InputForm] = field(default_factory=dict)
     parameters: Parameters = field(default_factory=dict)
-    outputs: tuple[str, ...] = ()
+    outputs: list[str] = field(default_factory=list)
     special_outputs: dict[str, Parameters] = field(default_factory=dict)
+    entries: int = 0
+    strings: int = 0
+
+    def count(self, entries: int) -> None:
+        self.entries += entries
+        check_entries(self.entries)
+
+    def checked(self, parameters: Mapping[str, Any]) -> Parameters:
+        self.count(len(parameters))
+        for name, value in parameters.items():
+            _require(type(value) in (str, int, bool, float), name, "a string, a number or a boolean")
+            check_text(name, name)
+            check_text(name, value)
+        return dict(parameters)
 
     def add_input(self, name: str, datatype: str, shape: Sequence[int]) -> InputForm:
+        self.count(1)
+        check_rank(name, len(shape))
         if name in self.inputs:
             raise invalid(f"input '{name}' already exists in request")
         if datatype not in _DATATYPES:
@@ -53,13 +73,17 @@ class RequestForm:
         if shape and min(shape) < 0:
             raise invalid(f"All input dimensions should be specified for input '{name}', got {list(shape)}")
         size = _DATATYPES[datatype].element_size
+        self.strings += 0 if size else math.prod(shape)
+        if self.strings > MAX_STRINGS:
+            raise invalid(f"with input '{name}', the request has more than {MAX_STRINGS} BYTES elements")
         self.inputs[name] = InputForm(_DATATYPES[datatype], tuple(shape), size and size * math.prod(shape))
         return self.inputs[name]
 
-    def add_output(self, name: str, parameters: Parameters) -> None:
-        self.outputs += (name,)
+    def add_output(self, name: str, parameters: Mapping[str, Any]) -> None:
+        self.count(1)
+        self.outputs.append(name)
         if "classification" in parameters or "shared_memory_region" in parameters:
-            self.special_outputs[name] = parameters
+            self.special_outputs[name] = self.checked(parameters)
 
     def fill(self, model: str, binary: Any, shared_memory: SharedMemory, request_id: str, respond: Respond) -> Request:
         """`binary` is whatever the inputs' places index: the rest of the body, or a list of buffers."""
@@ -76,9 +100,9 @@ class RequestForm:
                     inputs[name] = decode_tensor(data, form.datatype, form.shape)
             except ValueError as error:
                 raise invalid(f"input byte size mismatch for input '{name}' for model '{model}': {error}") from None
-        request = Request(model, inputs, respond, "", request_id, self.outputs)
+        request = Request(model, inputs, respond, "", request_id, tuple(self.outputs))
         if self.parameters:
-            apply_parameters(request, self.parameters)
+            _apply_parameters(request, self.parameters)
         return request
 
     def deliveries(self, shared_memory: SharedMemory) -> dict[str, Delivery]:
@@ -88,7 +112,7 @@ class RequestForm:
         return {name: delivery for name, delivery in asked.items() if delivery}
 
 
-def apply_parameters(request: Request, parameters: dict[str, Any]) -> None:
+def _apply_parameters(request: Request, parameters: dict[str, Any]) -> None:
     """Set the fields that the protocol reserves. The other parameters go to the model."""
     for name, value in parameters.items():
         kind = type(value)
@@ -107,7 +131,6 @@ def apply_parameters(request: Request, parameters: dict[str, Any]) -> None:
                 f"parameter keys starting with 'triton_' are reserved for Triton usage, and '{name}' is not one"
             )
         else:
-            _require(kind in (str, int, bool, float), name, "a string, a number or a boolean")
             request.parameters[name] = value
 
 

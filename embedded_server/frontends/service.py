@@ -4,6 +4,7 @@ from typing import Any
 
 from embedded_server.control.manager import ModelManager
 from embedded_server.errors import ErrorStatus, ServerError, invalid
+from embedded_server.frontends.reader import Reader
 from embedded_server.frontends.shared_memory import SharedMemory
 from embedded_server.options import ServerOptions
 from embedded_server.scheduling.model import ServedModel
@@ -28,6 +29,7 @@ class Service:
         self.models = models
         self.limits = options.limits
         self.shared_memory = SharedMemory(options.allow_shared_memory)
+        self.reader = Reader(options.limits.queued_bytes)
         self.draining = False
 
     @property
@@ -65,14 +67,9 @@ class Service:
             raise invalid(f"requested model {which} is not available")
         return {"model_stats": [{"name": m.name, "version": m.version, **m.statistics.describe()} for m in models]}
 
-    async def load(self, name: str, parameters: dict[str, Any]) -> None:
-        """`parameters` may hold `config`, as JSON text, and a file's bytes under each `file:PATH`."""
+    async def load(self, name: str, config: str | None, files: dict[str, bytes]) -> None:
         if self.draining:
             raise _stopping()
-        config = parameters.get("config")
-        files = {key.removeprefix("file:"): value for key, value in parameters.items() if key.startswith("file:")}
-        if not isinstance(config, str | None) or not all(isinstance(content, bytes) for content in files.values()):
-            raise invalid("the load parameter 'config' must be a string, and each 'file:PATH' must be bytes")
         await self.models.load(name, config, files)
 
 

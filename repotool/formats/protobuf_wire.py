@@ -1,6 +1,7 @@
 """Walking a protobuf message in a file without loading it, so that gigabytes of weights cost one seek."""
 
 import io
+import math
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
@@ -36,10 +37,12 @@ class ByteRange(NamedTuple):
         self.file.seek(self.start)
         return self.file.read(self.size)
 
-    def fields(self) -> Iterator[tuple[int, "int | ByteRange"]]:
+    def fields(self, most: float = math.inf) -> Iterator[tuple[int, "int | ByteRange"]]:
         """Each field's number and value. Fields of fixed width are passed over: no signature needs a float."""
         file, position, end = self
         while position < end:
+            if (most := most - 1) < 0:
+                raise WireError(f"there are too many fields at byte {position:,}")
             file.seek(position)
             header = file.read(min(_LONGEST_HEADER, end - position))
             try:

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from embedded_server.errors import ServerError
-from embedded_server.frontends.grpc.handlers import STREAM_METHOD, UnaryHandler, unary_handlers
+from embedded_server.frontends.grpc.handlers import STREAM_METHOD, UnaryHandler, unary_handlers, wait_or_cancel
 from embedded_server.frontends.grpc.stream import InferenceStream
 from embedded_server.frontends.grpc.transport import ERRORS_END_STREAM, Transport, channel_options, status_of
 from embedded_server.frontends.service import Service
@@ -36,13 +36,7 @@ async def start_aio(service: Service, endpoint: ListenAddress) -> Transport:
 
 async def _unary(handler: UnaryHandler, data: bytes, context: Any) -> bytes:
     replies: asyncio.Queue[bytes | ServerError] = asyncio.Queue()
-    cancel = handler(data, replies.put_nowait)
-    try:
-        outcome = await replies.get()
-    except asyncio.CancelledError:
-        if cancel:
-            cancel()
-        raise
+    outcome = await wait_or_cancel(replies, handler(data, replies.put_nowait))
     if isinstance(outcome, bytes):
         return outcome
     _set_status(context, outcome)

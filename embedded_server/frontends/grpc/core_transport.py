@@ -13,14 +13,14 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from typing import Any
 
 from grpc._cython import cygrpc
 
 from embedded_server.errors import ErrorStatus, ServerError
-from embedded_server.frontends.grpc.handlers import STREAM_METHOD, UnaryHandler, unary_handlers
+from embedded_server.frontends.grpc.handlers import STREAM_METHOD, Cancel, UnaryHandler, unary_handlers
 from embedded_server.frontends.grpc.stream import InferenceStream
 from embedded_server.frontends.grpc.transport import ERRORS_END_STREAM, channel_options, status_of
 from embedded_server.frontends.service import Service
@@ -74,7 +74,11 @@ class CoreTransport:
     def _wait_for_completions(self) -> None:
         on_stopped, last = self._on_stopped, False
         while not last:
-            event = self._queue.poll()
+            try:
+                event = self._queue.poll()
+            except MemoryError:  # The binding doesn't say for which call, so that one waits for its deadline.
+                _log.error("A gRPC request was dropped for lack of memory. Lower --max-request-size.")
+                continue
             last = self._stopping and event.tag == on_stopped
             if event.tag is not None:
                 self._completed.append(event)
@@ -120,7 +124,7 @@ class _UnaryCall:
     def __init__(self, call: Any, handler: UnaryHandler) -> None:
         self._call = call
         self._handler = handler
-        self._cancel: Callable[[], None] | None = None
+        self._cancel: Cancel | None = None
         self._closed = False
         call.start_server_batch((cygrpc.ReceiveCloseOnServerOperation(_NO_FLAGS),), self._on_close)
         call.start_server_batch((cygrpc.ReceiveMessageOperation(_NO_FLAGS),), self._on_message)

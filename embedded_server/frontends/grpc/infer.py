@@ -1,9 +1,11 @@
 """`ModelInferRequest` to a request, and responses to `ModelInferResponse`."""
 
+import io
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -12,8 +14,10 @@ from tritonclient.grpc import service_pb2
 from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.frontends.delivery import wire_type
 from embedded_server.frontends.inference import KEPT_FORMS, MAX_KEPT_FORM_BYTES, InputForm, RequestForm
+from embedded_server.frontends.limits import MAX_ENTRIES, SMALL_BYTES, check_entries
 from embedded_server.frontends.service import Service
 from embedded_server.messages import Parameters, Response, discard
+from repotool.formats.protobuf_wire import ByteRange, WireError
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import Shape
 from repotool.tensors.wire import Array, encode_tensor
@@ -29,6 +33,8 @@ _CONTENTS_FIELDS = {
     DataType.BYTES: "bytes_contents",
 }
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+_RAW_FIELD = service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
+_MOST_FIELDS_WALKED = 1000
 
 
 def parse(message_type: Any, data: bytes) -> Any:
@@ -39,6 +45,7 @@ def parse(message_type: Any, data: bytes) -> Any:
 
 
 def read_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    check_entries(len(parameters))
     return {
         name: getattr(value, value.WhichOneof("parameter_choice") or "string_param")
         for name, value in parameters.items()
@@ -57,19 +64,51 @@ class _GrpcForm(RequestForm):
     wants_empty_final: bool = False
 
 
+class ParsedRequest(NamedTuple):
+    model_name: str
+    model_version: str
+    id: str
+    form: _GrpcForm | ServerError  # On a stream, a request's fault is answered under its id.
+    raw: list[bytes]
+
+
+def is_large(data: bytes) -> bool:
+    """Whether it has too much to parse on the event loop. Raw tensors don't count: they are only copied."""
+    if len(data) <= SMALL_BYTES:
+        return False
+    try:
+        fields = ByteRange(io.BytesIO(data), 0, len(data)).fields(most=_MOST_FIELDS_WALKED)
+        raw = sum(value.size for number, value in fields if number == _RAW_FIELD and isinstance(value, ByteRange))
+    except WireError:
+        return True
+    return len(data) - raw > SMALL_BYTES
+
+
+def parse_request(data: bytes) -> ParsedRequest:
+    message = parse(service_pb2.ModelInferRequest, data)
+    request_id, raw = message.id, message.raw_input_contents[:MAX_ENTRIES]  # No input could use one beyond.
+    message.ClearField("id")
+    message.ClearField("raw_input_contents")
+    rest = message.SerializeToString() if raw and len(data) - sum(map(len, raw)) <= MAX_KEPT_FORM_BYTES else b""
+    form: _GrpcForm | ServerError
+    try:
+        form = _kept_form(rest, len(raw)) if rest else _read_form(message, len(raw))
+    except ServerError as error:
+        form = error.with_traceback(None)
+    return ParsedRequest(message.model_name, message.model_version, request_id, form, raw)
+
+
 class Inference:
-    """Reads one request, and remembers how its responses are to be written."""
+    """One request, and how its responses are to be written."""
 
     __slots__ = ("_deliveries", "model", "request", "wants_empty_final")
 
-    def __init__(self, service: Service, message: Any) -> None:
-        """The caller sets `request.respond`. This takes the id and the tensors out of `message`."""
-        self.model = model = service.find(message.model_name, message.model_version)
-        request_id, raw = message.id, message.raw_input_contents[:]
-        message.ClearField("id")
-        message.ClearField("raw_input_contents")
-        rest = message.SerializeToString() if raw else b""
-        form = _kept_form(rest, len(raw)) if 0 < len(rest) <= MAX_KEPT_FORM_BYTES else _read_form(message, len(raw))
+    def __init__(self, service: Service, parsed: ParsedRequest) -> None:
+        """The caller sets `request.respond`."""
+        name, version, request_id, form, raw = parsed
+        self.model = model = service.find(name, version)
+        if isinstance(form, ServerError):
+            raise ServerError(form.status, form.cause)
         self.wants_empty_final = form.wants_empty_final
         self.request = form.fill(model.name, raw, service.shared_memory, request_id, discard)
         self._deliveries = form.deliveries(service.shared_memory)
@@ -98,14 +137,16 @@ def _kept_form(serialized: bytes, raw_count: int) -> _GrpcForm:
 
 
 def _read_form(message: Any, raw_count: int) -> _GrpcForm:
-    form = _GrpcForm(parameters=read_parameters(message.parameters))
+    check_entries(len(message.inputs) + len(message.outputs))
+    form = _GrpcForm()
+    form.parameters = form.checked(read_parameters(message.parameters))
     form.wants_empty_final = bool(form.parameters.pop("triton_enable_empty_final_response", False))
     places = iter(range(raw_count))
     for tensor in message.inputs:
         name = tensor.name
         added = form.add_input(name, tensor.datatype, tensor.shape)
         if "shared_memory_region" in tensor.parameters:
-            added.region = read_parameters(tensor.parameters)
+            added.region = form.checked(read_parameters(tensor.parameters))
         elif not tensor.HasField("contents"):
             added.place = next(places, None)
             if added.place is None:
@@ -123,8 +164,11 @@ def _read_contents(name: str, form: InputForm, contents: Any) -> Array:
     field = _CONTENTS_FIELDS.get(form.datatype)
     if field is None:
         raise invalid(f"input '{name}' is {form.datatype}, which must be sent in raw_input_contents")
+    values = getattr(contents, field)
     try:
-        return np.array(getattr(contents, field)[:], form.datatype.dtype).reshape(form.shape)
+        if len(values) != math.prod(form.shape):
+            raise ValueError(f"there are {len(values)}")
+        return np.array(values[:], form.datatype.dtype).reshape(form.shape)
     except (ValueError, OverflowError) as error:
         tensor = f"{form.datatype} tensor of shape {list(form.shape)}"
         raise invalid(f"the {field} of input '{name}' are not a {tensor}: {error}") from None

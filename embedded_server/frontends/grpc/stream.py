@@ -8,7 +8,7 @@ from typing import Any
 from tritonclient.grpc import service_pb2
 
 from embedded_server.errors import ErrorStatus, ServerError
-from embedded_server.frontends.grpc.infer import Inference, parse
+from embedded_server.frontends.grpc.infer import Inference, ParsedRequest, is_large, parse_request
 from embedded_server.frontends.service import Service
 from embedded_server.messages import Request, Response
 from embedded_server.scheduling.ordering import ResponseOrder
@@ -48,18 +48,19 @@ class InferenceStream:
             async for data in messages:
                 if self._ended:
                     break
-                self._submit(parse(service_pb2.ModelInferRequest, data))
+                self._submit(
+                    await self._service.reader.read(parse_request, data) if is_large(data) else parse_request(data)
+                )
         except Exception as error:
             self.end(ServerError.wrap(error))
         self._reading = False
         self._end_if_done()
 
-    def _submit(self, message: Any) -> None:
-        request_id = message.id
+    def _submit(self, parsed: ParsedRequest) -> None:
         try:
-            inference = Inference(self._service, message)
+            inference = Inference(self._service, parsed)
         except ServerError as error:
-            self._order.reserve(partial(self._send_error, request_id))(Response(error=error))
+            self._order.reserve(partial(self._send_error, parsed.id))(Response(error=error))
             return
         request = inference.request
         respond = partial(self._respond, inference, request)

@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from embedded_server.errors import ErrorStatus, ServerError, invalid
-from embedded_server.frontends.http.exchange import Exchange
+from embedded_server.frontends.limits import check_text
 
 _WINDOW_BITS = {b"gzip": zlib.MAX_WBITS | 16, b"deflate": zlib.MAX_WBITS}
 _EITHER_FORMAT = zlib.MAX_WBITS | 32
@@ -18,23 +18,19 @@ def malformed(message: str) -> ServerError:
     return ServerError(ErrorStatus.INTERNAL, message)
 
 
-def too_large(what: str, limit: int) -> ServerError:
-    return invalid(f"{what} exceeds the maximum allowed value of {limit} bytes. Raise it with --http-max-input-size.")
-
-
-def read_body(exchange: Exchange, limit: int) -> bytes:
-    encoding = exchange.headers.get(b"content-encoding")
-    if encoding is None or (encoding := encoding.strip().lower()) == b"identity":
-        return exchange.body
+def inflate(data: bytes, encoding: bytes, limit: int) -> bytes | None:
+    """None if it holds more than `limit` bytes."""
+    if (encoding := encoding.strip().lower()) == b"identity":
+        return data if len(data) <= limit else None
     if encoding not in _WINDOW_BITS:
         raise invalid(f"Unsupported Content-Encoding '{encoding.decode(errors='replace')}': use gzip or deflate")
     inflater = zlib.decompressobj(_EITHER_FORMAT)
     try:
-        body = inflater.decompress(exchange.body, limit + 1)
+        body = inflater.decompress(data, limit + 1)
     except zlib.error as error:
         raise malformed(f"failed to decompress the request: {error}") from None
     if len(body) > limit:
-        raise too_large("The decompressed request", limit)
+        return None
     if not inflater.eof:
         raise malformed("failed to decompress the request: it is cut short")
     return body
@@ -53,14 +49,12 @@ def compress(body: bytes, accepted: bytes) -> tuple[bytes, bytes]:
     return zlib.compress(body, 1, _WINDOW_BITS[best]), b"Content-Encoding: %b\r\n" % best
 
 
-def parse_object(text: bytes | memoryview, limit: int) -> dict[str, Any]:
-    if len(text) > limit:
-        raise too_large(f"The request's JSON, of {len(text)} bytes,", limit)
+def parse_object(text: bytes) -> dict[str, Any]:
     try:
         content = orjson.loads(text)
     except orjson.JSONDecodeError:
         try:
-            content = json.loads(bytes(text).decode(errors="surrogateescape"))
+            content = json.loads(text.decode(errors="surrogateescape"))
         except (ValueError, RecursionError) as error:
             raise malformed(f"failed to parse the request JSON buffer: {error}") from None
     if type(content) is not dict:
@@ -74,4 +68,6 @@ def member(parent: Any, name: str, kind: type, default: Any = None) -> Any:
     if type(value) is not kind:
         names = {dict: "an object", list: "an array", str: "a string", int: "an integer", bool: "true or false"}
         raise malformed(f"Unable to parse '{name}': expected {names[kind]}")
+    if kind is str:
+        check_text(name, value)
     return value

@@ -1,17 +1,20 @@
 """HTTP/1.1 connections: requests in, one at a time, and replies out. It knows nothing of routes or models."""
 
 import asyncio
+import io
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
 import httptools
 
-from embedded_server.frontends.http.exchange import JSON, STATUS_LINES, Exchange, error_body
+from embedded_server.errors import out_of_memory
+from embedded_server.frontends.http.exchange import JSON, STATUS_LINES, BodyLimit, Exchange, error_body, status_code
+from embedded_server.frontends.http.router import Router
 from embedded_server.options import Limits
 
 _MAX_HEAD_BYTES = 64 * 1024
+_MAX_FRAMING_BYTES = 2 * 1024 * 1024  # The sizes of chunks, and trailers. It bounds the number of chunks too.
 _LINGER_SECONDS = 5
 
 
@@ -37,16 +40,16 @@ class _Head:
 class Connection(asyncio.Protocol):
     """The `on_*` methods are the parser's callbacks."""
 
-    def __init__(self, handle: Callable[[Exchange], None], limits: Limits, connections: set["Connection"]) -> None:
-        self._handle = handle
+    def __init__(self, router: Router, limits: Limits, connections: set["Connection"]) -> None:
+        self._router = router
         self._limits = limits
         self._connections = connections
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
         self._headers: dict[bytes, bytes] = {}
-        self._chunks: list[bytes] = []
-        self._room: int | None = None  # How much more of the body may come. None while the head is being read.
-        self._head_bytes = 0
+        self._body = io.BytesIO()  # Joining chunks would need twice the memory, and hold the event loop.
+        self._limit: BodyLimit | None = None  # None while the head is being read.
+        self._framing_bytes = 0  # All of the request so far but its body.
         self._current: Exchange | None = None
         self._pipelined: deque[Exchange] = deque()
         self._reading = self._writable = True
@@ -64,7 +67,7 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._connections.discard(self)
         self._pipelined.clear()
-        self._chunks.clear()
+        self._body.close()
         del self._parser  # It holds this object, and so its buffers, until the next garbage collection.
         self._hang_up()
 
@@ -89,15 +92,20 @@ class Connection(asyncio.Protocol):
             self._usual = _Head.of(exchange, data)
 
     def _parse(self, data: bytes) -> None:
-        self._head_bytes += len(data)
+        self._framing_bytes += len(data)
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
-            self._refuse(400, f"the request is not valid HTTP/1.1 ({error}); gRPC has a port of its own")
-        if self._head_bytes > _MAX_HEAD_BYTES and self._room is None:
+            if isinstance(error.__context__, MemoryError):
+                self._refuse(status_code(out_of_memory()), str(out_of_memory()))
+            else:
+                self._refuse(400, f"the request is not valid HTTP/1.1 ({error}); gRPC has a port of its own")
+        if self._limit is None and self._framing_bytes > _MAX_HEAD_BYTES:
             self._refuse(431, f"the request's headers exceed {_MAX_HEAD_BYTES} bytes")
+        elif self._framing_bytes > _MAX_FRAMING_BYTES:
+            self._refuse(400, f"the sizes of the request's chunks, and its trailers, exceed {_MAX_FRAMING_BYTES} bytes")
 
     def on_message_begin(self) -> None:
         self._between_requests = False
@@ -107,32 +115,36 @@ class Connection(asyncio.Protocol):
         self._url += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers[name.lower()] = value
+        if self._limit is None:  # A trailer must not change what the limit was chosen by.
+            self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
         headers = self._headers
-        self._room = self._limits.request_bytes
-        size = int(headers.get(b"content-length", 0))
-        if size > self._room:
-            self._refuse_size()
+        size, largest = int(headers.get(b"content-length", 0)), self._router.request_limit
+        limit = self._router.body_limit(self._parser.get_method(), self._url, headers)
+        self._limit = limit = largest if max(size, limit.size) > largest.size else limit
+        if size > limit.size:
+            self._refuse(limit.code, limit.message)
         elif b"expect" in headers and self._current is None and not self._parser.should_upgrade():
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, chunk: bytes) -> None:
-        self._room = (self._room or 0) - len(chunk)
-        if self._room < 0:
-            self._refuse_size()
-        elif not self._refused:
-            self._chunks.append(chunk)
+        self._framing_bytes -= len(chunk)
+        if self._refused or self._limit is None:
+            return
+        if self._body.tell() + len(chunk) > self._limit.size:
+            self._refuse(self._limit.code, self._limit.message)
+        else:
+            self._body.write(chunk)
 
     def on_message_complete(self) -> None:
         parser = self._parser
         if self._refused or parser.should_upgrade():
             return
-        exchange = Exchange(self, parser.get_method(), self._url, self._headers, b"".join(self._chunks))
+        exchange = Exchange(self, parser.get_method(), self._url, self._headers, self._body.getvalue())
         # An HTTP/1.0 client would wait for a Keep-Alive header, or else for the connection to close.
         exchange.keep_alive = parser.should_keep_alive() and parser.get_http_version() != "1.0"
-        self._url, self._headers, self._chunks, self._room, self._head_bytes = b"", {}, [], None, 0
+        self._url, self._headers, self._body, self._limit, self._framing_bytes = b"", {}, io.BytesIO(), None, 0
         self._between_requests, self._last = True, exchange
         self._accept(exchange)
 
@@ -170,7 +182,7 @@ class Connection(asyncio.Protocol):
     def _start(self, exchange: Exchange) -> None:
         self._current = exchange
         try:
-            self._handle(exchange)
+            self._router.handle(exchange)
         except Exception as error:
             exchange.fail(error)
 
@@ -196,17 +208,15 @@ class Connection(asyncio.Protocol):
             return
         lines = [b"%b %b HTTP/1.1" % (self._parser.get_method(), self._url), *map(b": ".join, self._headers.items())]
         self._parser, self._url, self._headers = httptools.HttpRequestParser(self), b"", {}
+        self._limit, self._framing_bytes = None, 0
         self._parse(b"\r\n".join([*lines, b"", rest]))
-
-    def _refuse_size(self) -> None:
-        self._refuse(413, f"the request exceeds --max-request-size ({self._limits.request_bytes} bytes)")
 
     def _refuse(self, code: int, message: str) -> None:
         """Answer at once, and end the connection."""
         if self._refused or self._transport.is_closing():
             return
         self._refused = True
-        self._chunks.clear()
+        self._body.close()
         if self._current is not None or self._pipelined:
             self.close()  # This answer would be taken for that of an earlier request.
             return

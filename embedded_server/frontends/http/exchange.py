@@ -1,15 +1,17 @@
 """One HTTP request and its reply. This is where the server's errors become status codes."""
 
+import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import orjson
 
 from embedded_server.errors import ErrorStatus, ServerError
 
 _log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
 
 JSON = b"Content-Type: application/json\r\n"
 HEADER_LENGTH = b"inference-header-content-length"
@@ -20,6 +22,18 @@ _STATUS_CODES = {
     ErrorStatus.UNSUPPORTED: 501,
 }
 STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+
+
+class BodyLimit(NamedTuple):
+    """The largest body that a request may have, and the answer to a larger one."""
+
+    size: int
+    code: int
+    message: str
+
+
+def status_code(error: ServerError) -> int:
+    return _STATUS_CODES.get(error.status, 400)
 
 
 def error_body(message: str) -> bytes:
@@ -45,7 +59,18 @@ class Exchange:
         self.headers = headers
         self.body = body
         self.keep_alive = True
-        self.on_hang_up: Callable[[], None] | None = None
+        self.on_hang_up: Callable[[], object] | None = None
+
+    async def while_connected(self, work: Awaitable[_Result]) -> _Result:
+        """The task that awaits this is cancelled if the client hangs up meanwhile."""
+        task = asyncio.current_task()
+        assert task
+        self.on_hang_up = task.cancel
+        del task  # With its exception it would make a cycle, and keep the body until the next garbage collection.
+        try:
+            return await work
+        finally:
+            self.on_hang_up = None
 
     def reply(self, code: int, body: bytes = b"", headers: bytes = b"") -> None:
         if not self.keep_alive:
@@ -60,10 +85,10 @@ class Exchange:
         self.reply(code, error_body(message), JSON)
 
     def fail(self, error: BaseException) -> None:
-        if not isinstance(error, ServerError):
+        if not isinstance(error, ServerError | MemoryError):
             _log.error("Handling %r failed.", self.url, exc_info=error)
         error = ServerError.wrap(error)
-        self.refuse(_STATUS_CODES.get(error.status, 400), str(error))
+        self.refuse(status_code(error), str(error))
 
     def begin_stream(self, headers: bytes) -> None:
         self._connection.write(self, b"%b%bTransfer-Encoding: chunked\r\n\r\n" % (STATUS_LINES[200], headers))

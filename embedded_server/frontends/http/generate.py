@@ -1,17 +1,20 @@
 """`generate` and `generate_stream`: a flat JSON object in, whose keys name inputs or else parameters, and one out."""
 
 import math
+from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
 import orjson
 
 from embedded_server.errors import ErrorStatus, ServerError, invalid
-from embedded_server.frontends.http.bodies import member, parse_object, read_body
+from embedded_server.frontends.http.bodies import member, parse_object
 from embedded_server.frontends.http.exchange import JSON, Exchange
 from embedded_server.frontends.http.json_tensors import flatten, from_json, to_json
-from embedded_server.frontends.inference import apply_parameters
+from embedded_server.frontends.inference import RequestForm
+from embedded_server.frontends.limits import SMALL_BYTES
 from embedded_server.frontends.service import Service
-from embedded_server.messages import Request, Response
+from embedded_server.messages import Response
 from embedded_server.scheduling.model import ServedModel
 from repotool.tensors.spec import VARIABLE, TensorSpec
 from repotool.tensors.wire import Array
@@ -19,17 +22,43 @@ from repotool.tensors.wire import Array
 _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 
 
-def generate(service: Service, exchange: Exchange, name: str, version: str) -> None:
-    _GenerateCall(service, exchange, service.find(name, version), streams=False).start()
+def generate(
+    service: Service, exchange: Exchange, name: str, version: str, *, streams: bool = False
+) -> Coroutine[Any, Any, None] | None:
+    model = service.find(name, version)
+    if len(exchange.body) <= SMALL_BYTES:
+        _GenerateCall(service, exchange, model, _read_form(exchange.body, model.admission.inputs), streams).start()
+        return None
+
+    async def generate_large() -> None:
+        form = await exchange.while_connected(service.reader.read(_read_form, exchange.body, model.admission.inputs))
+        _GenerateCall(service, exchange, service.find(name, version), form, streams).start()
+
+    return generate_large()
 
 
-def generate_stream(service: Service, exchange: Exchange, name: str, version: str) -> None:
-    _GenerateCall(service, exchange, service.find(name, version), streams=True).start()
+generate_stream = partial(generate, streams=True)
+
+
+def _read_form(text: bytes, specs: dict[str, TensorSpec]) -> RequestForm:
+    fields, form = parse_object(text), RequestForm()
+    nested = member(fields, "parameters", dict, {})
+    fields.pop("parameters", None)
+    if "id" not in specs and isinstance(fields.get("id"), str):
+        form.id = member(fields, "id", str)
+        del fields["id"]
+    fields |= nested
+    for name, spec in specs.items():
+        if name in fields:
+            array = _tensor(spec, fields.pop(name))
+            form.add_input(name, spec.datatype, array.shape).array = array
+    form.parameters = form.checked(fields)
+    return form
 
 
 def _tensor(spec: TensorSpec, value: Any) -> Array:
     """The innermost variable axis takes the elements that the fixed ones leave, and other variable axes are 1."""
-    elements, _ = flatten([value])
+    elements, _ = flatten(spec.name, value if type(value) is list else [value])
     fixed = math.prod(dim for dim in spec.shape if dim != VARIABLE)
     variable = [axis for axis, dim in enumerate(spec.shape) if dim == VARIABLE]
     shape = [abs(dim) for dim in spec.shape]
@@ -41,29 +70,19 @@ def _tensor(spec: TensorSpec, value: Any) -> Array:
 
 
 class _GenerateCall:
-    def __init__(self, service: Service, exchange: Exchange, model: ServedModel, *, streams: bool) -> None:
-        limit = service.limits.input_bytes
-        self._fields = parse_object(read_body(exchange, limit), limit)
+    def __init__(
+        self, service: Service, exchange: Exchange, model: ServedModel, form: RequestForm, streams: bool
+    ) -> None:
         self._exchange = exchange
         self._model = model
         self._streams = streams
         self._began = False
         self._only: bytes | None = None
-        self._request = Request(model.name, {}, self._respond)
+        self._request = form.fill(model.name, None, service.shared_memory, form.id, self._respond)
 
     def start(self) -> None:
-        fields, request = self._fields, self._request
-        nested = member(fields, "parameters", dict, {})
-        fields.pop("parameters", None)
-        if "id" not in self._model.admission.inputs and isinstance(fields.get("id"), str):
-            request.id = fields.pop("id")
-        for name, value in {**fields, **nested}.items():
-            if spec := self._model.admission.inputs.get(name):
-                request.inputs[name] = _tensor(spec, value)
-            else:
-                apply_parameters(request, {name: value})
-        self._exchange.on_hang_up = request.cancel
-        self._model.submit(request)
+        self._exchange.on_hang_up = self._request.cancel
+        self._model.submit(self._request)
 
     def _respond(self, response: Response) -> None:
         try:

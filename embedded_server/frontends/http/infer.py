@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -11,10 +12,11 @@ import orjson
 
 from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.frontends.delivery import Delivery, wire_type
-from embedded_server.frontends.http.bodies import compress, malformed, member, parse_object, read_body
+from embedded_server.frontends.http.bodies import compress, malformed, member, parse_object
 from embedded_server.frontends.http.exchange import HEADER_LENGTH, JSON, Exchange
 from embedded_server.frontends.http.json_tensors import from_json, to_json
 from embedded_server.frontends.inference import KEPT_FORMS, MAX_KEPT_FORM_BYTES, RequestForm
+from embedded_server.frontends.limits import SMALL_BYTES, check_entries, check_rank
 from embedded_server.frontends.service import Service
 from embedded_server.messages import Response
 from embedded_server.scheduling.model import ServedModel
@@ -28,32 +30,50 @@ _LEADING_ID = re.compile(rb'\{"id":"([ !#-\[\]-~]*)"(?=,)')
 
 @dataclass(slots=True)
 class _HttpForm(RequestForm):
-    id: str = ""
     binary_size: int = 0
     binary_by_default: bool = False
     binary_outputs: dict[str, bool] = field(default_factory=dict)
 
 
-def infer(service: Service, exchange: Exchange, name: str, version: str) -> None:
+def infer(service: Service, exchange: Exchange, name: str, version: str) -> Coroutine[Any, Any, None] | None:
+    model = _find(service, name, version)
+    body = exchange.body
+    stated = exchange.headers.get(HEADER_LENGTH)
+    json_size = len(body) if stated is None else _json_size(stated, len(body))
+    if json_size > SMALL_BYTES:
+        return _infer_large(service, exchange, name, version, json_size)
+    if stated is not None and not json_size:
+        form, request_id = _raw_form(model, body), ""
+    elif json_size < len(body) and json_size <= MAX_KEPT_FORM_BYTES:
+        leading = _LEADING_ID.match(body, 0, json_size)
+        form = _kept_form(b'{"id":""' + body[leading.end() : json_size] if leading else body[:json_size])
+        request_id = form.id or (leading[1].decode() if leading else "")
+    else:
+        form = _read_form(body[:json_size])
+        request_id = form.id
+    _submit(service, exchange, model, form, request_id, json_size)
+    return None
+
+
+async def _infer_large(service: Service, exchange: Exchange, name: str, version: str, json_size: int) -> None:
+    form = await exchange.while_connected(service.reader.read(_read_form, exchange.body[:json_size]))
+    _submit(service, exchange, _find(service, name, version), form, form.id, json_size)  # It may have been swapped.
+
+
+def _find(service: Service, name: str, version: str) -> ServedModel:
     model = service.find(name, version)
     if model.decoupled:
         raise ServerError(
             ErrorStatus.UNSUPPORTED, "HTTP end point doesn't support models with decoupled transaction policy"
         )
-    limit = service.limits.input_bytes
-    body = read_body(exchange, limit)
-    stated = exchange.headers.get(HEADER_LENGTH)
-    json_size = len(body) if stated is None else _json_size(stated, len(body))
-    if stated is not None and not json_size:
-        form, request_id = _raw_form(model, body), ""
-    elif json_size < len(body) and json_size <= MAX_KEPT_FORM_BYTES:
-        leading = _LEADING_ID.match(body, 0, json_size)
-        form = _kept_form(b'{"id":""' + body[leading.end() : json_size] if leading else body[:json_size], limit)
-        request_id = form.id or (leading[1].decode() if leading else "")
-    else:
-        form = _read_form(memoryview(body)[:json_size], limit)
-        request_id = form.id
-    binary = memoryview(body)[json_size:]
+    return model
+
+
+def _submit(
+    service: Service, exchange: Exchange, model: ServedModel, form: _HttpForm, request_id: str, json_size: int
+) -> None:
+    name = model.name
+    binary = memoryview(exchange.body)[json_size:]
     if len(binary) != form.binary_size:
         raise invalid(
             f"unexpected size of the binary input data for model '{name}': "
@@ -75,14 +95,17 @@ def _json_size(stated: bytes, body_size: int) -> int:
     return size
 
 
-def _read_form(text: bytes | memoryview, limit: int) -> _HttpForm:
-    content = parse_object(text, limit)
-    form = _HttpForm(id=member(content, "id", str, ""), parameters=member(content, "parameters", dict, {}))
+def _read_form(text: bytes) -> _HttpForm:
+    content = parse_object(text)
+    form = _HttpForm(id=member(content, "id", str, ""))
+    form.parameters = form.checked(member(content, "parameters", dict, {}))
     form.binary_by_default = member(form.parameters, "binary_data_output", bool, False)
     form.parameters.pop("binary_data_output", None)
-    for tensor in member(content, "inputs", list):
+    inputs, outputs = member(content, "inputs", list), member(content, "outputs", list, [])
+    check_entries(len(inputs) + len(outputs))
+    for tensor in inputs:
         _read_input(form, tensor)
-    for output in member(content, "outputs", list, []):
+    for output in outputs:
         name, parameters = member(output, "name", str), member(output, "parameters", dict, {})
         form.add_output(name, parameters)
         form.binary_outputs[name] = member(parameters, "binary_data", bool, form.binary_by_default)
@@ -94,7 +117,8 @@ _kept_form = lru_cache(maxsize=KEPT_FORMS)(_read_form)
 
 def _read_input(form: _HttpForm, tensor: Any) -> None:
     name, shape = member(tensor, "name", str), member(tensor, "shape", list)
-    if not all(type(size) is int and size >= 0 for size in shape):
+    check_rank(name, len(shape))
+    if not all(type(size) is int and 0 <= size < 2**63 for size in shape):
         raise malformed("Unable to parse 'shape': expected non-negative integers")
     added = form.add_input(name, member(tensor, "datatype", str), shape)
     parameters = member(tensor, "parameters", dict, {})
@@ -104,7 +128,7 @@ def _read_input(form: _HttpForm, tensor: Any) -> None:
         added.place = slice(form.binary_size, form.binary_size + size)
         form.binary_size += size
     elif "shared_memory_region" in parameters:
-        added.region = parameters
+        added.region = form.checked(parameters)
     else:
         added.array = from_json(name, added.datatype, shape, member(tensor, "data", list))
 

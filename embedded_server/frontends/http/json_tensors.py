@@ -1,6 +1,5 @@
 """Tensors as JSON arrays. Nothing is converted silently: a fraction is no integer, and a string is no number."""
 
-import itertools
 import json
 import math
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import orjson
 from embedded_server.errors import invalid
 from embedded_server.frontends.delivery import wire_type
 from embedded_server.frontends.http.bodies import malformed
+from embedded_server.frontends.limits import MAX_NESTING
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.wire import Array
 
@@ -19,11 +19,25 @@ _BINARY_ONLY = (DataType.FP16, DataType.BF16)
 _ELEMENT_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}, "O": {str}}
 
 
-def flatten(data: list[Any]) -> tuple[list[Any], set[type]]:
-    """The elements of an array nested to any depth, and their types."""
-    while list in (kinds := set(map(type, data))):
-        data = list(itertools.chain.from_iterable(item if type(item) is list else (item,) for item in data))
-    return data, kinds
+def flatten(name: str, data: list[Any]) -> tuple[list[Any], set[type]]:
+    """The elements of a nested array, and their types. Each is looked at once, however deep the others lie."""
+    elements: list[Any] = []
+    return elements, _gather(name, data, elements, 1) - {list}
+
+
+def _gather(name: str, items: list[Any], elements: list[Any], depth: int) -> set[type]:
+    if depth > MAX_NESTING:
+        raise invalid(f"the data of input '{name}' are nested more than {MAX_NESTING} deep")
+    kinds = set(map(type, items))
+    if list not in kinds:
+        elements += items
+        return kinds
+    for item in items:
+        if type(item) is list:
+            kinds |= _gather(name, item, elements, depth + 1)
+        else:
+            elements.append(item)
+    return kinds
 
 
 def from_json(name: str, datatype: DataType, shape: Sequence[int], data: list[Any]) -> Array:
@@ -31,7 +45,7 @@ def from_json(name: str, datatype: DataType, shape: Sequence[int], data: list[An
         raise invalid(
             f"receiving {datatype} data via JSON is not supported. Please use the binary data format for input {name}"
         )
-    elements, kinds = flatten(data)
+    elements, kinds = flatten(name, data)
     if not kinds <= _ELEMENT_TYPES[datatype.dtype.kind]:
         raise malformed(f"Unable to parse 'data': input '{name}' holds a value that is not {datatype}")
     if len(elements) != math.prod(shape):

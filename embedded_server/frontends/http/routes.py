@@ -2,31 +2,28 @@
 
 import asyncio
 import base64
-import re
 from collections.abc import Callable, Coroutine
-from functools import lru_cache, partial
 from typing import Any
-from urllib.parse import unquote
 
 from prometheus_client import generate_latest
 
 from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.frontends import metrics
-from embedded_server.frontends.http.bodies import member, parse_object, read_body
+from embedded_server.frontends.http.bodies import member, parse_object
 from embedded_server.frontends.http.exchange import Exchange
 from embedded_server.frontends.http.generate import generate, generate_stream
 from embedded_server.frontends.http.infer import infer
+from embedded_server.frontends.limits import SMALL_BYTES, check_entries, check_text, read_load_parameters
 from embedded_server.frontends.service import Service
 from repotool.config import config_to_json
 
 # It gets the service, the exchange and the URL's groups. It answers, raises, or returns a coroutine that does.
-_Handler = Callable[..., Coroutine[Any, Any, None] | None]
-_Route = tuple[bytes, str, _Handler]
+Handler = Callable[..., Coroutine[Any, Any, None] | None]
+Route = tuple[bytes, str, Handler]
 
 
-def _content(exchange: Exchange, limit: int) -> dict[str, Any]:
-    body = read_body(exchange, limit)
-    return parse_object(body, limit) if body.strip() else {}
+def _content(body: bytes) -> dict[str, Any]:
+    return parse_object(body) if body.strip() else {}
 
 
 def _live(service: Service, exchange: Exchange) -> None:
@@ -58,25 +55,32 @@ def _statistics(service: Service, exchange: Exchange, name: str = "", version: s
 
 
 def _index(service: Service, exchange: Exchange) -> None:
-    ready_only = member(_content(exchange, service.limits.input_bytes), "ready", bool, False)
+    ready_only = member(_content(exchange.body), "ready", bool, False)
     exchange.reply_json(service.models.index(ready_only))
 
 
-async def _load(service: Service, exchange: Exchange, name: str) -> None:
-    # The body may hold whole model files.
-    parameters = member(_content(exchange, service.limits.request_bytes), "parameters", dict, {})
+async def load(service: Service, exchange: Exchange, name: str) -> None:
+    body = exchange.body
+    config, files = await service.reader.read(_read_load, body) if len(body) > SMALL_BYTES else _read_load(body)
+    await service.load(name, config, files)
+    exchange.reply(200)
+
+
+def _read_load(body: bytes) -> tuple[str | None, dict[str, bytes]]:
+    parameters = member(_content(body), "parameters", dict, {})
+    check_entries(len(parameters))
     for key in parameters:
         if key.startswith("file:"):
+            check_text(key, key)
             try:
                 parameters[key] = base64.b64decode(member(parameters, key, str))
             except ValueError as error:
                 raise invalid(f"the load parameter '{key}' is not base64: {error}") from None
-    await service.load(name, parameters)
-    exchange.reply(200)
+    return read_load_parameters(parameters)
 
 
 async def _unload(service: Service, exchange: Exchange, name: str) -> None:
-    parameters = member(_content(exchange, service.limits.input_bytes), "parameters", dict, {})
+    parameters = member(_content(exchange.body), "parameters", dict, {})
     await service.models.unload(name, dependents=member(parameters, "unload_dependents", bool, False))
     exchange.reply(200)
 
@@ -86,7 +90,7 @@ def _region_status(service: Service, exchange: Exchange, name: str) -> None:
 
 
 def _register_region(service: Service, exchange: Exchange, name: str) -> None:
-    content = _content(exchange, service.limits.input_bytes)
+    content = _content(exchange.body)
     if not name or "key" not in content or "byte_size" not in content:
         raise invalid("registering shared memory needs a region name in the URL, and 'key' and 'byte_size'")
     key, offset, size = (
@@ -124,7 +128,7 @@ _MODEL = r"/v2/models/([^/]+)(?:/versions/([0-9]+))?"
 _REGION = r"/v2/systemsharedmemory(?:/region/([^/]+))?"
 _CUDA_REGION = r"/v2/cudasharedmemory(?:/region/[^/]+)?"
 _SETTINGS = r"/v2/(?:logging|(?:models/[^/]+/)?trace/setting)"
-API_ROUTES: list[_Route] = [
+API_ROUTES: list[Route] = [
     (b"POST", f"{_MODEL}/infer", infer),
     (b"POST", f"{_MODEL}/generate", generate),
     (b"POST", f"{_MODEL}/generate_stream", generate_stream),
@@ -137,7 +141,7 @@ API_ROUTES: list[_Route] = [
     (b"GET", f"{_MODEL}/config", _model_config),
     (b"GET", f"{_MODEL}/stats", _statistics),
     (b"POST", "/v2/repository/index", _index),
-    (b"POST", "/v2/repository/models/([^/]+)/load", _load),
+    (b"POST", "/v2/repository/models/([^/]+)/load", load),
     (b"POST", "/v2/repository/models/([^/]+)/unload", _unload),
     (b"GET", f"{_REGION}/status", _region_status),
     (b"POST", f"{_REGION}/register", _register_region),
@@ -147,38 +151,4 @@ API_ROUTES: list[_Route] = [
     (b"POST", f"{_CUDA_REGION}/register|{_SETTINGS}", _unsupported),
     (b"GET", _SETTINGS, _unsupported),
 ]
-METRICS_ROUTES: list[_Route] = [(b"GET", "/metrics/?", _metrics)]
-
-
-def _refuse(code: int, message: str, service: Service, exchange: Exchange) -> None:
-    exchange.refuse(code, message)
-
-
-class Router:
-    def __init__(self, service: Service, routes: list[_Route]) -> None:
-        self._service = service
-        self._routes = [(method, re.compile(pattern), handler) for method, pattern, handler in routes]
-        self._resolve = lru_cache(maxsize=256)(self._match)
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    def __call__(self, exchange: Exchange) -> None:
-        handler, groups = self._resolve(exchange.method, exchange.url)
-        if (work := handler(self._service, exchange, *groups)) is not None:
-            task = asyncio.create_task(work)
-            self._tasks.add(task)
-            task.add_done_callback(partial(self._finished, exchange))
-
-    def _finished(self, exchange: Exchange, task: asyncio.Task[None]) -> None:
-        self._tasks.remove(task)
-        if not task.cancelled() and (error := task.exception()):
-            exchange.fail(error)
-
-    def _match(self, method: bytes, url: bytes) -> tuple[_Handler, list[str]]:
-        path = url.partition(b"?")[0].decode(errors="replace")
-        refusal = partial(_refuse, 404, "Not Found")
-        for expected, pattern, handler in self._routes:
-            if match := pattern.fullmatch(path):
-                if method == expected:
-                    return handler, [unquote(group) for group in match.groups("")]
-                refusal = partial(_refuse, 405, "Method Not Allowed")
-        return refusal, []
+METRICS_ROUTES: list[Route] = [(b"GET", "/metrics/?", _metrics)]
