@@ -49,7 +49,8 @@ def unary_handlers(service: Service) -> dict[str, UnaryHandler]:
 def _as_reply(error: Exception) -> ServerError:
     if not isinstance(error, ServerError | MemoryError):
         _log.error("Handling a gRPC call failed.", exc_info=error)
-    return ServerError.wrap(error)
+    # A frame that holds an exception of its own is a cycle, which keeps the request until the next collection.
+    return ServerError.wrap(error).with_traceback(None)
 
 
 def _infer(service: Service, data: bytes, reply: Reply) -> Cancel | None:

@@ -14,7 +14,8 @@ from embedded_server.frontends.http.router import Router
 from embedded_server.options import Limits
 
 _MAX_HEAD_BYTES = 64 * 1024
-_MAX_FRAMING_BYTES = 2 * 1024 * 1024  # The sizes of chunks, and trailers. It bounds the number of chunks too.
+# For the sizes of chunks, and trailers, on top of a hundredth of the body. Each chunk costs a callback.
+_MAX_FRAMING_BYTES = 256 * 1024
 _LINGER_SECONDS = 5
 
 
@@ -104,8 +105,8 @@ class Connection(asyncio.Protocol):
                 self._refuse(400, f"the request is not valid HTTP/1.1 ({error}); gRPC has a port of its own")
         if self._limit is None and self._framing_bytes > _MAX_HEAD_BYTES:
             self._refuse(431, f"the request's headers exceed {_MAX_HEAD_BYTES} bytes")
-        elif self._framing_bytes > _MAX_FRAMING_BYTES:
-            self._refuse(400, f"the sizes of the request's chunks, and its trailers, exceed {_MAX_FRAMING_BYTES} bytes")
+        elif not self._refused and self._framing_bytes > _MAX_FRAMING_BYTES + self._body.tell() // 100:
+            self._refuse(400, "the request has too many small chunks, or too long trailers")
 
     def on_message_begin(self) -> None:
         self._between_requests = False
@@ -216,7 +217,7 @@ class Connection(asyncio.Protocol):
         if self._refused or self._transport.is_closing():
             return
         self._refused = True
-        self._body.close()
+        self._body = io.BytesIO()
         if self._current is not None or self._pipelined:
             self.close()  # This answer would be taken for that of an earlier request.
             return
