@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -11,6 +11,7 @@ from repotool.data.input_file import InputFile
 from repotool.data.tables import Row, Table, data_columns, is_value
 from repotool.errors import RepotoolError
 
+_DAY_SECONDS = 24 * 3600
 _TITLE = re.compile(r"\s*(t|ts|(arrival[ _]?)?time(stamp)?|arrivals?|date(time)?|seconds)([ _]s)?\s*", re.IGNORECASE)
 
 
@@ -21,10 +22,10 @@ def read_arrival_times(path: Path) -> list[float]:
 
 def _read(file: InputFile) -> Iterator[float]:
     table = Table(file, _TITLE.fullmatch, comments=True)
-    header = table.header_above_numbers()
-    rows = [row for row in table.head if header is None or row.line > header.line]
-    if not rows:
+    if not table.head:
         return
+    header = table.header_above_numbers(_cannot_follow_zero)
+    rows = [row for row in table.head if header is None or row.line > header.line] or table.head[-1:]
     columns = data_columns(header, rows[0])
     # As Python's logging writes it, `09:30:00,125` is one time.
     is_whole = table.delimiter == "," and (header is None or len(header.cells) == 1) and len(rows[0].cells) <= 2
@@ -40,6 +41,12 @@ def _read(file: InputFile) -> Iterator[float]:
                 "Write one arrival on each line: seconds such as 12.5, or a time such as 2026-01-31T09:30:00.125.",
             )
         yield time
+
+
+def _cannot_follow_zero(rows: Sequence[Row]) -> bool:
+    """Many traces start at 0, but none goes on with a clock's time, or with 0 spelled another way."""
+    time = _parse_time(rows[0].cells[0]) if rows else None
+    return time is not None and (time > _DAY_SECONDS or rows[0].cells == ["0.0"])
 
 
 def _time_column(file: InputFile, header: Row | None, rows: list[Row], columns: list[int]) -> int:

@@ -58,15 +58,16 @@ class InputFile:
             self._report(f"{counted(count, noun)} from the start of")
             raise
         if not count:
-            raise RepotoolError(
-                "; ".join([f"{self.path} holds no {noun}s", *self.notes]) + ".", "Give a file with at least one."
-            )
+            raise RepotoolError(self._account(f"{self.path} holds no {noun}s"), "Give a file with at least one.")
         self._report(f"{counted(count, noun)} from")
 
     def _report(self, amount: str) -> None:
-        parts = [f"Read {amount} {self.path}", *self.notes]
+        _log.info("%s", self._account(f"Read {amount} {self.path}"))
+
+    def _account(self, opening: str) -> str:
+        parts = [opening, *self.notes]
         if self.skipped:
             named = ", ".join(map(str, self.skipped[:_LINES_NAMED]))
             more = ", ..." if len(self.skipped) > _LINES_NAMED else ""
             parts.append(f"skipped {counted(len(self.skipped), 'line')} without data: {named}{more}")
-        _log.info("%s.", "; ".join(parts))
+        return "; ".join(parts) + "."

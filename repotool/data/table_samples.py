@@ -8,10 +8,10 @@ import orjson
 
 from repotool.data.fitting import Expectation, Record
 from repotool.data.input_file import InputFile
-from repotool.data.tables import Row, Table, data_columns
+from repotool.data.tables import COMMENT, Row, Table, data_columns
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
-from repotool.tensors.spec import TensorSpec
+from repotool.tensors.spec import VARIABLE, TensorSpec
 
 _Columns = dict[str, list[int]]  # Where each input's values are.
 
@@ -24,6 +24,9 @@ _TRUTH = {"true": 1, "false": 0}
 def read_lines(file: InputFile, expectation: Expectation) -> Iterator[Record]:
     spec = expectation.require_sole_input(str(file.path), "Use .npz, JSON Lines or CSV; text must be tokenized first.")
     for number, text in file.lines():
+        if spec.datatype is not DataType.BYTES and COMMENT.match(text):  # As in the header of `np.savetxt`.
+            file.skipped.append(number)
+            continue
         if spec.datatype is not DataType.BYTES and not text.lstrip().startswith("["):
             text = f"[{text.replace(';', ' ')}]"
         yield Record(file.place(number), {spec.name: _parse_cells([text], spec, file.place(number), ",")})
@@ -38,18 +41,30 @@ def read_table(file: InputFile, expectation: Expectation) -> Iterator[Record]:
     numbers = [i for name in columns if expectation.specs[name].datatype is not DataType.BYTES for i in columns[name]]
     if header:
         table.check_titles(header, numbers)
+    separators = _thousands_separators(table, numbers)
     for line, cells in table.rows(header, used, of_text=not numbers):
         values = {
-            name: _parse_cells([cells[i] for i in indices], expectation.specs[name], file.place(line), table.delimiter)
+            name: _parse_cells([cells[i] for i in indices], expectation.specs[name], file.place(line), separators)
             for name, indices in columns.items()
         }
         yield Record(file.place(line), values)
+
+
+def _thousands_separators(table: Table, columns: list[int]) -> str:
+    """The marks that may be one. With semicolons a comma is a decimal one, unless the table has points too."""
+    cells = [row.cells[index] for row in table.head for index in columns if index < len(row.cells)]
+    marks = {mark for cell in cells if _NUMBER.fullmatch(_plain(cell)) for mark in ".," if mark in cell}
+    if len(marks) > 1:
+        return ".,"
+    return "" if table.delimiter == ";" else ","
 
 
 def _column_owner(title: str, expectation: Expectation) -> tuple[str, int] | None:
     """The input that a title such as `x` or `x_3` belongs to, and its place among that input's columns."""
     if name := expectation.find_input(title):
         return name, 0
+    if title.startswith("# "):  # As `np.savetxt` begins its header.
+        return _column_owner(title[2:].lstrip("# "), expectation)
     numbered = _NUMBERED_COLUMN.fullmatch(title.strip())
     if numbered and (name := expectation.find_input(numbered[1])):
         return name, int(numbered[2])
@@ -65,8 +80,11 @@ def _find_columns(table: Table, expectation: Expectation) -> tuple[Row | None, _
         if columns and required <= columns.keys():
             return row, columns
     if sole is not None and sole.datatype is not DataType.BYTES:  # Every column is then one of its values.
-        header = _pandas_header(table) or table.header_above_numbers()
-        return header, {sole.name: data_columns(header, table.head[0])}
+        header = table.header_above_numbers()
+        # Unless a header or the input's size says otherwise, an empty last cell may be a missing value.
+        is_whole_row = header is None and VARIABLE in sole.shape
+        first = table.head[0]
+        return header, {sole.name: list(range(len(first.cells))) if is_whole_row else data_columns(header, first)}
     number, titles = max(table.head[:5], key=lambda row: len(row.cells))
     names = dict.fromkeys((_column_owner(title, expectation) or (title, 0))[0] for title in titles)
     expectation.match_names(names, table.file.place(number))
@@ -80,27 +98,16 @@ def _named_columns(titles: list[str], place: str, expectation: Expectation) -> _
             name, position = owner
             if found.setdefault(name, {}).setdefault(position, index) != index:
                 raise RepotoolError(f"{place}: column {title!r} appears twice.", "Keep one.")
+    for name, places in found.items():
+        if missing := next((n for n in range(1, len(places) + 1) if n not in places and n < max(places)), None):
+            raise RepotoolError(
+                f"{place}: input {name!r} has a column numbered {max(places)}, but none numbered {missing}.",
+                "Number its columns from 0 or 1, without gaps.",
+            )
     return {name: [places[position] for position in sorted(places)] for name, places in found.items()}
 
 
-def _pandas_header(table: Table) -> Row | None:
-    """pandas titles a bare array's columns 0, 1, 2, which could be a sample. It writes every float with a point."""
-    first, *rest = table.head
-    titles = first.cells[1:] if first.cells[0] == "" else first.cells
-    if titles != [str(number) for number in range(len(titles))]:
-        return None
-    has_floats = bool(rest) and not any(_plain(cell).lstrip("+-").isdigit() for row in rest for cell in row.cells)
-    if titles is not first.cells or (has_floats and len(titles) > 1):
-        return first
-    if has_floats or len(titles) > 1:
-        raise RepotoolError(
-            f"{table.file.place(first.line)}: this may be a sample, or the numbers that pandas gives to columns.",
-            "Begin the file with a header of names, such as a,b,c.",
-        )
-    return None
-
-
-def _parse_cells(cells: list[str], spec: TensorSpec, place: str, delimiter: str) -> Any:
+def _parse_cells(cells: list[str], spec: TensorSpec, place: str, separators: str) -> Any:
     if spec.datatype is DataType.BYTES:
         return cells
     subject = f"{place}: input {spec.name!r}"
@@ -112,14 +119,14 @@ def _parse_cells(cells: list[str], spec: TensorSpec, place: str, delimiter: str)
             words = re.findall(r"[^\s,\[\]]+", words[0])
     elif len(words) == 1 and spec.shape not in ((), (1,)):
         words = words[0].split() or words
-    return [_parse_number(word, spec.datatype, subject, delimiter) for word in words]
+    return [_parse_number(word, spec.datatype, subject, separators) for word in words]
 
 
 def _plain(cell: str) -> str:
     return cell.strip().replace("\N{MINUS SIGN}", "-")
 
 
-def _parse_number(word: str, datatype: DataType, subject: str, delimiter: str) -> float:
+def _parse_number(word: str, datatype: DataType, subject: str, separators: str) -> float:
     if word.lower() in _TRUTH:
         return _TRUTH[word.lower()]
     if not _NUMBER.fullmatch(word):
@@ -128,7 +135,7 @@ def _parse_number(word: str, datatype: DataType, subject: str, delimiter: str) -
             "Give plain numbers (`nan` for a missing one); text must be tokenized first.",
         )
     grouped = _THOUSANDS.fullmatch(word)
-    if grouped and (not datatype.is_float or (grouped[1] == "," and delimiter != ";")):
+    if grouped and (not datatype.is_float or grouped[1] in separators):
         raise RepotoolError(
             f"{subject} holds {word!r}, which is ambiguous.", "Save numbers without a thousands separator."
         )

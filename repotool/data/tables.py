@@ -14,8 +14,10 @@ _HEAD_LINES = 24  # How far down a header may be.
 _DELIMITERS = "\t;,|"
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\s*')  # Excel's.
 _SHEET_ERROR = r"#(N/A|[A-Z/0]+[!?]|#{3,}(?!.*[a-z]))"
-_COMMENT = re.compile(rf"\s*+(?!{_SHEET_ERROR})#")
+COMMENT = re.compile(rf"\s*+(?!{_SHEET_ERROR})#")
 _INDEX_TITLE = re.compile(r"|Unnamed: 0")  # What pandas adds.
+_WHOLE = re.compile(r"\s*[+-]?\d+\s*")
+_FLOAT = re.compile(r"\s*[+-]?(\d+([.,]\d+)?(e[+-]\d+)?|inf)\s*")
 # Wider than what can be read: a number in any dress, a list, or a mark for a missing value. It is never a title.
 _VALUE = re.compile(
     r"\W*+\d[\d\Wet]*+[a-z]{0,3}\W*|\[.*|[-?]+|[+-]?(nan|inf|infinity)|true|false|n/?a|<na>|nat|null|none"
@@ -47,6 +49,12 @@ def data_columns(header: Row | None, first: Row) -> list[int]:
     return list(range(start, max(index for index, title in enumerate(titles) if title.strip()) + 1))
 
 
+def _are_pandas_floats(rows: Sequence[Row]) -> bool:
+    """pandas writes 7.0 where a spreadsheet or a person writes 7."""
+    cells = [cell for row in rows for cell in row.cells]
+    return any(map(_FLOAT.fullmatch, cells)) and not any(map(_WHOLE.fullmatch, cells))
+
+
 class Table:
     """`head` has the first rows that are not empty, in which the caller finds the header."""
 
@@ -62,15 +70,38 @@ class Table:
         titles = next((row for row in csv.reader(lines, delimiter=self.delimiter) if any(map(is_known_title, row))), [])
         self._padded = not titles or any(title.startswith(" ") for title in titles)
         self.head = list(islice((row for row in self._rows() if row.filled), _HEAD_LINES))
+        if not self.head:
+            file.skipped += [row.line for row in self._rows()]
 
-    def header_above_numbers(self) -> Row | None:
-        """Of a table of numbers, under any titles or none."""
+    def header_above_numbers(
+        self, is_zero_doubtful: Callable[[Sequence[Row]], bool] = _are_pandas_floats
+    ) -> Row | None:
+        """Of a table of numbers, under any titles or none. A lone first 0 is judged by the rows below it."""
+        if numbered := self._pandas_header(is_zero_doubtful):
+            return numbered
         start = next((i for i, row in enumerate(self.head) if any(map(is_value, row.cells))), len(self.head))
         above = self.head[:start]
         if not above:
             return None
         nearest = [row for row in above if self._adjoin(row, above[-1])]
         return max(nearest, key=lambda row: row.filled)
+
+    def _pandas_header(self, is_zero_doubtful: Callable[[Sequence[Row]], bool]) -> Row | None:
+        """pandas titles a bare array's columns 0, 1, 2, which could be a row of data."""
+        first, *rest = self.head
+        has_index = first.cells[0] == ""
+        titles = first.cells[1:] if has_index else first.cells
+        if titles != [str(number) for number in range(len(titles))]:
+            return None
+        if has_index or (titles[1:] and _are_pandas_floats(rest)):
+            return first
+        if titles[1:] or is_zero_doubtful(rest):
+            raise RepotoolError(
+                f"{self.file.place(first.line)}: this may be data, or the numbers that pandas gives to columns.",
+                "Begin the file with a header of names, such as a,b,c.",
+            )
+        self.file.notes.append(f"line {first.line} is data, unless pandas wrote that 0 as a header")
+        return None
 
     def check_titles(self, header: Row, number_columns: Sequence[int] = ()) -> None:
         """What is above the header must be no row of the table: it is narrower, set apart, or has no number."""
@@ -93,7 +124,8 @@ class Table:
         width = width or (len(first.cells) if of_text else data_columns(None, first)[-1] + 1)
         start = header.line if header else 0
         self.file.notes += [f"line {start} is the header"] if header else []
-        for row in self._rows():
+        may_lack_values = _are_pandas_floats([row for row in self.head if row.line > start])
+        for row in self._rows(keep_spaces=of_text):
             # In a lone column, `""` is how an empty cell is told from an empty line.
             is_empty = not row.filled and not (len(row.cells) == len(first.cells) == 1 and row.line > start)
             # Files that were joined repeat it.
@@ -104,6 +136,11 @@ class Table:
                 raise RepotoolError(
                     f"{self.file.place(row.line)}: {row.cells[0]!r} may be data, or the header again.",
                     "Remove the line if it is a header. If it is data, add a second column, or use JSON Lines.",
+                )
+            if is_empty and row.line > start and may_lack_values and len(row.cells) == len(first.cells):
+                raise RepotoolError(
+                    f"{self.file.place(row.line)}: this may be an empty row, or a row of missing values.",
+                    'Remove the line, or write `nan` for each value (in pandas, `na_rep="nan"`).',
                 )
             if row.line < start or is_empty or is_repeat:
                 self.file.skipped.append(row.line)
@@ -122,7 +159,7 @@ class Table:
     def _lines(self) -> Iterator[str]:
         with open_text(self.file.path) as text:
             for index, line in enumerate(text):
-                is_comment = self._comments and _COMMENT.match(line)
+                is_comment = self._comments and COMMENT.match(line)
                 yield "\n" if is_comment or (index == 0 and _DECLARED_DELIMITER.fullmatch(line)) else line
 
     def _has_plain_quotes(self) -> bool:
@@ -134,7 +171,7 @@ class Table:
             return len({line.count("\t") for line in self._lines() if line.strip()}) == 1
         return False
 
-    def _rows(self) -> Iterator[Row]:
+    def _rows(self, keep_spaces: bool = False) -> Iterator[Row]:
         taken: list[str] = []  # The lines of the row at hand.
 
         def lines() -> Iterator[str]:
@@ -160,7 +197,7 @@ class Table:
                         "so these lines may be one row or several.",
                         "Put each cell that holds a quote in quotes, and double the quote; or use JSON Lines.",
                     )
-                yield Row(start, cells)
+                yield Row(start, cells if keep_spaces or taken[0].strip(" \n") else [])
                 start = reader.line_num + 1
                 taken.clear()
         except csv.Error as error:

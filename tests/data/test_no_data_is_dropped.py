@@ -24,7 +24,8 @@ seeded = settings(derandomize=True, max_examples=150, deadline=None, database=No
 PIECES = ["a", "text", "label", "prompt", " ", ",", ";", "\t", "|", '"', "\n", "#", "0", "1.5", "é", "NA"]
 TEXTS = st.lists(st.lists(st.sampled_from(PIECES), max_size=5).map("".join), min_size=1, max_size=30)
 SHAPES = array_shapes(min_dims=2, max_dims=2, max_side=5)
-NUMBERS = arrays(np.int64, SHAPES, elements=st.integers(-2, 3)) | arrays(np.float64, SHAPES, elements=st.floats())
+FLOATS = st.floats() | st.sampled_from([np.nan, 0, 1, 1.125])
+NUMBERS = arrays(np.int64, SHAPES, elements=st.integers(-2, 3)) | arrays(np.float64, SHAPES, elements=FLOATS)
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def whole_or_refused(read, path, expected):
         found = read(path)
     except RepotoolError as error:
         event("refused")
-        assert re.search(r"line \d+", error.cause)
+        assert re.search(r"line \d+|:\d+:|without data: \d+", error.cause)
     else:
         np.testing.assert_equal(found, expected)
 
@@ -81,13 +82,35 @@ def test_texts_from_pandas_or_a_spreadsheet(folder, rows, separator, index, labe
 @seeded
 @given(NUMBERS, st.sampled_from(",;\t"), st.sampled_from(["", "x_", "feature "]), st.booleans(), st.booleans())
 def test_numbers_from_pandas(folder, array, separator, prefix, header, index):
-    assume(not np.isnan(array).all(axis=1).any())  # That is an empty row, which is skipped and reported.
-    assume(header or not np.isnan(array[:, -1]).all())  # That is a separator at the end of each line.
-    assume(prefix or index or not header or array.shape[1] > 1 or array.dtype.kind == "f")  # A lone 0 is a sample.
+    # pandas titles a lone column 0. Above integers nothing tells that from a sample, so it is kept, and said.
+    gains_zero = header and not (prefix or index) and array.shape[1] == 1 and array.dtype.kind == "i"
     frame = pd.DataFrame(array).add_prefix(prefix)
     decimal = "," if separator == ";" and array.shape[1] > 1 else "."
     frame.to_csv(folder / "a.csv", sep=separator, header=header, index=index and header, decimal=decimal)
-    whole_or_refused(numbers, folder / "a.csv", array.tolist())
+    whole_or_refused(numbers, folder / "a.csv", [[0], *array.tolist()] if gains_zero else array.tolist())
+
+
+@seeded
+@given(st.lists(st.floats(0, 1e4) | st.just(np.nan), min_size=1, max_size=30), st.booleans(), st.data())
+def test_times_from_pandas(folder, times, index, data):
+    origin, name = data.draw(st.sampled_from([(0, "time"), (1.7e9, "time"), (1.7e9, "when"), (1.7e9, None)]))
+    series = pd.Series(times, name=name) + origin
+    series.to_csv(folder / "a.csv", index=index)
+    whole_or_refused(read_arrival_times, folder / "a.csv", series.tolist())
+
+
+@seeded
+@given(NUMBERS, st.booleans(), st.sampled_from([",.", ";,", "\t."]), st.integers(0, 2), st.integers(0, 2))
+def test_numbers_from_a_spreadsheet(folder, array, titled, marks, spare_rows, spare_columns):
+    """It writes 7 for 7.0, and pads every line to the cells that were ever used."""
+    assume(np.isfinite(array).all() and (array.shape[1] + spare_columns > 1 or marks[1] == "."))
+    rows = [[repr(value).removesuffix(".0").upper().replace(".", marks[1]) for value in row] for row in array.tolist()]
+    rows = [["Export"], [], list("abcde"[: array.shape[1]]), *rows] if titled else rows
+    lines = [
+        marks[0].join(row + [""] * (array.shape[1] + spare_columns - len(row))) for row in rows + [[]] * spare_rows
+    ]
+    path = written(folder, "a.csv", "\ufeff" + "\r\n".join(lines) + "\r\n")
+    whole_or_refused(lambda path: numbers(path, array.shape[1]), path, array.tolist())
 
 
 @seeded
@@ -124,6 +147,13 @@ def test_json_in_every_layout(folder, rows, indent, width):
         ("a.csv", "0,1\n0.0,1.0\n", numbers, [[0, 1]]),
         ("a.csv", "true,false\n1,1\n", numbers, [[1, 0], [1, 1]]),
         ("a.csv", "1 2\n3 4\n", numbers, [[1, 2], [3, 4]]),
+        ("a.csv", "# x_0,x_1\n1,2\n", numbers, [[1, 2]]),
+        ("a.txt", "# low high\n1 2\n", numbers, [[1, 2]]),
+        ("a.csv", "a,b\n1.5,2\n,\n3,4\n,\n", numbers, [[1.5, 2], [3, 4]]),
+        ("a.csv", "0\n1\n", numbers, [[0], [1]]),
+        ("a.csv", "a;b\n1,5;2,125\n", numbers, [[1.5, 2.125]]),
+        ("a.txt", "0\n  \n1.5\n", read_arrival_times, [0, 1.5]),
+        ("a.csv", ",0\n0,5.5\n1,7.5\n", read_arrival_times, [5.5, 7.5]),
         ("a.json", "[[1, 2], [3]]", numbers, [[1, 2], [3]]),
         ("a.json", "[1, 2]", numbers, [[1, 2]]),
         ("a.json", '["a", "b"]', prompts, ["a", "b"]),
@@ -146,8 +176,16 @@ def test_an_ordinary_file_gives_every_sample(folder, name, text, read, expected)
         ("a.csv", "#N/A\n20.5\n", numbers, 1),
         ("a.csv", "$5,12 kg\n1,2\n", numbers, 1),
         ("a.csv", "0,1\n1,0\n", numbers, 1),
-        ("a.csv", "1,2,\n3,4,5\n", numbers, 2),
+        ("a.csv", "1,2,\n3,4,5\n", lambda path: numbers(path, 2), 2),
         ("a.csv", "1,2\nx_0,x_1\n3,4\n", numbers, 1),
+        ("a.csv", "a,b\n1.0,2.5\n,\n", numbers, 3),
+        ("a.csv", "1,2,\n3,4,\n", numbers, 1),
+        ("a.csv", "0\n1.0\n", numbers, 1),
+        ("a.csv", "x_0,x_2\n1,2\n", numbers, 1),
+        ("a.csv", "a;b\n1,5;12.000\n", numbers, 2),
+        ("a.txt", "#N/A\n1\n", numbers, 1),
+        ("a.csv", "0\n1700000000.5\n", read_arrival_times, 1),
+        ("a.csv", "0\n0.0\n0.5\n", read_arrival_times, 1),
         ("a.csv", "hello\ntext\nworld\n", texts, 1),
         ("a.csv", "text\nhello\ntext\n", texts, 3),
         ("a.tsv", 'text\tlabel\n" a\t1\nb\t0\nc "\t1\n', texts, 2),
