@@ -19,8 +19,11 @@ _KINDS: dict[int, Literal["CPU", "GPU", "MODEL"]] = {
 
 def place_groups(config: ModelConfig, device: Device, gpu_count: int) -> ModelConfig:
     """The config with each group's name, kind, count and GPUs filled in."""
+    config, engine = copy_config(config), backend_spec(config.backend).engine
+    for group in config.instance_group:
+        if group.kind == InstanceGroup.KIND_AUTO and group.gpus:  # Triton loads such a group on those GPUs or nowhere.
+            group.kind = InstanceGroup.KIND_GPU
     if device is Device.CPU:
-        config, engine = copy_config(config), backend_spec(config.backend).engine
         for group in config.instance_group:
             if group.kind == InstanceGroup.KIND_GPU:
                 # As many instances as the named GPUs, or else one GPU, would hold.

@@ -100,3 +100,9 @@ def test_the_schema_is_tritonclients_and_loads_without_grpc_or_numpy():
         "assert model_config_pb2.ModelConfig is ours.ModelConfig\n"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_json_form_quotes_the_numbers_that_triton_quotes():
+    text = "sequence_batching { state { dims: 1 initial_state { dims: 1 } } }"
+    (state,) = config_to_json(parse_config(text))["sequence_batching"]["state"]
+    assert (state["dims"], state["initial_state"][0]["dims"]) == ([1], ["1"])

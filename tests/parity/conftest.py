@@ -110,6 +110,7 @@ def write_repository(repository):
         write_model(repository, name, STEP, f"max_batch_size: 2 {X_AND_Y} {batching}")
     write_ensemble(repository, "fork", [("alone", "x", "m"), ("greedy", "m", "y"), ("pairs", "m", "z")], ("y", "z"))
     write_ensemble(repository, "fountain", [("repeat", "x", "m"), ("alone", "m", "y")])
+    write_ensemble(repository, "tapped", [("alone", "x", "m"), ("greedy", "m", "y")], ("m", "y"))
 
 
 @pytest.fixture(scope="session")

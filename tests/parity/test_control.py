@@ -74,6 +74,25 @@ def test_models_that_cannot_be_loaded(explicit, protocol):
     assert explicit.clients_agree(protocol, scenario)[2] is None
 
 
+@pytest.mark.parametrize(
+    ("setting", "status"),
+    [
+        ('name: "other"', 500),
+        ("dynamic_batching { preferred_batch_size: 16 }", 500),
+        ("dynamic_batching { priority_levels: 2 }", 500),
+        ("version_policy { specific { versions: 7 } }", 400),
+        ("instance_group { kind: KIND_CPU gpus: 0 }", 400),
+        ("instance_group { gpus: 15 }", 400),
+    ],
+)
+def test_a_refusal_while_polling_has_another_status_than_one_while_loading(explicit, setting, status, tmp_path):
+    def scenario(server):
+        write_probe(server.repository, tmp_path.name, setting)
+        return server.call(f"/v2/repository/models/{tmp_path.name}/load", b"")[0]
+
+    assert explicit.agree(scenario) == status
+
+
 def test_a_new_version_replaces_the_old_and_a_bad_one_does_not(explicit, protocol):
     model = f"swapped_{protocol}"
 

@@ -36,3 +36,9 @@ def test_a_failed_ensemble_request_is_counted_once(pair, protocol):
 
 def test_the_servers_name(pair):
     assert pair.observe(lambda server: server.json("/v2")["name"]) == ("triton", "repotool")
+
+
+@pytest.mark.parametrize("output", ["m", "y"])
+def test_one_output_of_an_ensemble_whose_other_output_feeds_a_step(pair, output):
+    body = {"inputs": [{"name": "x", "datatype": "INT32", "shape": [1, 1], "data": [1]}], "outputs": [{"name": output}]}
+    assert statuses(pair, "/v2/models/tapped/infer", body) == (400, 200)

@@ -33,9 +33,10 @@ def test_instance_groups_are_placed_as_triton_places_them(groups, device, gpu_co
     assert places(groups, device, gpu_count) == expected
 
 
-def test_an_absent_gpu_is_named():
+@pytest.mark.parametrize("kind", ["KIND_GPU", "KIND_AUTO"])
+def test_an_absent_gpu_is_named(kind):
     with pytest.raises(RepotoolError, match="names GPU 3"):
-        places("instance_group { kind: KIND_GPU gpus: 3 }", Device.AUTO, 2)
+        places(f"instance_group {{ kind: {kind} gpus: 3 }}", Device.AUTO, 2)
 
 
 def test_gpu_metrics_come_from_nvml_and_leave_out_what_it_lacks(tmp_path, monkeypatch):

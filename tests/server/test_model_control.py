@@ -33,6 +33,15 @@ def with_config(server, model, **changes):
     return json.dumps({**server.json(f"/v2/models/{model}/config"), **changes})
 
 
+@pytest.mark.parametrize(
+    ("setting", "status"), [('name: "other"', 500), ("version_policy { specific { versions: 7 } }", 400)]
+)
+def test_a_refusal_while_polling_has_another_status_than_one_while_loading(server, setting, status):
+    write_adder(server.repository, f"refused{status}", 1, setting)
+    assert server.call(f"/v2/repository/models/refused{status}/load", b"")[0] == status
+    server.call(f"/v2/repository/models/refused{status}/unload", b"")
+
+
 def test_only_what_is_asked_for_is_loaded(server, client):
     assert client.triton.is_model_ready("first") and not client.triton.is_model_ready("spare")
     client.triton.load_model("spare")

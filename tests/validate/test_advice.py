@@ -16,8 +16,8 @@ from tests.validate.file_cases import FILE_CASES, made_cases
 from tests.validate.llm_cases import LLM_CASES
 
 FIRST_CASES = {case.code: case for case in reversed(CONFIG_CASES + FILE_CASES + LLM_CASES)}
-# These name an environment that the tests don't pack, or warm up a script that answers nothing.
-NEVER_STARTED = {"missing-environment", "ignored-parameter", "invalid-warmup", "idle-warmup"}
+# These name an environment that the tests don't pack, warm up a script that answers nothing, or need Triton 24.11.
+NEVER_STARTED = {"missing-environment", "ignored-parameter", "invalid-warmup", "idle-warmup", "invalid-metrics"}
 
 
 def follow_advice(case, root):
