@@ -18,7 +18,7 @@ from perf.clients.http_client import HttpClient
 from perf.endpoint import Endpoint, Tls
 from perf.measurement import GpuUse
 from repotool.errors import RepotoolError
-from repotool.gpus import nvml_session, visible_gpus
+from repotool.gpus import Gpu, nvml_session, visible_gpus
 
 _T = TypeVar("_T")
 _INTERVAL_S = 0.2
@@ -66,7 +66,7 @@ class NvmlProbe:
 
     def _read(self) -> list[_CardReading]:
         with nvml_session():
-            return [_read_card(pynvml.nvmlDeviceGetHandleByIndex(gpu.nvml_index)) for gpu in self._gpus]
+            return [_read_card(gpu) for gpu in self._gpus]
 
     def _with_unknown_newcomers(self, cards: Sequence[_CardReading]) -> list[int]:
         """In a container NVML gives the host's process ids, so a new one that doesn't exist here may be the server."""
@@ -89,7 +89,9 @@ class NvmlProbe:
         return _sample(own, max(growth.values()), "the device's change from idle")
 
 
-def _read_card(handle: Any) -> _CardReading:
+def _read_card(gpu: Gpu) -> _CardReading:
+    if (handle := _supported(Gpu.handle, gpu)) is None:  # The card is lost.
+        return _CardReading(None, None, None, {})
     memory = _supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
     rates = _supported(pynvml.nvmlDeviceGetUtilizationRates, handle)
     milliwatts = _supported(pynvml.nvmlDeviceGetPowerUsage, handle)

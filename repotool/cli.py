@@ -100,6 +100,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # CI systems cancel with SIGTERM: clean up as after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # No command should reach the network unasked.
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # NVML's order. CUDA's own is the fastest first.
     _show_what_is_read()
     try:
         _build_app(next((word for word in words if not word.startswith("-")), None))(words, prog_name="repotool")

@@ -14,5 +14,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not visible_gpus():
-        pytest.skip("no NVIDIA GPU")
+    if item.get_closest_marker("gpu") and not (item.config.option.markexpr == "gpu" and visible_gpus()):
+        pytest.skip("needs an NVIDIA GPU, and `pytest -m gpu`")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _hide_gpus(pytestconfig):
+    """Ordinary tests take the same paths on every machine. `pytest -m gpu` runs those that use the card."""
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.option.markexpr != "gpu":
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield

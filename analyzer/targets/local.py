@@ -1,5 +1,6 @@
 """A server that we start, on a scratch repository: the embedded one, or a `tritonserver` from PATH."""
 
+import logging
 import os
 import shutil
 import signal
@@ -18,10 +19,14 @@ from perf.clients.base import UnreachableError
 from perf.endpoint import Endpoint, Protocol
 from perf.gpu_telemetry import NvmlProbe
 from repotool.config import ModelConfig
+from repotool.config.devices import leaves_device_open
 from repotool.errors import MissingDependencyError, RepotoolError
+from repotool.extras import unused_gpu_notice
 from repotool.files import is_stream, write_atomically
+from repotool.gpus import visible_gpus
 from repotool.processes import child_environment
 
+_log = logging.getLogger(__name__)
 _LOOPBACK = "127.0.0.1"
 _START_TIMEOUT_S = 120.0
 _STOP_TIMEOUT_S = 10.0
@@ -37,6 +42,7 @@ class LocalTarget(Target):
         """`control` holds the server's flags for when models are loaded."""
         self._log = log
         self._process: subprocess.Popen[bytes] | None = None
+        self._placed: set[str] = set()
         ports = dict(zip(("http", "grpc", "metrics"), _free_ports(3), strict=True))
         self._command = [
             *_program(kind, on_cpu),
@@ -85,6 +91,16 @@ class LocalTarget(Target):
             super().deploy(configs)
         except UnreachableError as error:
             raise RepotoolError(self.death_notice() or str(error)) from error
+        if self.kind == "embedded" and not self.on_cpu:
+            self._tell_of_unused_gpu(configs)
+
+    def _tell_of_unused_gpu(self, configs: Mapping[str, ModelConfig]) -> None:
+        for name in sorted(configs.keys() - self._placed):
+            self._placed.add(name)
+            if leaves_device_open(configs[name]) and visible_gpus():
+                served = self.served_config(name)
+                if all(group.kind == group.KIND_CPU for group in served.instance_group):
+                    _log.warning("%s", unused_gpu_notice(name))
 
     def unload(self, *, restart: bool) -> None:
         if restart:

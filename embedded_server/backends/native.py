@@ -33,6 +33,7 @@ class NativeInstance:
 @dataclass(frozen=True)
 class NativeBackend:
     open_runtime: Callable[[ModelSource, Placement], Runtime]
+    can_use_gpu: Callable[[], bool] = lambda: True  # As it is installed.
 
     def complete_config(self, source: ModelSource) -> ModelConfig:
         return source.config

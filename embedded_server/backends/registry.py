@@ -1,5 +1,7 @@
 """Which backend runs a model."""
 
+from functools import cache
+
 from embedded_server.backends import fil, onnx, openvino, pytorch, tensorrt
 from embedded_server.backends.interface import Backend
 from embedded_server.backends.native import NativeBackend
@@ -8,10 +10,12 @@ from embedded_server.backends.tensorrtllm import require_runnable
 from embedded_server.backends.vllm.backend import VllmBackend
 from repotool.config import ModelConfig
 from repotool.errors import RepotoolError
+from repotool.runtimes.onnx import can_use_gpu as onnx_can_use_gpu
+from repotool.runtimes.pytorch import can_use_gpu as torch_can_use_gpu
 
 BACKENDS: dict[str, Backend] = {
-    "onnxruntime": NativeBackend(onnx.open_runtime),
-    "pytorch": NativeBackend(pytorch.open_runtime),
+    "onnxruntime": NativeBackend(onnx.open_runtime, cache(onnx_can_use_gpu)),
+    "pytorch": NativeBackend(pytorch.open_runtime, torch_can_use_gpu),
     "tensorrt": NativeBackend(tensorrt.open_runtime),
     "openvino": NativeBackend(openvino.open_runtime),
     "fil": NativeBackend(fil.open_runtime),
@@ -30,3 +34,7 @@ def find_backend(config: ModelConfig) -> Backend:
             "Run it on Triton; `--target triton` or `--target URL` measures it there.",
         )
     return BACKENDS[config.backend]
+
+
+def can_use_gpu(backend: Backend) -> bool:
+    return not isinstance(backend, NativeBackend) or backend.can_use_gpu()

@@ -1,6 +1,7 @@
 """Bringing one version of a model up and down. Whatever is slow or can fail comes before the swap, in `prepare`."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from embedded_server.backends.interface import Host, Instance, ModelSource, Placement
-from embedded_server.backends.registry import find_backend
+from embedded_server.backends.registry import can_use_gpu, find_backend
 from embedded_server.control.catalog import Catalog
 from embedded_server.control.folders import Stamp, Upload
 from embedded_server.control.placement import place_groups, placements
@@ -25,6 +26,10 @@ from embedded_server.scheduling.warmup import warm_up
 from embedded_server.scheduling.worker import Worker
 from repotool.backends import backend_spec
 from repotool.config import ModelConfig, copy_config, normalized
+from repotool.config.devices import leaves_device_open
+from repotool.extras import unused_gpu_notice
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,11 @@ class Deployment:
             backend = find_backend(config)
             if context.options.auto_complete:
                 config = normalized(backend.complete_config(self.source))
-            config = place_groups(config, context.options.device, context.gpu_count)
+            gpu_count = context.gpu_count
+            if gpu_count and leaves_device_open(config) and not can_use_gpu(backend):
+                _log.warning("%s", unused_gpu_notice(config.name))
+                gpu_count = 0
+            config = place_groups(config, context.options.device, gpu_count)
             self.source = ModelSource(config, folder, self.source.version)
         self.labels = {
             out.name: _read_labels(folder / out.label_filename.lstrip("/"))

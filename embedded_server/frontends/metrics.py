@@ -82,7 +82,7 @@ def gpu_metrics(gpus: list[Gpu]) -> list[str]:
             samples: list[_Sample] = []
             for gpu in gpus:
                 with suppress(pynvml.NVMLError):
-                    samples.append(({"gpu_uuid": gpu.uuid}, read(pynvml.nvmlDeviceGetHandleByIndex(gpu.nvml_index))))
+                    samples.append(({"gpu_uuid": gpu.uuid}, read(gpu.handle())))
             lines += _family(name, kind, summary, samples)
     return lines
 

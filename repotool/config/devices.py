@@ -17,3 +17,9 @@ def moved_to_cpu(config: ModelConfig) -> ModelConfig:
             group.kind = group.KIND_CPU
             group.ClearField("gpus")
     return config
+
+
+def leaves_device_open(config: ModelConfig) -> bool:
+    """Whether a group goes to a GPU where there is one, and none insists on it."""
+    kinds = [group.kind == group.KIND_AUTO for group in config.instance_group]
+    return not (asks_for_gpu(config) or config.HasField("ensemble_scheduling")) and any(kinds or [True])

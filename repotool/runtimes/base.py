@@ -7,13 +7,18 @@ from typing import Any, Self
 import numpy as np
 
 from repotool.errors import RepotoolError
-from repotool.gpus import visible_gpus
+from repotool.extras import install_advice
+from repotool.gpus import installed_driver, visible_gpus
 from repotool.tensors.spec import Shape
 from repotool.tensors.wire import Array
 
 
 class ModelLoadError(RepotoolError):
     """The library refused the model file, or the device can't be used."""
+
+
+class GpuSetupError(ModelLoadError):
+    """The library can't use any GPU as it is installed: it lacks CUDA, or the driver is too old for it."""
 
 
 class ModelRunError(RepotoolError):
@@ -51,6 +56,16 @@ def require_gpu(gpu: int, purpose: str) -> None:
     if gpu >= count:
         found = f"only {count} can be seen" if count else "no NVIDIA GPU and driver were found"
         raise ModelLoadError(f"{purpose} needs GPU {gpu}, but {found}.", "`repotool doctor` lists the devices.")
+
+
+def require_driver(library: str, cuda: str) -> None:
+    """`cuda` is the version that the library was built for. A driver runs every one of its own major version."""
+    driver, major = installed_driver(), int(cuda.partition(".")[0] or 0)
+    if driver and driver.cuda[0] < major:
+        raise GpuSetupError(
+            f"{library} is built for CUDA {major}, and the driver is {driver}.",
+            install_advice("gpu") if driver.cuda[0] >= 12 else "Update the driver to 525 or later.",
+        )
 
 
 def as_text(strings: Array) -> Array:

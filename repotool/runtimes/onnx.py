@@ -1,16 +1,31 @@
 """ONNX models, through ONNX Runtime: on the CPU, on CUDA, or on its TensorRT provider."""
 
 import ctypes
+import importlib
+import io
 import math
+import re
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from repotool.extras import install_command
-from repotool.runtimes.base import ModelLoadError, ModelRunError, Runtime, as_bytes, as_text, require_gpu
+from repotool.extras import install_advice
+from repotool.runtimes.base import (
+    GpuSetupError,
+    ModelLoadError,
+    ModelRunError,
+    Runtime,
+    as_bytes,
+    as_text,
+    require_driver,
+    require_gpu,
+)
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.wire import Array
 
@@ -20,6 +35,7 @@ _STRING = "tensor(string)"
 _BFLOAT16 = "tensor(bfloat16)"
 _ONNX_BFLOAT16 = 16  # onnx.TensorProto.BFLOAT16, without the cost of importing onnx.
 _LOG_ERRORS, _LOG_FATAL = 3, 4
+_preloading = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -60,7 +76,7 @@ class OnnxRuntime(Runtime):
         types = {tensor.type for tensor in (*self._session.get_inputs(), *self._session.get_outputs())}
         self._has_strings = _STRING in types
         # Neither an I/O binding nor an OrtValue can hold strings, and `run` can't take BF16.
-        self._binds = not self._has_strings and (self._options.gpu is not None or _BFLOAT16 in types)
+        self._binds = not self._has_strings and _BFLOAT16 in types
 
     def run(self, inputs: Mapping[str, Array], outputs: Sequence[str] | None = None) -> dict[str, Array]:
         names = list(outputs or self.output_names)
@@ -96,9 +112,9 @@ class OnnxRuntime(Runtime):
             binding.bind_ortvalue_input(name, value)
         for name in names:
             binding.bind_output(name, "cpu")
-        binding.synchronize_inputs()
+        # Not `synchronize_inputs` or `synchronize_outputs`, which wait for the whole device and hold the GIL.
+        # The run waits for its own stream, and its tensors are on the host.
         self._session.run_with_iobinding(binding, self._run_options)
-        binding.synchronize_outputs()
         return [_to_array(value) for value in binding.get_outputs()]
 
     def _host_value(self, array: Array) -> Any:
@@ -121,28 +137,55 @@ def _to_array(value: Any) -> Array:
     return np.frombuffer(data, DataType.BF16.dtype).reshape(shape)
 
 
+def can_use_gpu() -> bool:
+    """Whether it is installed for this machine's GPU. onnxruntime-gpu lists CUDA even where it can't load it."""
+    import onnx.parser
+
+    header = '<ir_version: 9, opset_import: ["": 17]>'
+    model = onnx.parser.parse_model(f"{header} probe (float[1] x) => (float[1] y) {{y = Relu(x)}}")
+    with suppress(ModelLoadError):  # Such as a full card, which is no reason to go elsewhere.
+        try:
+            OnnxRuntime(model.SerializeToString(), OnnxOptions(gpu=0)).close()
+        except GpuSetupError:
+            return False
+    return True
+
+
 def _open_session(ort: Any, model: Path | bytes, options: OnnxOptions) -> Any:
     label = str(model) if isinstance(model, Path) else "the model"
-    providers = _providers(options)
+    providers, unloaded = _providers(options), ""
     if options.gpu is not None:
         require_gpu(options.gpu, f"Running {label} on CUDA")
-        if hasattr(ort, "preload_dlls"):
-            ort.preload_dlls()  # Finds CUDA and cuDNN where pip put them.
+        require_driver(f"ONNX Runtime {ort.__version__}", ort.cuda_version or "")
+        with _preloading:
+            unloaded = _preload_cuda(ort)
+        if options.tensorrt is not None:
+            _preload_tensorrt()
     try:
         source = str(model) if isinstance(model, Path) else model
-        session = ort.InferenceSession(source, _session_options(ort, options), providers=providers)
+        # It would otherwise fall back to the CPU, and a measurement made so would mislead.
+        session = ort.InferenceSession(source, _session_options(ort, options), providers=providers, enable_fallback=0)
     except Exception as error:
         raise ModelLoadError(f"ONNX Runtime could not load {label}: {error}") from error
-    # ONNX Runtime falls back to the CPU with only a log line, and a measurement made so would mislead.
-    session.disable_fallback()
     wanted = providers[0][0]
-    if wanted not in session.get_providers():
-        raise ModelLoadError(
-            f"ONNX Runtime could not start its {wanted} for {label}.",
-            f"Install its CUDA libraries (`pip install 'onnxruntime-gpu[cuda,cudnn]'`, and `{install_command('gpu')}` "
-            "for TensorRT), or pass `--device cpu`.",
-        )
+    if wanted not in session.get_providers():  # Where a library is missing, it still does.
+        raise GpuSetupError(f"ONNX Runtime could not start its {wanted}{unloaded}.", install_advice("gpu"))
     return session
+
+
+@cache
+def _preload_cuda(ort: Any) -> str:
+    """Load CUDA and cuDNN from where pip put them. Returns a clause on those that failed, which it prints."""
+    with redirect_stdout(io.StringIO()) as printed:
+        ort.preload_dlls()
+    names = re.findall(r"^Failed to load (.+?): ", printed.getvalue(), re.MULTILINE)
+    return f", and can't load {', '.join(names)}" if names else ""
+
+
+def _preload_tensorrt() -> None:
+    """The provider looks for TensorRT only on the system's path, and among the libraries that are loaded."""
+    with suppress(ImportError):
+        importlib.import_module("tensorrt")
 
 
 def _providers(options: OnnxOptions) -> list[tuple[str, dict[str, str]]]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from repotool.errors import RepotoolError
 from repotool.extras import require
-from repotool.runtimes.base import ModelLoadError, ModelRunError, Runtime, as_bytes, as_text, require_gpu
+from repotool.runtimes.base import GpuSetupError, ModelLoadError, ModelRunError, Runtime, as_bytes, as_text, require_gpu
 from repotool.runtimes.torch_arrays import to_array, to_tensor
 from repotool.runtimes.torch_cuda import CudaRunner
 from repotool.runtimes.torch_programs import TorchProgram, archive_program, load_torchscript, torchscript_program
@@ -105,12 +105,16 @@ class TorchRuntime(Runtime):
         return array if self._cuda is not None else array.copy()
 
 
+def can_use_gpu() -> bool:
+    return bool(require("torch", "torch", "Running a PyTorch model").cuda.is_available())
+
+
 def _device(torch: Any, path: Path, gpu: int | None) -> Any:
     if gpu is None:
         return torch.device("cpu")
     require_gpu(gpu, f"Running {path} on CUDA")
     if not torch.cuda.is_available():
-        raise ModelLoadError(
+        raise GpuSetupError(
             f"PyTorch {torch.__version__} can't use CUDA, so it can't run {path} on a GPU.",
             "Install a CUDA build that suits the driver, or pass `--device cpu`.",
         )

@@ -9,7 +9,6 @@ import pytest
 from embedded_server.backends.onnx import onnx_options
 from repotool.config import parse_config
 from repotool.errors import RepotoolError
-from repotool.gpus import visible_gpus
 from repotool.runtimes.openvino import import_openvino
 from repotool.tensors.datatypes import DataType
 from tests.support.backends import CPU, GPU, loaded, request_for, source_of
@@ -149,7 +148,6 @@ def test_a_bad_parameter_is_named():
         onnx_options(parse_config(parameters(intra_op_thread_count="many")), CPU)
 
 
-@pytest.mark.skipif(bool(visible_gpus()), reason="there is a GPU")
 @pytest.mark.parametrize(("backend", "file"), [("onnxruntime", "model.onnx"), ("tensorrt", "model.plan")])
 def test_a_gpu_instance_is_refused_without_a_driver_and_never_falls_back(tmp_path, backend, file):
     source = source_of(tmp_path, f'backend: "{backend}"')

@@ -12,7 +12,6 @@ from repotool.config import parse_config
 from repotool.formats.reading import read_signature
 from repotool.formats.sidecar import SidecarError, read_sidecar, sidecar_path
 from repotool.formats.signature import ShapeRange
-from repotool.gpus import visible_gpus
 from tests.support import engine_models as models
 from tests.support.cli import REPOTOOL
 
@@ -191,7 +190,6 @@ def test_what_cannot_work_is_refused_before_any_work(repotool, repository, tmp_p
     assert not repository.exists()
 
 
-@pytest.mark.skipif(bool(visible_gpus()), reason="this machine has a GPU")
 def test_without_a_driver_tensorrt_says_so(repotool, repository, tmp_path):
     error = repotool("build-engine", models.chain(tmp_path).model, "--repo", repository, expect=2).stderr
     assert "no NVIDIA GPU and driver were found" in error

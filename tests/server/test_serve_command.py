@@ -8,7 +8,6 @@ import psutil
 import pytest
 
 from benchmarks.workloads import write_workload
-from repotool.gpus import visible_gpus
 from tests.support.cli import free_port, program_or_skip, run_repotool
 from tests.support.served_models import Client, Gate, row, write_adder, write_probe
 from tests.support.server import running_server, wait_until
@@ -53,7 +52,6 @@ def test_a_broken_model_stops_the_start_unless_told_otherwise(tmp_path):
         assert [server.call(f"/v2/models/{name}/ready")[0] for name in ("good", "bad")] == [200, 400]
 
 
-@pytest.mark.skipif(bool(visible_gpus()), reason="needs a machine without a GPU")
 def test_a_gpu_model_without_a_gpu_points_to_the_flag(tmp_path):
     write_probe(tmp_path, "probe", "instance_group { kind: KIND_GPU }")
     result = serve(tmp_path)

@@ -8,10 +8,17 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 REPOTOOL = [sys.executable, "-m", "repotool"]
+
+
+def stand_in_gpu(**variables):
+    """The variables that show a child process a card, with no CUDA behind it."""
+    paths = [Path(__file__).parent / "nvml_stand_in", Path(__file__).parents[2]]
+    return {"PYTHONPATH": os.pathsep.join(map(str, paths)), "CUDA_VISIBLE_DEVICES": "0", **variables}
 
 
 def run_repotool(*arguments, timeout=300, **options):

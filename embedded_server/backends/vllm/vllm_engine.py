@@ -90,7 +90,7 @@ def _candidates(position: Any) -> Candidates:
 
 def _devices(source: ModelSource, placement: Placement) -> dict[str, str]:
     if placement.kind == "GPU":
-        return {"CUDA_VISIBLE_DEVICES": str(visible_gpus()[placement.gpu].nvml_index)}
+        return {"CUDA_VISIBLE_DEVICES": visible_gpus()[placement.gpu].selector}
     listed = parameter(source.config, ENGINE.gpus_parameter)
     return {"CUDA_VISIBLE_DEVICES": listed.replace(" ", "")} if listed else {}
 

@@ -1,14 +1,19 @@
 """A stand-in for NVML, for machines without a GPU: one card, unless a test adds to `cards`.
+In another process, STAND_IN_CUDA gives the driver's CUDA version, and STAND_IN_SM the card's capability.
 
 It shows that our code handles NVML's answers, and nothing about a real driver: `pytest -m gpu` does that.
 """
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
+from itertools import count
 from types import SimpleNamespace
 
 import psutil
 
 MIB = 1 << 20
+NVML_DEVICE_MIG_ENABLE = 1
+_serials = count()
 
 
 @dataclass
@@ -17,10 +22,12 @@ class Card:
     processes: dict | None = None  # The bytes of each, by its id. Without it, every process holds 100 MiB.
     percent_busy: int = 40
     has_power: bool = True
-    uuid: str = "GPU-stand-in"
+    uuid: str = field(default_factory=lambda: f"GPU-{next(_serials):08}")
+    slices: list | None = None  # With MIG on: a Card for each place, or None where it is empty.
+    is_lost: bool = False
 
 
-cards = [Card()]
+cards = [Card(uuid="GPU-stand-in")]
 
 
 class NVMLError(Exception):
@@ -39,8 +46,41 @@ def nvmlDeviceGetCount():
     return len(cards)
 
 
+def nvmlSystemGetDriverVersion():
+    return "1.0"
+
+
+def nvmlSystemGetCudaDriverVersion():
+    return int(os.environ.get("STAND_IN_CUDA", 13000))
+
+
 def nvmlDeviceGetHandleByIndex(index):
-    return cards[index]
+    return _reachable(cards[index])
+
+
+def nvmlDeviceGetHandleByUUID(uuid):
+    devices = (each for card in cards for each in [card, *(card.slices or ())])
+    return _reachable(next((each for each in devices if each and each.uuid == uuid), None))
+
+
+def _reachable(card):
+    if card is None or card.is_lost:
+        raise NVMLError("GPU is lost" if card else "Not Found")
+    return card
+
+
+def nvmlDeviceGetMigMode(handle):
+    if handle.slices is None:
+        raise NVMLError("Not Supported")
+    return [NVML_DEVICE_MIG_ENABLE] * 2
+
+
+def nvmlDeviceGetMaxMigDeviceCount(handle):
+    return len(handle.slices)
+
+
+def nvmlDeviceGetMigDeviceHandleByIndex(handle, index):
+    return _reachable(handle.slices[index])
 
 
 def nvmlDeviceGetName(handle):
@@ -52,10 +92,12 @@ def nvmlDeviceGetUUID(handle):
 
 
 def nvmlDeviceGetCudaComputeCapability(handle):
-    return 9, 0
+    return divmod(int(os.environ.get("STAND_IN_SM", 90)), 10)
 
 
 def nvmlDeviceGetMemoryInfo(handle):
+    if handle.slices is not None:
+        raise NVMLError("Insufficient Permissions")
     return SimpleNamespace(total=8192 * MIB, used=handle.used, free=8192 * MIB - handle.used)
 
 
