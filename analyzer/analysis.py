@@ -28,6 +28,8 @@ def run_analysis(experiment: Experiment, observer: Observer) -> Result:
         observer.on_status("Starting the server")
         storage = stack.enter_context(open_storage(experiment.storage or sqlite_url(experiment.out / "study.db")))
         rig = set_up(experiment, stack)
+        for caution in rig.cautions:
+            observer.on_note(caution)
         hashes = _hashes(experiment)
         address = experiment.target.endpoint.address if experiment.target.endpoint else None
         paths = [*(model.folder for model in subject.models), *experiment.input_files]
@@ -49,7 +51,8 @@ def run_analysis(experiment: Experiment, observer: Observer) -> Result:
         cost_tables=[BatchCosts(**vars(table)) for table in simulator.tables] if simulator else [],
         sha256=hashes,
     )
-    return replace(result, findings=explain(result, outcome, subject.models), elapsed_s=budget.elapsed)
+    findings = [*explain(result, outcome, subject.models), *rig.cautions]
+    return replace(result, findings=findings, elapsed_s=budget.elapsed)
 
 
 def run_variant(experiment: Experiment, observer: Observer, first: Result) -> Result:

@@ -31,7 +31,8 @@ def apply_best(best: Best, models: Sequence[Model]) -> list[Path]:
                 f"{path} was edited during the analysis, so nothing was applied.", "Merge best/ by hand."
             )
         wanted = parse_config(change.text)
-        if asks_for_gpu(model.written):
+        swept = dict(best.settings[model.name].fields) if model.name in best.settings else {}
+        if asks_for_gpu(model.written) and "instance_group" not in swept:
             for group, own in zip(wanted.instance_group, model.written.instance_group, strict=True):
                 group.kind, group.gpus[:] = own.kind, own.gpus
         if wanted != model.written:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from repotool.units import counted, format_duration
 
 InstanceLayout = tuple[int, int | None]  # A model's placement: its instances, and the threads of each.
+Fields = tuple[tuple[str, str], ...]  # Values by their dotted paths in a config. All but text and enums are JSON.
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Setting:
     batching: bool
     delay_us: int = 0
     preferred: tuple[int, ...] = ()
+    fields: Fields = ()  # Any others that the user sweeps.
 
     @property
     def placement(self) -> InstanceLayout:
@@ -40,7 +42,11 @@ class Setting:
             parts.append(f"preferred {describe_preferred(self.preferred)}")
         if self.delay_us:
             parts.append(f"delay {describe_delay(self.delay_us)}")
-        return ", ".join(parts)
+        return ", ".join([*parts, describe_fields(self.fields)] if self.fields else parts)
+
+
+def describe_fields(fields: Fields) -> str:
+    return ", ".join(f"{path}={text}" for path, text in fields)
 
 
 def describe_placement(placement: InstanceLayout) -> str:

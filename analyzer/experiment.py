@@ -5,10 +5,10 @@ import itertools
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from analyzer.candidate import Candidate
+from analyzer.candidate import Candidate, Fields
 from analyzer.question import Question
 from analyzer.result import ConfigChange, Setup, unified_diff
 from analyzer.subject import Subject, table_sizes
@@ -21,7 +21,7 @@ from analyzer.tuning.harness import BatchingHarness, EngineHarness, Harness
 from analyzer.tuning.routes import route_of
 from analyzer.tuning.search import SimulatorFactory
 from analyzer.tuning.simulator import Traffic
-from analyzer.tuning.space import BatchingSpace, ModelSpace, Narrowing, Space, model_space
+from analyzer.tuning.space import BatchingSpace, ModelSpace, Narrowing, Space, listed_space, model_space
 from analyzer.tuning.timing import build_simulator
 from analyzer.tuning.tunable import Tunable
 from perf.hardware import describe_hardware
@@ -41,6 +41,8 @@ from repotool.repository import Model
 class TensorOptions:
     inputs: Mapping[str, InputChoice]  # For each model that gets traffic.
     narrowing: Narrowing
+    # By model, values for any fields of its config. Given any, the sweep keeps to them and to `narrowing`.
+    choices: Mapping[str, Sequence[Fields]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ class Experiment:
     def values(self) -> object:
         """What the user chose, beside the question and the files."""
         if isinstance(self.load, TensorOptions):
-            return self.load.narrowing
+            extras = self.load.choices, self.options.concurrency
+            return (self.load.narrowing, extras) if any(extras) else self.load.narrowing
         return replace(self.load, prompts=replace(self.load.prompts, path=None))
 
 
@@ -84,6 +87,7 @@ class Rig:
     setup: Setup
     config_changes: Callable[[Candidate], dict[str, ConfigChange]]
     build_simulator: SimulatorFactory | None = None
+    cautions: Sequence[str] = ()
 
 
 def set_up(experiment: Experiment, stack: ExitStack) -> Rig:
@@ -123,9 +127,7 @@ def _set_up_tensors(experiment: Experiment, load: TensorOptions, stack: ExitStac
     rows = max(choice.rows for choice in load.inputs.values())
     routes = {entry.name: route_of(entry, {model.name: model for model in models}) for entry in entries}
     harness = BatchingHarness(target, meter.measure, configs, on_gpu, tunables, workloads, routes, rows)
-    space = BatchingSpace(
-        {name: _model_space(each, experiment, load.narrowing, rows) for name, each in tunables.items()}, rows
-    )
+    space = BatchingSpace({name: _model_space(each, experiment, load, rows) for name, each in tunables.items()}, rows)
     shape_keys = {workload.model.name: _shape_keys(workload) for workload in workloads}
     traffic = Traffic(routes, shape_keys, rows, {name: each.copies for name, each in tunables.items()})
 
@@ -143,10 +145,16 @@ def _set_up_tensors(experiment: Experiment, load: TensorOptions, stack: ExitStac
         return changes
 
     setup = _describe(target, on_gpu, {workload.model.name: workload.description for workload in workloads}, rows)
-    # The simulator has no sequence batcher.
-    is_stateful = any(workload.model.stateful for workload in workloads)
-    simulator = None if is_stateful else functools.partial(build_simulator, question, space, harness, traffic)
-    return Rig(harness, space, setup, config_changes, simulator)
+    swept = {(name, path) for name, model in space.models.items() for each in model.listed for path, _ in each.fields}
+    cautions = [
+        f"{path} may have no effect on {name}: {reason}."
+        for name, path in sorted(swept)
+        if (reason := tunables[name].why_ignored(path, target.kind == "embedded"))
+    ]
+    # The simulator has no sequence batcher, sees no other fields, and knows a closed loop only when it saturates.
+    is_blind = any(workload.model.stateful for workload in workloads) or swept or experiment.options.concurrency
+    simulator = None if is_blind else functools.partial(build_simulator, question, space, harness, traffic)
+    return Rig(harness, space, setup, config_changes, simulator, cautions)
 
 
 def _set_up_streams(experiment: Experiment, load: StreamOptions, stack: ExitStack) -> Rig:
@@ -210,13 +218,15 @@ def _describe(target: Target, on_gpu: bool, inputs: dict[str, str], rows: int) -
     return Setup(target.kind, name, target.endpoint.protocol.value, device, describe_hardware(), inputs, rows)
 
 
-def _model_space(tunable: Tunable, experiment: Experiment, narrowing: Narrowing, rows: int) -> ModelSpace:
+def _model_space(tunable: Tunable, experiment: Experiment, load: TensorOptions, rows: int) -> ModelSpace:
     """A member must take as many rows as its ensemble does, and a script may send its callee any number."""
     subject, name = experiment.subject, tunable.model.name
     ensembles = [each.config.max_batch_size for each in subject.models if name in each.member_names]
     is_called_by_code = not ensembles and name not in experiment.question.shares
     least = max(rows, tunable.served.max_batch_size if is_called_by_code else 0, *ensembles)
-    return model_space(tunable, narrowing, None if experiment.target.endpoint else usable_cores(), least)
+    if load.choices:
+        return listed_space(tunable, load.choices.get(name, [()]), load.narrowing, least)
+    return model_space(tunable, load.narrowing, None if experiment.target.endpoint else usable_cores(), least)
 
 
 def _shape_keys(workload: Workload) -> list[int]:

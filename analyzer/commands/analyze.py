@@ -66,6 +66,9 @@ def analyze(
     instances: Annotated[str | None, _option(_SWEEP, "1,2", "Try only these instance counts.")] = None,
     max_batch_sizes: Annotated[str | None, _option(_SWEEP, "8,32", "Try only these maximum batches.")] = None,
     threads: Annotated[str | None, _option(_SWEEP, "1,4", "Try only these threads for each CPU instance.")] = None,
+    sweep: Annotated[
+        list[str] | None, _option(_SWEEP, "[NAME:]FIELD=A,B", "Measure these values of any config field. Repeat it.")
+    ] = None,
     search: Annotated[
         Literal["guided", "exhaustive"], _option(_SWEEP, None, "Exhaustive measures the whole grid.")
     ] = "guided",
@@ -133,7 +136,7 @@ def analyze(
     ):
         subjects = open_subjects(path, model or [], variant or [], Path(scratch))
         check_use(subjects, choice.on_cpu and not force, apply, rate)
-        of_tokens = is_of_tokens(subjects, {"--batch-size": batch_size > 1})
+        of_tokens = is_of_tokens(subjects, {"--batch-size": batch_size > 1, "--sweep": sweep})
         settings = read_settings(
             subjects[0].entries[0].folder.parent,
             "analyze",
@@ -168,7 +171,7 @@ def analyze(
             load = (
                 reading.read_stream_options(settings, seed)
                 if of_tokens
-                else reading.read_tensor_options(settings, subject.entries, batch_size, seed)
+                else reading.read_tensor_options(settings, subject, batch_size, seed, sweep or [])
             )
             chosen = reading.read_search_options(settings, load, question, search == "exhaustive", seed)
             whole = reading.read_budget(settings, chosen, of_tokens, started)

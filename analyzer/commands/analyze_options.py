@@ -8,8 +8,11 @@ from pathlib import Path
 
 import typer
 
+from analyzer.candidate import Fields
 from analyzer.experiment import StreamOptions, TensorOptions
+from analyzer.fields import combined, parse_sweep
 from analyzer.question import Question
+from analyzer.subject import Subject
 from analyzer.tuning.budget import Budget
 from analyzer.tuning.constants import DEFAULT_BUDGET_S, SHORTEST_BUDGET_S, STREAM_BUDGET_S
 from analyzer.tuning.context import SearchOptions
@@ -20,7 +23,6 @@ from perf.slo import parse_objectives
 from perf.workload import InputChoice
 from repotool.data.synthetic import parse_shape_ranges
 from repotool.errors import RepotoolError
-from repotool.repository import Model
 from repotool.settings import Settings
 from repotool.units import parse_duration, parse_percentage, parse_size
 
@@ -48,8 +50,11 @@ def read_question(settings: Settings, names: Sequence[str], shares: Sequence[str
     return Question(_parse_shares(shares, names), parse_objectives(limits, names), rate, cap_mib)
 
 
-def read_tensor_options(settings: Settings, entries: Sequence[Model], rows: int, seed: int) -> TensorOptions:
+def read_tensor_options(
+    settings: Settings, subject: Subject, rows: int, seed: int, sweeps: Sequence[str]
+) -> TensorOptions:
     """Where several models get traffic, each takes the shapes of its own inputs, and `NAME=FILE` for its data."""
+    entries = subject.entries
     shapes, names = parse_shape_ranges(settings.as_list("shapes")), [entry.name for entry in entries]
     base, files = settings.folder("input_data"), dict[str, Path]()
     for text in settings.as_list("input_data"):
@@ -74,7 +79,20 @@ def read_tensor_options(settings: Settings, entries: Sequence[Model], rows: int,
             for sizes in settings.as_list("preferred_sizes")
         ],
     )
-    return TensorOptions(inputs, narrowing)
+    return TensorOptions(inputs, narrowing, _read_sweeps(sweeps, subject))
+
+
+def _read_sweeps(texts: Sequence[str], subject: Subject) -> dict[str, list[Fields]]:
+    """`NAME:FIELD=...` is for one model, and without a name it is for each."""
+    names = [model.name for model in subject.models if not model.is_ensemble]
+    axes: dict[str, dict[str, list[Fields]]] = {}
+    for text in texts:
+        name, _, path = text.partition("=")[0].rpartition(":")
+        if name and name not in names:
+            raise RepotoolError(f"--sweep names {name!r}, which is not tuned.", f"Name one of: {', '.join(names)}.")
+        for each in [name] if name else names:
+            axes.setdefault(each, {}).setdefault(path, []).extend(parse_sweep(text.removeprefix(f"{name}:")))
+    return {name: combined(list(own.values()), "--sweep") for name, own in axes.items()}
 
 
 def read_stream_options(settings: Settings, seed: int) -> StreamOptions:
@@ -90,8 +108,10 @@ def read_search_options(
     settings: Settings, load: TensorOptions | StreamOptions, question: Question, exhaustive: bool, seed: int
 ) -> SearchOptions:
     if isinstance(load, TensorOptions):
-        only_given = load.narrowing.is_whole_grid or (
-            question.wants_lowest_latency and any(vars(load.narrowing).values())
+        only_given = (
+            bool(load.choices)
+            or load.narrowing.is_whole_grid
+            or (question.wants_lowest_latency and any(vars(load.narrowing).values()))
         )
     else:
         only_given = bool(load.limits.sequences and load.limits.batched_tokens)

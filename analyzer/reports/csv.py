@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from analyzer.candidate import describe_fields
 from analyzer.reports.content import token_figures, trial_state
 from analyzer.result import Result, Trial
 from repotool.output.spreadsheet import to_csv
@@ -41,12 +42,18 @@ def render_csv(result: Result) -> str:
                 "state": trial_state(trial),
                 "host_memory_mib": trial.host_memory_mib,
                 **_in_sweep(each, trial),
+                **_swept_fields(trial, str(settings["model"])),
             }
             for each in (result, *result.variants)
             for trial in each.trials
             for settings in _settings(each.model, trial)
         ]
     )
+
+
+def _swept_fields(trial: Trial, model: str) -> dict[str, str]:
+    fields = trial.settings[model].fields if model in trial.settings else ()
+    return {"fields": describe_fields(fields)} if fields else {}
 
 
 def _in_sweep(result: Result, trial: Trial) -> dict[str, object]:
@@ -66,6 +73,10 @@ def _settings(analysed: str, trial: Trial) -> list[dict[str, object]]:
     if trial.limits:
         return [{"model": analysed, **asdict(trial.limits), **token_figures(trial)}]
     return [
-        {"model": name, **asdict(setting), "preferred": " ".join(map(str, setting.preferred))}
+        {
+            "model": name,
+            **{key: value for key, value in asdict(setting).items() if key != "fields"},
+            "preferred": " ".join(map(str, setting.preferred)),
+        }
         for name, setting in trial.settings.items()
     ]

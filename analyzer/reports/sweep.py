@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from analyzer.candidate import Setting, describe_delay, describe_preferred
+from analyzer.candidate import Setting, describe_delay, describe_fields, describe_preferred
 from analyzer.reports.content import TextTable, trial_state
 from analyzer.result import Origin, Result, SweepPoint, SweepResult
 from perf.figures import figure
@@ -73,7 +73,7 @@ def table(result: Result) -> TextTable:
         return _trials_table(result)
     points = sorted(result.sweep.points, key=_order) + result.sweep.baselines
     figures = _measured(points)
-    is_single = all(len(point.settings) == 1 for point in points)
+    is_single = all([each.fields for each in point.settings.values()] == [()] for point in points)
     settings = ["instances", "max batch", "preferred", "delay"] if is_single else ["config"]
     rows = [
         [
@@ -124,6 +124,7 @@ def _layout(result: Result, sweep: SweepResult) -> tuple[str, dict[tuple[_Key, _
         setting = point.settings[name]
         instances, size, preferred, delay = _cells(setting)
         label = f"{instances} inst., pref. {preferred}" + (f", max {size}" if len(sizes) > 1 else "")
+        label += f", {describe_fields(setting.fields)}" if setting.fields else ""
         column = (setting.instances, setting.threads or 0, setting.max_batch_size, setting.preferred)
         cells[((setting.delay_us,), delay), (column, label)] = point
     return "delay" if len(result.trials[0].settings) == 1 else f"delay of {name}", cells

@@ -21,6 +21,7 @@ class SearchOptions:
     exhaustive: bool = False  # The sweep is the whole space.
     only_given: bool = False  # The sweep is the grid of the user's values.
     seed: int = 0
+    concurrency: int | None = None  # Of a closed loop, in place of what saturates each config.
 
 
 @dataclass
@@ -75,7 +76,7 @@ class SearchContext:
         template = Load(seconds, seed=self.options.seed + seed, timeout=max(10.0, 20 * self.scale.allowed_s))
         if rate:
             return self.scale.open_loop(rate, seconds, template)
-        concurrency = min(MOST_CONCURRENCY, self.space.saturating(candidate))
+        concurrency = self.options.concurrency or min(MOST_CONCURRENCY, self.space.saturating(candidate))
         return replace(template, duration=0.8 * seconds, warmup=0.2 * seconds, concurrency=concurrency, timeout=120.0)
 
     def probe_seconds(self, rate: float | None) -> float:

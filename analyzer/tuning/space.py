@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from analyzer.candidate import Candidate, InstanceLayout, Setting
+from analyzer.candidate import Candidate, Fields, InstanceLayout, Setting
 from analyzer.tuning.constants import (
     DELAY_SHARES,
     INSTANCE_COUNTS,
@@ -93,8 +93,11 @@ class ModelSpace:
     largest_batch: int  # Zero where its batching is not ours to tune.
     copies: int = 1
     default_threads: int = 1
+    listed: Sequence[Setting] = ()  # Where the user spells out configs, these are all that may be tried.
 
     def allows(self, setting: Setting) -> bool:
+        if self.listed:
+            return setting in self.listed
         given = self.narrowing
         checks: list[tuple[object, Sequence[object]]] = [
             (setting.instances, given.instances),
@@ -108,6 +111,8 @@ class ModelSpace:
 
     def batchings(self, latency_ms: float, table: CostTable | None = None) -> list[Setting]:
         """Each way to batch, at the user's own placement. A table proposes its own sizes, and long delays."""
+        if self.listed:
+            return list(dict.fromkeys(each.placed(self.own.placement) for each in self.listed))
         if not self.largest_batch:
             return [self.own]
         fast = self.fast_sizes(table, latency_ms)
@@ -125,6 +130,9 @@ class ModelSpace:
                 for delay in delays
             ]
         return [each for each in dict.fromkeys(settings) if self.allows(each.placed(self.placements[0]))]
+
+    def complexity(self, setting: Setting) -> tuple[int, ...]:
+        return *_complexity(setting, self.own), self.listed.index(setting) if setting in self.listed else 0
 
     def fast_sizes(self, table: CostTable | None, latency_ms: float) -> list[int]:
         return [rows for rows in table.fast_sizes if rows > 1 and table.batch_ms[rows] < latency_ms] if table else []
@@ -167,7 +175,7 @@ class BatchingSpace:
         settings = {}
         for name, model in self.models.items():
             placement = model.own.placement if model.own.placement in model.placements else model.placements[0]
-            options = [each.placed(placement) for each in model.batchings(0.0)]
+            options = model.listed or [each.placed(placement) for each in model.batchings(0.0)]
             settings[name] = min(options, key=lambda each: (not each.batching, *_complexity(each, model.own)))
         return Candidate(settings)
 
@@ -175,6 +183,8 @@ class BatchingSpace:
         return all(self.models[name].allows(setting) for name, setting in candidate.settings.items())
 
     def around(self, lead: Lead, *, only_given: bool) -> list[Candidate]:
+        if any(model.listed for model in self.models.values()):
+            return self.grid(lead)
         leader, name = lead.candidates[0], lead.bottleneck or next(iter(self.models))
         model, base = self.models[name], leader.settings[name]
         axes: dict[str, Sequence[Any]] = {"placement": self._placements(name, lead, only_given)}
@@ -210,7 +220,8 @@ class BatchingSpace:
 
     def grid(self, lead: Lead) -> list[Candidate]:
         options = [
-            [each.placed(placement) for placement in model.placements for each in model.batchings(lead.latency_ms)]
+            model.listed
+            or [each.placed(placement) for placement in model.placements for each in model.batchings(lead.latency_ms)]
             for model in self.models.values()
         ]
         if (points := math.prod(map(len, options))) > MOST_GRID_POINTS:
@@ -221,7 +232,7 @@ class BatchingSpace:
         return [Candidate(dict(zip(self.models, each, strict=True))) for each in itertools.product(*options)]
 
     def complexity(self, candidate: Candidate) -> tuple[int, ...]:
-        each = [_complexity(setting, self.models[name].own) for name, setting in candidate.settings.items()]
+        each = [self.models[name].complexity(setting) for name, setting in candidate.settings.items()]
         return tuple(map(sum, zip(*each, strict=True)))
 
     def cost(self, candidate: Candidate) -> tuple[int, ...]:
@@ -303,6 +314,43 @@ def model_space(tunable: Tunable, narrowing: Narrowing, cores: int | None, least
             "Give --max-batch-sizes a larger size.",
         )
     return space
+
+
+def listed_space(tunable: Tunable, choices: Sequence[Fields], given: Narrowing, least_batch: int) -> ModelSpace:
+    """The user's config with each of `choices`, and each of those with every value `given`. The rest stays theirs."""
+    axes: dict[str, Sequence[Any]] = {"instances": given.instances}
+    if tunable.thread_parameter:
+        axes["threads"] = given.threads
+    if tunable.can_batch and given.of_batching:
+        axes |= {"batching": [True], "max_batch_size": given.max_batch_sizes}
+        axes |= {"delay_us": given.queue_delays_us, "preferred": given.preferred_sizes}
+    axes = {name: values for name, values in axes.items() if values}
+    bases = list(dict.fromkeys(map(tunable.setting, choices)))
+    if given.instances and any("instance_group" in dict(each.fields) for each in bases):
+        raise RepotoolError("Both --instances and instance_group say how many instances to try.", "Keep one of them.")
+    settings = dict.fromkeys(
+        replace(base, **dict(zip(axes, values, strict=True)))
+        for base in bases
+        for values in itertools.product(*axes.values())
+    )
+    listed = [each for each in settings if not tunable.can_batch or each.max_batch_size >= least_batch]
+    if not listed:
+        raise RepotoolError(
+            f"No config of {tunable.model.name!r} has the values given: a request may bring {least_batch} rows.",
+            "Give a larger max_batch_size.",
+        )
+    # Of values that tie, those that the user has already should win.
+    listed.sort(key=lambda each: tunable.config(each) != tunable.config(replace(each, fields=())))
+    return ModelSpace(
+        tunable.own,
+        list(dict.fromkeys(each.placement for each in listed)),
+        given,
+        least_batch,
+        max(each.max_batch_size for each in listed) if tunable.can_batch else 0,
+        tunable.copies,
+        usable_cores() if tunable.thread_parameter else 1,
+        listed,
+    )
 
 
 def _placements(tunable: Tunable, narrowing: Narrowing, cores: int | None) -> Iterator[InstanceLayout]:

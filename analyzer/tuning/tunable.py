@@ -1,10 +1,13 @@
 """A model that is being tuned: the setting that its user gave it, and how another is written into its config."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from analyzer.candidate import Setting
+from analyzer.candidate import Fields, Setting
+from analyzer.fields import with_fields
 from repotool.config import ModelConfig, copy_config, model_config_pb2
+from repotool.errors import RepotoolError
 from repotool.repository import Model
 
 
@@ -60,8 +63,61 @@ class Tunable:
         names_gpus = any(group.gpus for group in self.model.written.instance_group)
         return (self.model.written if names_gpus and not self.on_gpu else self.served).instance_group
 
+    def setting(self, fields: Fields) -> Setting:
+        """The user's own with these values. Those that a setting has no name for stay among its `fields`."""
+        setting, others = self.own, []
+        for path, text in fields:
+            if path.startswith("dynamic_batching") and self.served.HasField("sequence_batching"):
+                raise RepotoolError(
+                    f"{self.model.name!r} keeps state, and {path} would take the place of its sequence batcher.",
+                    "Sweep the fields of sequence_batching instead.",
+                )
+            if self.can_batch and path.startswith("dynamic_batching"):
+                setting = replace(setting, batching=True)
+            if self.can_batch and path == "max_batch_size":
+                setting = replace(setting, max_batch_size=int(json.loads(text)))
+            elif self.can_batch and path == "dynamic_batching.max_queue_delay_microseconds":
+                setting = replace(setting, delay_us=int(json.loads(text)))
+            elif self.can_batch and path == "dynamic_batching.preferred_batch_size":
+                setting = replace(setting, preferred=tuple(map(int, json.loads(text))))
+            elif path == f"parameters.{self.thread_parameter}" and text.isdecimal() and int(text):
+                setting = replace(setting, threads=int(text))
+            elif path == "instance_group":
+                groups = with_fields(ModelConfig(), ((path, text),)).instance_group
+                default = self.model.spec.default_cpu_instances
+                counts = (each.count or (default if each.kind == each.KIND_CPU else 1) for each in groups)
+                setting = replace(setting, instances=max(counts, default=1))
+                others += [] if self._differ_only_in_count(groups) else [(path, text)]
+            elif not (self.can_batch and path == "dynamic_batching"):
+                others.append((path, text))
+        return replace(setting, fields=tuple(others))
+
+    def _differ_only_in_count(self, groups: Sequence[model_config_pb2.ModelInstanceGroup]) -> bool:
+        if len(groups) != 1 or self.copies != 1:
+            return False
+        kinds = {groups[0].KIND_AUTO, *(each.kind for each in (*self._groups, *self.model.written.instance_group))}
+        return groups[0].kind in kinds and {field.name for field, _ in groups[0].ListFields()} <= {"count", "kind"}
+
+    def why_ignored(self, path: str, is_embedded: bool) -> str | None:
+        """Why a field can have no effect here, where that is known."""
+        spec, (block, _, rest) = self.model.spec, path.partition(".")
+        if block == "parameters" and spec.is_checked and not spec.runs_script and rest not in spec.parameters:
+            return f"the {spec.name} backend is not known to read it"
+        if block != "optimization":
+            return None
+        if not self.on_gpu and (rest.startswith("cuda") or "gpu_execution_accelerator" in rest):
+            return "the model is not on a GPU"
+        if spec.runs_script and "pinned_memory" not in rest:
+            return "only the model's own code could read it"
+        if is_embedded and rest not in spec.embedded_optimizations:
+            return "the embedded server does not apply it to this backend; use --target triton"
+        return None
+
     def config(self, setting: Setting) -> ModelConfig:
         """The user's config, changed only where `setting` differs from their own."""
+        return with_fields(self._config(replace(setting, fields=())), setting.fields)
+
+    def _config(self, setting: Setting) -> ModelConfig:
         config, own = copy_config(self.model.written), self.own
         if setting == own:
             return config

@@ -83,6 +83,7 @@ SPEC = BackendSpec(
     fills_only_blanks=True,
     completes_tensors=False,
     default_cpu_instances=2,
+    embedded_optimizations=("graph.level", "execution_accelerators.gpu_execution_accelerator"),
     thread_parameter="intra_op_thread_count",
     images=(GENERAL_IMAGE,),
 )

@@ -24,6 +24,7 @@ SPEC = BackendSpec(
     },
     needs_exact_inputs=True,
     needs_config=True,
+    embedded_optimizations=("cuda.graphs",),
     thread_parameter="INTRA_OP_THREAD_COUNT",
     images=(GENERAL_IMAGE,),
 )

@@ -107,6 +107,7 @@ class BackendSpec:
     thread_parameter: str | None = None  # Sets the threads of one CPU instance.
     computes_on_gpu: bool = True  # When it is placed on one.
     needs_gpu: bool = False
+    embedded_optimizations: tuple[str, ...] = ()  # The fields of `optimization` that `serve` applies.
 
     # Releases and deployment
     images: tuple[TritonImage, ...] = ()  # Those of NVIDIA's that hold it.
