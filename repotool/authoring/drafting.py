@@ -164,6 +164,8 @@ def _notes(signature: Signature, batching: Batching) -> tuple[str, ...]:
 def _onnx_notes(signature: Signature) -> Iterator[str]:
     if any(tensor.datatype is DataType.BF16 for tensor in (*signature.required_inputs, *signature.outputs)):
         yield f"BF16 inputs and outputs need Triton {BF16_SINCE} or later."
+    for name, doubt in () if signature.session_fault else signature.unsure_outputs.items():
+        yield f"The sizes of {name!r} are in doubt: {doubt}. If Triton refuses them, remove every `output`."
     if (fault := signature.session_fault) and fault.kind == "no kernel":
         yield f"It loads only on a GPU, if at all. On the CPU, ONNX Runtime says: {fault.reason}."
     elif fault:

@@ -20,7 +20,8 @@ from repotool.tensors.spec import VARIABLE
 BF16_SINCE = "26.03"
 UNOPTIMIZED = 2  # As `optimization.graph.level`.
 # Until this ONNX Runtime, the shapes after these operators were not inferred again once constants had been folded.
-_KEEPS_SIZES_SINCE, _LOSING_OPERATORS = (1, 24), ("GreaterOrEqual", "LessOrEqual")
+_KEEPS_SIZES_SINCE = (1, 24)
+_LOSING_OPERATORS = ("GreaterOrEqual", "LessOrEqual", "GroupNormalization", "OneHot")
 
 
 def can_batch(signature: Signature) -> bool:

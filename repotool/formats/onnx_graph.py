@@ -88,6 +88,16 @@ class WeightlessGraph:
         shapes = {name for node in self.find_nodes("Shape") for name in node.outputs} if bare else set()
         return any(shapes.isdisjoint(node.inputs) for node in bare)
 
+    def selected_by_constants(self) -> set[str]:
+        """The tensors whose sizes may follow from a constant's values, as in `x[:, mask]`."""
+        constants, selected = set(self.stored_shapes), set[str]()
+        for node in self.nodes if any(map(self.find_nodes, SELECTING)) else ():
+            is_constant = constants.issuperset(filter(None, node.inputs))
+            if (is_constant and node.op_type in SELECTING) or not selected.isdisjoint(node.inputs):
+                selected.update(node.outputs)
+            constants.update(node.outputs if is_constant else ())
+        return selected
+
     def all_nodes(self) -> list[GraphNode]:
         return self.nodes + self._decode(self._inner_nodes)
 

@@ -59,19 +59,23 @@ def with_session_outputs(signature: Signature, *, optimize: bool = True, lost_at
 
     `lost_at` are the operators at which Triton's ONNX Runtime, being older, loses a size that folding has settled.
     """
+    losing, masked = [], set()
     try:
         graph = WeightlessGraph(signature.path)
     except SignatureUnavailableError:
-        report, losing = SessionReport(fault=SessionFault("unchecked", "the graph is over 256 MiB")), []
+        report = SessionReport(fault=SessionFault("unchecked", "the graph is over 256 MiB"))
     else:
         report = open_session(graph.encode(), optimize=optimize)
         losing = [op_type for op_type in lost_at if graph.find_nodes(op_type)]
+        masked = graph.selected_by_constants()
         signature = replace(signature, may_change_rows=bool(report.outputs) and _may_change_rows(graph, signature))
     outputs, unsure = [], {}
     for declared in {tensor.name: tensor for tensor in signature.outputs}.values():
         found = report.outputs.get(declared.name)
         if found is None or (report.fault and report.fault.kind == "unchecked"):
             unsure[declared.name] = "ONNX Runtime could not work it out here"
+        elif declared.name in masked and VARIABLE in (report.unoptimized[declared.name].shape or ())[1:]:
+            unsure[declared.name] = "they follow from a constant mask, which only some ONNX Runtimes work out"
         elif losing and found.shape != report.unoptimized[declared.name].shape:
             unsure[declared.name] = f"that release's ONNX Runtime may lose a computed size at {losing[0]}"
             found = report.unoptimized[declared.name]

@@ -101,6 +101,16 @@ def test_a_size_that_an_older_runtime_may_lose_is_only_a_note(operator, dims, tm
     assert bool(faults(tmp_path)) == (dims == [-1, -1])
 
 
+@pytest.mark.parametrize("dims", [[7], [-1]])
+def test_a_size_that_follows_from_a_constant_mask_is_only_a_note(dims, tmp_path):
+    """ONNX Runtime reports 7 up to 1.26, and a variable size from 1.28 on."""
+    picking = [node("NonZero", ["mask"], ["at"]), node("Squeeze", ["at", "zero"], ["columns"])]
+    weights = integers(zero=[0]) | {"mask": np.arange(50) < 7}
+    write = graph(*picking, node("Gather", ["x", "columns"], ["y"], axis=1), x=["n", 50], y="nk", weights=weights)
+    write_tree(tmp_path, onnx_model(ONNX + ends([50], dims) + "dynamic_batching { }", write))
+    assert [each.code for each in findings(tmp_path)] == ["unread-signature"]
+
+
 SCALED = graph(node("Mul", ["x", "k"], ["y"]), inputs=[value("k", [])])
 SUMMED = graph(NEG, node("ReduceSum", ["x"], ["sum"], keepdims=0), outputs=[value("sum", [])])
 BF16 = graph(NEG, node("Cast", ["x"], ["z"], to=TensorProto.BFLOAT16), outputs=[value("z", None, TensorProto.BFLOAT16)])
