@@ -1,103 +1,94 @@
-"""Whether `gate` catches each seeded fault, and how often it passes a repository that has not changed.
+"""Whether `gate` fails every random fault that changes an answer and, with --timing, how it judges speed.
 
-The repository is an ensemble of a tokenizer in Python and a dense network of 40 MB.
-Usage: python -m benchmarks.gate_faults [--runs 20] [--slower 3] [--no-faults]
+python -m benchmarks.gate_faults [--faults 240] [--first 0]
+python -m benchmarks.gate_faults --timing [--unchanged 20] [--slower 10]
+
+A fault counts if the libraries, called directly, give any of 480 sentences another answer than the goldens' tolerance
+allows, or if a type or label changes. One fault in eight is none at all. It exits with 1 if a target is missed.
 """
 
 import argparse
-import statistics
+import copy
+import json
+import shutil
+import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import onnx
-import onnxruntime
 
+from benchmarks.faulty_pipelines import KINDS, fit_pipeline
+from benchmarks.gate_timing import time_gates
 from tests.support.cli import run_repotool
-from tests.support.gated_models import FAULTS, copy_of, edit_network, having, run_for_json, write_topic
+from tests.support.gated_models import run_for_json
 
-WIDTH, HIDDEN_LAYERS, EXTRA_LAYERS = 1024, 11, 2
-SLO = ("--rate", 100, "--slo-p95", "50ms", "--duration", "2s")
-VERDICTS = {0: "passed", 1: "failed", 3: "inconclusive"}
-
-
-def slow_down(repository):
-    """Two more layers beside the ten large ones, whose result is multiplied by zero: the answers stay the same."""
-
-    def add_work(graph):
-        make, random = onnx.helper.make_node, np.random.default_rng(2)
-        for number in range(EXTRA_LAYERS):
-            weight = random.normal(scale=WIDTH**-0.5, size=(WIDTH, WIDTH)).astype(np.float32)
-            graph.initializer.append(onnx.numpy_helper.from_array(weight, f"extra{number}"))
-        sources = ["a1", *(f"e{number}" for number in range(EXTRA_LAYERS))]
-        nodes = [make("MatMul", [sources[n], f"extra{n}"], [sources[n + 1]]) for n in range(EXTRA_LAYERS)]
-        nodes += [
-            make("ReduceMean", [sources[-1]], ["mean"], axes=[1]),
-            make("Constant", [], ["zero"], value_float=0.0),
-            make("Mul", ["mean", "zero"], ["nothing"]),
-            make("Add", ["y", "nothing"], ["scores"]),
-        ]
-        del graph.node[-2]
-        graph.node.extend(nodes)
-
-    edit_network(repository, add_work)
+_PARTS = ("", "_tokenizer", "_network")
+_COPIES_IN_A_RUN = 8  # Each has its own checks, and they share the start of a server.
 
 
-def bare_slowdown(before, after):
-    """Of the network alone, called directly in turns."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    files = (each / "scorer/1/model.onnx" for each in (before, after))
-    sessions = [onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"]) for file in files]
-
-    def seconds(session):
-        started = time.perf_counter()
-        for _ in range(30):
-            session.run(None, {"x": np.ones((1, 32), np.float32)})
-        return time.perf_counter() - started
-
-    return statistics.median(seconds(sessions[1]) / seconds(sessions[0]) for _ in range(7)) - 1
+def changed_answers(before, after, rule):
+    """How many sentences get, from some version or in some size of request, an answer beyond the tolerance."""
+    counts = [0]
+    for key, expected in before.items():
+        if key not in after or after[key].dtype != expected.dtype:
+            return len(expected)
+        is_within = np.abs(after[key] - expected) <= rule["atol"] + rule["rtol"] * np.abs(expected)
+        counts.append(int((~is_within).any(axis=1).sum()))
+    return max(counts)
 
 
-def gate(title, repository, *flags):
-    started = time.monotonic()
-    status, checks = run_for_json("gate", repository, *flags)
-    blamed = ", ".join(" / ".join(key) for key in sorted(having("failed", checks) | having("inconclusive", checks)))
-    figures = checks.get(("topic", "regression"), {}).get("figures", {})
-    ratios = [f"{key} {each['ratio'] - 1:+.0%}" for key, each in figures.items() if isinstance(each, dict)]
-    print(
-        f"{title:<22} {VERDICTS[status]:<12} {time.monotonic() - started:3.0f} s ",
-        figures.get("votes", ""),
-        *ratios,
-        blamed,
-        flush=True,
+def seed_faults(scratch, seeds):
+    original, texts = fit_pipeline()
+    original.write(recorded := scratch / "recorded", "p")
+    (data := scratch / "sentences.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    run_repotool("golden", "record", recorded, "--input-data", data, check=True)
+    rule, before = json.loads((recorded / "p/golden.json").read_text())["compare"]["logits"], original.answers(texts)
+    outcomes = Counter()
+    for start in range(0, len(seeds), _COPIES_IN_A_RUN):
+        repository, faults = scratch / "faulty", {}
+        for seed in seeds[start : start + _COPIES_IN_A_RUN]:
+            pipeline, kind = copy.deepcopy(original), list(KINDS)[seed % len(KINDS)]
+            what = KINDS[kind](pipeline, np.random.default_rng(seed))
+            pipeline.write(repository, f"p{seed}")
+            for part in _PARTS:
+                for file in (recorded / f"p{part}").glob("golden.*"):
+                    shutil.copy(file, repository / f"p{seed}{part}")
+            is_retyped = (pipeline.labels, pipeline.ids_type) != (original.labels, original.ids_type)
+            changed = len(texts) if is_retyped else changed_answers(before, pipeline.answers(texts), rule)
+            faults[seed] = kind, what, changed
+        checks = run_for_json("gate", repository)[1]
+        for seed, (kind, what, changed) in faults.items():
+            own = {check["status"] for (model, _), check in checks.items() if model.partition("_")[0] == f"p{seed}"}
+            status = next(each for each in ("failed", "inconclusive", "passed") if each in own)
+            outcomes[kind, bool(changed), status] += 1
+            if status != "failed" if changed else (kind == "none" and status != "passed"):
+                print(f"Seed {seed} {status}, with {changed} answers changed: {kind}, {what}", flush=True)
+        shutil.rmtree(repository)
+    print("| kind | faults | change an answer | of those, failed | others that failed |\n|---|---|---|---|---|")
+    for kind in KINDS:
+        own = {key[1:]: count for key, count in outcomes.items() if key[0] == kind}
+        changing = sum(count for (changed, _), count in own.items() if changed)
+        failed = [own.get((changed, "failed"), 0) for changed in (True, False)]
+        print(f"| {kind} | {sum(own.values())} | {changing} | {failed[0]} | {failed[1]} |")
+    return all(
+        status == "failed" if changed else (kind != "none" or status == "passed") for kind, changed, status in outcomes
     )
-    return VERDICTS[status]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--runs", type=int, default=20, help="of the unchanged repository")
-    parser.add_argument("--slower", type=int, default=3, help="runs of the slower model")
-    parser.add_argument("--faults", action=argparse.BooleanOptionalAction, default=True, help="those in answers")
+    parser.add_argument("--faults", type=int, default=240)
+    parser.add_argument("--first", type=int, default=0, help="seed")
+    parser.add_argument("--timing", action="store_true", help="in place of the faults; it needs a quiet machine")
+    parser.add_argument("--unchanged", type=int, default=20, help="timed runs of an unchanged copy")
+    parser.add_argument("--slower", type=int, default=10, help="timed runs of a slower copy")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        scratch, baseline = Path(name), Path(name, "baseline")
-        write_topic(baseline, (WIDTH,) * HIDDEN_LAYERS)
-        run_repotool("golden", "record", baseline, check=True)
-        for fault in FAULTS if arguments.faults else ():
-            fault(repository := copy_of(baseline, scratch / fault.__name__))
-            gate(fault.__name__, repository)
-        timed = (*SLO, "--baseline", baseline)
-        if arguments.slower:
-            slow_down(slower := copy_of(baseline, scratch / "slower"))
-            print(f"The slower network takes {bare_slowdown(baseline, slower):+.0%} when called directly.")
-            print(dict(Counter(gate("slower", slower, *timed) for _ in range(arguments.slower))))
-        unchanged = copy_of(baseline, scratch / "unchanged")
-        print(dict(Counter(gate("unchanged", unchanged, *timed) for _ in range(arguments.runs))))
+        if arguments.timing:
+            return time_gates(Path(name), arguments.unchanged, arguments.slower)
+        return seed_faults(Path(name), range(arguments.first, arguments.first + arguments.faults))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(0 if main() else 1)
