@@ -91,7 +91,7 @@ class Pipeline:
     def answers(self, texts):
         """By version and rows in a request, from the libraries alone: no server, and none of the gate's code."""
         options, found = onnxruntime.SessionOptions(), {}
-        options.intra_op_num_threads = 1
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
         for rows in range(1, MAX_BATCH + 1):
             groups = (texts[start : start + rows] for start in range(0, len(texts) if rows == 1 else 4 * rows, rows))
             batches = [np.array([each.ids for each in self.tokenizer.encode_batch(group)]) for group in groups]

@@ -95,7 +95,7 @@ def test_a_slower_model_fails_against_its_git_revision_and_misses_its_slo(tmp_pa
     replace_in(tmp_path / "models/sleeper/1/model.py", "0.01", "0.04")
     status, checks = run_for_json("gate", tmp_path / "models")
     assert (status, having("failed", checks)) == (1, {("sleeper", "slo"), ("sleeper", "regression")})
-    assert checks["sleeper", "regression"]["figures"]["votes"].count(1) >= 3
+    assert checks["sleeper", "regression"]["figures"]["votes"][:2] == [1, 1]  # One pair of processes is not enough.
 
 
 def test_a_revision_is_checked_out_without_touching_the_users_checkout(tmp_path):
