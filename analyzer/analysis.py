@@ -8,6 +8,7 @@ from math import ceil
 from pathlib import Path
 
 from analyzer.experiment import Experiment, Rig, set_up
+from analyzer.reports.folder import STUDY_FILE
 from analyzer.result import FORMAT_VERSION, BatchCosts, Best, Outcome, Result, Setup
 from analyzer.tuning.confirmation import Winner
 from analyzer.tuning.digest import fingerprint
@@ -26,7 +27,7 @@ def run_analysis(experiment: Experiment, observer: Observer) -> Result:
     experiment.out.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         observer.on_status("Starting the server")
-        storage = stack.enter_context(open_storage(experiment.storage or sqlite_url(experiment.out / "study.db")))
+        storage = stack.enter_context(open_storage(experiment.storage or sqlite_url(experiment.out / STUDY_FILE)))
         rig = set_up(experiment, stack)
         for caution in rig.cautions:
             observer.on_note(caution)

@@ -13,7 +13,6 @@ from analyzer.question import Question
 from perf.hardware import Hardware
 from perf.measurement import Measurement, StreamFigures
 from repotool.errors import RepotoolError
-from repotool.files import write_atomically
 
 FORMAT_VERSION = 1
 RESULT_FILE = "result.json"
@@ -181,6 +180,7 @@ class Result:
     cost_tables: list[BatchCosts] = field(default_factory=list)
     command: str | None = None
     sha256: dict[str, str] = field(default_factory=dict)  # Of each model file and input file.
+    files: dict[str, list[str]] = field(default_factory=dict)  # Those beside it, each with the hashes that it may have.
 
     @property
     def is_of_streams(self) -> bool:
@@ -198,8 +198,8 @@ class Result:
 _ADAPTER = TypeAdapter(Result)
 
 
-def save_result(result: Result, path: Path) -> None:
-    write_atomically(path, _ADAPTER.dump_json(result, indent=1) + b"\n")
+def result_json(result: Result) -> bytes:
+    return _ADAPTER.dump_json(result, indent=1) + b"\n"
 
 
 def load_result(path: Path) -> Result:

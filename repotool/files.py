@@ -124,7 +124,11 @@ class FileChange:
             self._new_folders[target] = staged
 
     def remove(self, path: Path) -> None:
-        self._steps.append((None, _entry(path)))
+        """A link stays, and what it leads to is emptied."""
+        if path.is_symlink():
+            self.write(path, b"")
+        else:
+            self._steps.append((None, _entry(path)))
 
     def commit(self) -> None:
         if self._steps[1:]:  # A lone rename needs no undoing.
@@ -201,6 +205,11 @@ class FileChange:
 def is_stream(path: Path) -> bool:
     """A pipe, a device, or this process's own output. It is written into, and never replaced."""
     return path.exists() and not path.is_dir() and (not path.is_file() or _own_output(path) is not None)
+
+
+def has_content(path: Path) -> bool:
+    """Whether replacing it would lose something."""
+    return path.is_file() and not is_stream(path) and path.stat().st_size > 0
 
 
 def refuse_input(path: Path | None, inputs: Iterable[Path | None], help: str) -> None:

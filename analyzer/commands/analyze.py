@@ -17,7 +17,7 @@ from analyzer.commands import analyze_options as reading
 from analyzer.commands.analyze_subjects import check_use, choose_out, is_of_tokens, open_subjects
 from analyzer.commands.progress import showing_progress
 from analyzer.experiment import Experiment
-from analyzer.reports.folder import BEST_FOLDER, REPORT_FILE, write_folder
+from analyzer.reports.folder import BEST_FOLDER, REPORT_FILE, claim_folder, write_folder
 from analyzer.reports.terminal import render_terminal
 from analyzer.result import RESULTS_FOLDER, Outcome, Result
 from analyzer.targets.choice import parse_target
@@ -86,7 +86,7 @@ def analyze(
         Device, _option(options.SERVER, None, "cpu runs a KIND_GPU repository without a GPU.")
     ] = Device.AUTO,
     force: Annotated[
-        bool, Option("--force", help="Use figures from --device cpu for a GPU config.", rich_help_panel=options.SERVER)
+        bool, Option("--force", help="Replace your files under --out, and use CPU figures for a GPU config.")
     ] = False,
     header: options.Headers = None,
     tls_ca: options.TlsCa = None,
@@ -177,7 +177,11 @@ def analyze(
             whole = reading.read_budget(settings, chosen, of_tokens, started)
             log = f"server-variant-{len(experiments)}.log" if experiments else "server.log"
             experiments.append(Experiment(subject, question, choice, load, chosen, whole, out, storage, command, log))
-        result = _run(experiments)
+        if not force:
+            models = [model.name for subject in subjects for model in subject.models]
+            logs = [] if choice.endpoint else [each.log_name for each in experiments]
+            claim_folder(out, models, logs, of_tokens=of_tokens, has_study=storage is None)
+        result = _run(experiments, force)
     show(*render_terminal(result), "")
     for experiment, each in zip(experiments, (result, *result.variants), strict=True) if apply else ():
         _apply(experiment, each)
@@ -190,19 +194,19 @@ def analyze(
     raise typer.Exit(_STATUS[result.outcome])
 
 
-def _run(experiments: Sequence[Experiment]) -> Result:
+def _run(experiments: Sequence[Experiment], force: bool) -> Result:
     """The model, and then its variants. The folder is written after each, so that none can lose another's work."""
     first, *variants = experiments
     whole = first.budget
     with showing_progress(whole) as observer:
         result = run_analysis(replace(first, budget=whole.share(len(experiments), is_first=True)), observer)
-        write_folder(result, first.out)
+        write_folder(result, first.out, force)
         for index, variant in enumerate(variants):
             share = whole.share(len(variants) - index, is_first=False)
             result = replace(
                 result, variants=[*result.variants, run_variant(replace(variant, budget=share), observer, result)]
             )
-            write_folder(result, first.out)
+            write_folder(result, first.out, force)
     return result
 
 

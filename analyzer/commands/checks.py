@@ -14,17 +14,13 @@ from typer import Argument, Option
 
 from analyzer.checks.reports import as_json, as_junit, as_markdown, check_lines, closing_line
 from analyzer.checks.result import Check, CheckReport, CheckStatus, timed
-from analyzer.checks.selection import GOLDEN_FILE
-from analyzer.golden.reading import archive_path
 from repotool.cloud import with_urls
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.files import is_stream, refuse_input, write_together
 from repotool.gpus import Device
 from repotool.output.console import stderr, stdout
 from repotool.output.formats import FORMAT_OPTION, Format
-from repotool.repository.discovery import model_folder_of
-from repotool.repository.model import CONFIG_FILE
-from repotool.settings import SETTINGS_FILE
+from repotool.repository.discovery import refuse_repository_file
 
 Repo = Annotated[str, Argument(metavar="REPO", help="A repository, or one model's folder.")]
 Models = Annotated[list[str] | None, Option("--model", help="Only this model; may be repeated. [default: all]")]
@@ -52,7 +48,7 @@ def print_beside_progress(text: str | Text) -> None:
 @contextmanager
 def workspace(server_log: Path | None) -> Iterator[tuple[Path, Path]]:
     """A scratch folder, and the path for the server's log."""
-    _refuse_repository_file(server_log)
+    refuse_repository_file(server_log)
     with tempfile.TemporaryDirectory(prefix="repotool-") as name:
         log = server_log or Path(name, "server.log")
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -83,7 +79,7 @@ class CheckReporter:
     def reporting_errors(self, input_data: Path | str | None = None) -> Iterator[None]:
         """The files say "inconclusive" from the start, so that however the run ends, CI shows no earlier pass."""
         for path in (self.junit, self.json, self.markdown):
-            _refuse_repository_file(path)
+            refuse_repository_file(path)
             refuse_input(path, [Path(input_data) if input_data else None], "Name another file.")
         self._write(self._broken_off("it did not finish"), early=True)
         try:
@@ -112,18 +108,3 @@ class CheckReporter:
         """A pipe gets one report, the last."""
         files = ((self.junit, as_junit), (self.json, as_json), (self.markdown, as_markdown))
         write_together({path: render(report) for path, render in files if path and not (early and is_stream(path))})
-
-
-def _refuse_repository_file(path: Path | None) -> None:
-    """Naming a file for a report or a log is consent to replace it, unless models are made of it."""
-    if path is None or not path.is_file():
-        return
-    real, model = path.resolve(), model_folder_of(path)
-    if real.name == SETTINGS_FILE or (model and _is_part_of(real, model)):
-        raise RepotoolError(f"{path} is part of a repository, and would be overwritten.", "Name another file.")
-
-
-def _is_part_of(file: Path, model: Path) -> bool:
-    goldens = model / GOLDEN_FILE, archive_path(model / GOLDEN_FILE)
-    is_named = f'"{file.name}"'.encode() in (model / CONFIG_FILE).read_bytes()  # As labels are.
-    return is_named or file in goldens or file.suffix == ".pbtxt" or file.relative_to(model).parts[0].isdecimal()

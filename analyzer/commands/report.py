@@ -8,10 +8,11 @@ from typer import Argument, Option
 from analyzer.reports import markdown, terminal
 from analyzer.reports.comparison import comparison
 from analyzer.reports.csv import render_csv
+from analyzer.reports.folder import is_report
 from analyzer.reports.html import render_html
 from analyzer.result import RESULT_FILE, load_result
 from repotool.errors import RepotoolError
-from repotool.files import refuse_input, write_atomically
+from repotool.files import has_content, refuse_input, write_atomically
 from repotool.output.console import show
 from repotool.output.formats import FORMAT_OPTION, Format
 
@@ -33,10 +34,13 @@ def report(
         Option("--format", help="[default: by -o, else text]"),
     ] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="Write to this file.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace a file that is no report.")] = False,
 ) -> None:
     """Render a saved analysis again."""
     saved = load_result(result)
     refuse_input(output, [result, result / RESULT_FILE], "Give another -o.")
+    if output and has_content(output) and not (force or is_report(output)):
+        raise RepotoolError(f"{output} already exists, and is no report.", "Give another -o, or --force to replace it.")
     render = _RENDERERS.get(output_format or _SUFFIXES.get(output.suffix.lower() if output else "", Format.TEXT))
     if output and render:
         write_atomically(output, render(saved))

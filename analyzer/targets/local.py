@@ -27,6 +27,7 @@ from repotool.gpus import visible_gpus
 from repotool.processes import child_environment
 
 _log = logging.getLogger(__name__)
+LOG_HEADING = "The output of a server that repotool started:\n"  # By which a later run knows the file.
 _LOOPBACK = "127.0.0.1"
 _START_TIMEOUT_S = 120.0
 _STOP_TIMEOUT_S = 10.0
@@ -133,7 +134,7 @@ class LocalTarget(Target):
         if status == 128 + signal.SIGKILL:
             return "The server was killed, most likely for lack of memory."
         said = self._log.read_text(errors="replace") if self._log.is_file() else f"see {self._log}"
-        last_words = " | ".join(said.strip().splitlines()[-_LOG_LINES_SHOWN:])
+        last_words = " | ".join(said.removeprefix(LOG_HEADING).strip().splitlines()[-_LOG_LINES_SHOWN:])
         return f"The server exited with status {status}: {last_words}"
 
     def wait_until_live(self) -> None:
@@ -151,8 +152,8 @@ def local_target(
 ) -> Iterator[LocalTarget]:
     target = LocalTarget(kind, repository, protocol, on_cpu, log, control)
     try:
-        if log.is_file() and not is_stream(log):
-            write_atomically(log, b"")
+        if not is_stream(log):
+            write_atomically(log, LOG_HEADING)
         target.start()
         yield target
     finally:

@@ -36,6 +36,7 @@ from repotool.formats.onnx_indices import index_limits
 from repotool.llm.requests import generates_text
 from repotool.output.formats import FORMAT_OPTION, Format
 from repotool.output.progress import show_progress
+from repotool.repository.discovery import refuse_repository_file
 
 _FIRST_REQUEST_S = 10.0  # A model may set itself up on its first request, whatever the timeout for the rest.
 _SEARCH_IN_RUNS = 6
@@ -121,6 +122,7 @@ def perf(
     prompts = parse_prompt_choice(input_data, prompt_tokens, output_tokens, tokenizer, extra, seed)
     inputs = InputChoice(input_data, parse_shape_ranges(shape or []), batch_size, sequence_length, seed)
     refuse_input(csv, [input_data, replay, model_file], "Give another --csv.")
+    refuse_repository_file(csv)
     server, subject = _describe(endpoint, protocol, model, model_version)
 
     with show_progress(log=False) as progress:

@@ -8,7 +8,7 @@ from typing import Any
 
 from repotool import __version__
 from repotool.errors import RepotoolError
-from repotool.files import file_sha256, is_stream, refuse_input
+from repotool.files import file_sha256, has_content, refuse_input
 from repotool.quantize.graph import Graph
 from repotool.quantize.graph_files import data_path, needs_data_file, save_graph
 from repotool.quantize.options import QuantizeOptions
@@ -36,12 +36,12 @@ class OutputFile:
             raise RepotoolError(f"{path} can't be a file: it is a folder, or lies in a file.", "Give another -o.")
         facts = [__version__, options.to_json(), *map(file_sha256, sources)]
         origin = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-        if path.exists() and not is_stream(path) and not force and origin.encode() not in _tail(path):
+        if has_content(path) and not force and origin.encode() not in _tail(path):
             raise RepotoolError(
                 f"{path} already exists, and was not made from this model, data and options.",
                 "Give another -o, or --force to replace it.",
             )
-        return cls(path, origin, may_replace_data=force or path.is_file())
+        return cls(path, origin, may_replace_data=force or has_content(path))
 
     def write(self, graph: Graph, result: dict[str, Any]) -> None:
         graph = graph.copy()

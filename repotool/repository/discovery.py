@@ -10,6 +10,7 @@ from repotool.config.document import parse_document
 from repotool.errors import RepotoolError
 from repotool.repository.folders import Listing, exists, list_folder
 from repotool.repository.model import CONFIG_FILE
+from repotool.settings import SETTINGS_FILE
 
 EXPECTED_TREE = "Triton expects:\n  REPOSITORY/\n    MODEL/\n      config.pbtxt\n      1/\n        model.onnx"
 
@@ -46,6 +47,21 @@ def model_folder_of(file: Path) -> Path | None:
     """The model that a file really lies in, past any links."""
     parents = Path(os.path.realpath(file)).parents
     return next((each for each in parents if exists(each / CONFIG_FILE) and _has_versions(list_folder(each))), None)
+
+
+def refuse_repository_file(path: Path | None) -> None:
+    """Naming a file for a report or a log is consent to replace it, unless models are made of it."""
+    if path is None or not path.is_file():
+        return
+    real, model = path.resolve(), model_folder_of(path)
+    if real.name == SETTINGS_FILE or (model and _is_part_of(real, model)):
+        raise RepotoolError(f"{path} is part of a repository, and would be overwritten.", "Name another file.")
+
+
+def _is_part_of(file: Path, model: Path) -> bool:
+    is_named = f'"{file.name}"'.encode() in (model / CONFIG_FILE).read_bytes()  # As labels are.
+    is_golden = file in (model / "golden.json", model / "golden.npz")
+    return is_named or is_golden or file.suffix == ".pbtxt" or file.relative_to(model).parts[0].isdecimal()
 
 
 def shared_configs(root: Path, texts: Mapping[Path, str]) -> dict[Path, Path]:

@@ -7,10 +7,11 @@ from analyzer.export.outputs import Output, render
 from analyzer.export.planning import ExportOptions, make_plan
 from analyzer.export.sizing import SizeOptions
 from analyzer.question import Question
-from analyzer.result import FORMAT_VERSION, Best, ConfigChange, Outcome, Result, Setup, save_result
+from analyzer.result import FORMAT_VERSION, Best, ConfigChange, Outcome, Result, Setup, result_json
 from perf.hardware import Hardware
 from perf.measurement import GeneratorLoad, Measurement, ServerSide
 from perf.slo import Objective
+from repotool.files import write_atomically
 from tests.support.served_models import write_adder
 
 
@@ -59,7 +60,7 @@ def analysis(tmp_path):
             FORMAT_VERSION, "0", "today", name, Outcome.CONFIRMED, best, question, setup, 1, 1, 1, 0, [], []
         )
         path = tmp_path / "repotool-results" / name / "result.json"
-        save_result(replace(result, **changes), path)
+        write_atomically(path, result_json(replace(result, **changes)))
         return path
 
     return write
