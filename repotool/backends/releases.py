@@ -107,6 +107,12 @@ def version_key(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.split(".")))
 
 
+def loads_plan(tensorrt: str, built_by: str, version_compatible: bool) -> bool:
+    """A version-compatible plan also loads in the later versions of its major one."""
+    held, built = ([int(part) for part in re.findall(r"\d+", each)[:2]] for each in (tensorrt, built_by))
+    return held == built or (version_compatible and held[:1] == built[:1] and held > built)
+
+
 def parse_release(text: str) -> str:
     """`25.01`, from that or from an image tag such as `25.01-py3`."""
     match = re.fullmatch(r"(?:.*:)?r?(\d\d\.(?:0[1-9]|1[0-2]))(?:-.*)?", text.strip())

@@ -11,15 +11,17 @@ import typer
 from typer import Option
 
 from repotool.authoring.hints import parse_tensors
+from repotool.backends.releases import parse_release
 from repotool.cloud import refuse_url
 from repotool.commands import engine_options as shared
 from repotool.commands.engine_display import print_quantization, print_refusal, print_verdict
+from repotool.engine.builder import BuilderSettings
 from repotool.engine.profiles import ShapeOptions, format_profile
 from repotool.engine.toolchain import choose_toolchain
-from repotool.errors import ExitStatus
+from repotool.errors import ExitStatus, RepotoolError
 from repotool.formats.reading import read_signature
 from repotool.formats.sidecar import PlanRuntime
-from repotool.output.console import stdout
+from repotool.output.console import stderr, stdout
 from repotool.output.formats import Format, TextOrJson
 from repotool.output.progress import show_progress
 from repotool.precision import Precision
@@ -60,13 +62,30 @@ def build_engine(
         list[str] | None, _profile("--max-shapes", "--maxShapes", metavar=_SHAPES, help="The largest shapes.")
     ] = None,
     max_batch_size: Annotated[int | None, _profile(min=1, help="[default: the config's, or 32]")] = None,
+    tune_batch: Annotated[
+        list[int] | None, _profile(min=1, metavar="SIZE", help="Add a profile tuned for this batch size. Repeatable.")
+    ] = None,
     inputs: Annotated[
         list[str] | None, _profile("--input", metavar="NAME:TYPE:DIMS", help="For TorchScript that doesn't record it.")
     ] = None,
     workspace: Annotated[
         str | None, _builder(metavar="SIZE", help="Limit a layer's scratch memory, as in 2GiB.")
     ] = None,
-    timing_cache: Annotated[Path | None, _builder(metavar="FILE", help="Reuse and update kernel timings.")] = None,
+    timing_cache: Annotated[
+        Path | None, _builder(metavar="FILE", help="Reuse and update kernel timings [default: in ~/.cache/repotool].")
+    ] = None,
+    optimization_level: Annotated[
+        int | None, _builder(min=0, max=5, help="Higher builds for longer, to find faster kernels [default: 3].")
+    ] = None,
+    version_compatible: Annotated[
+        bool, _builder("--version-compatible", help="Let later TensorRTs of this major version load the plan.")
+    ] = False,
+    plugin: Annotated[
+        list[Path] | None, _builder(metavar="FILE", exists=True, dir_okay=False, help="A plugin library. Repeatable.")
+    ] = None,
+    triton_release: Annotated[
+        str | None, _builder(metavar="YY.MM", help="Refuse to build a plan that this Triton can't load.")
+    ] = None,
     max_samples: shared.MaxSamples = QuantizeOptions.max_samples,
     method: shared.CalibrationMethod = QuantizeOptions.method,
     percentile: shared.Percentile = QuantizeOptions.percentile,
@@ -102,6 +121,8 @@ def build_engine(
         exclude=tuple(exclude or ()),
         classifiers=tuple(classifier or ()),
     )
+    if version_compatible and runtime is PlanRuntime.RTX:
+        raise RepotoolError("--version-compatible is for --runtime tensorrt.", "Drop one of them.")
     refuse_url(repo, "build-engine")
     from repotool.engine.build import BuildOptions, BuildStatus, build_and_install
 
@@ -112,11 +133,20 @@ def build_engine(
         quantize=quantize,
         shapes=ShapeOptions.parse([min_shapes or (), opt_shapes or (), max_shapes or ()], max_batch_size),
         input_hints=parse_tensors(inputs or (), "--input"),
-        workspace=parse_size(workspace, "--workspace") if workspace else None,
-        timing_cache=timing_cache,
+        tuned_batches=tuple(tune_batch or ()),
+        thresholds_for=partial(shared.choose_thresholds, cosine=min_cosine, top1=min_top1, error=max_error),
+        settings=BuilderSettings(
+            workspace=parse_size(workspace, "--workspace") if workspace else None,
+            timing_cache=timing_cache,
+            optimization_level=optimization_level,
+            version_compatible=version_compatible,
+            plugins=tuple(plugin or ()),
+        ),
         force=force,
         toolchain=choose_toolchain(runtime, sm or (), (precision, base)),
     )
+    if triton_release:
+        stderr.print(options.toolchain.check_release(parse_release(triton_release), version_compatible))
     with tempfile.TemporaryDirectory(prefix="repotool-") as folder, show_progress() as progress:
         outcome = build_and_install(options, Path(folder), progress)
     if output_format is Format.JSON:
@@ -158,7 +188,9 @@ def _print_installation(outcome: "BuildOutcome", options: "BuildOptions") -> Non
         stdout.print(outcome.note)
     if not outcome.engine_check:
         above = " The accuracy above is that of the quantized graph, on the CPU." if outcome.quantization else ""
-        stdout.print(f"The engine has not run: this machine has no such GPU.{above}")
+        stdout.print(f"The engine has not run: {outcome.unchecked or 'this machine has no such GPU.'}{above}")
+    if options.settings.version_compatible:
+        stdout.print("Triton loads it only with --backend-config=tensorrt,version-compatible=true.")
     if toolchain.runtime is PlanRuntime.RTX:
         stdout.print("This is a TensorRT-RTX plan. Triton's TensorRT backend is not expected to load it.")
     if options.quantize.precision.is_quantized and (outcome.quantization or {}).get("base_precision") == Precision.FP32:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from pathlib import Path
@@ -14,10 +14,10 @@ from repotool.authoring.batch_axis import Batching, choose_batching
 from repotool.authoring.drafting import default_name
 from repotool.authoring.hints import Hints, apply_hints
 from repotool.config.schema import model_dims
-from repotool.engine.builder import Builder
+from repotool.engine.builder import Builder, BuilderSettings
 from repotool.engine.destination import Destination
 from repotool.engine.engine_check import batches_within, check_engine
-from repotool.engine.profiles import KnownShapes, ShapeOptions, choose_profile
+from repotool.engine.profiles import KnownShapes, ShapeOptions, choose_profile, with_batch_profiles
 from repotool.engine.toolchain import Toolchain
 from repotool.engine.torch_export import export_to_onnx
 from repotool.errors import RepotoolError
@@ -26,8 +26,8 @@ from repotool.formats.sidecar import Sidecar, SourceFile
 from repotool.formats.signature import ModelFormat, ModelTensor, Profile, Signature
 from repotool.output.progress import Progress
 from repotool.precision import Precision
-from repotool.quantize.options import QuantizeOptions
-from repotool.quantize.quantizer import open_reference, quantize_model
+from repotool.quantize.options import QuantizeOptions, Thresholds
+from repotool.quantize.quantizer import NoReferenceError, coarsest_precision, open_reference, quantize_model
 from repotool.quantize.samples import Samples, collect_samples
 from repotool.quantize.source import Source, model_files, open_source
 from repotool.runtimes.tensorrt import TensorRtRuntime
@@ -42,9 +42,10 @@ class BuildOptions:
     quantize: QuantizeOptions
     toolchain: Toolchain
     shapes: ShapeOptions
+    thresholds_for: Callable[[Precision], Thresholds]  # A graph that is built as it is has a precision of its own.
+    settings: BuilderSettings
     input_hints: tuple[TensorSpec, ...] = ()
-    workspace: int | None = None
-    timing_cache: Path | None = None
+    tuned_batches: tuple[int, ...] = ()
     force: bool = False
 
 
@@ -62,6 +63,7 @@ class BuildOutcome:
     engine_check: Mapping[str, Any] | None = None
     plan: Path | None = None
     note: str = ""
+    unchecked: str = ""  # Why the engine has not run, though there is a GPU for it.
 
 
 def build_and_install(options: BuildOptions, scratch: Path, progress: Progress) -> BuildOutcome:
@@ -74,6 +76,7 @@ def build_and_install(options: BuildOptions, scratch: Path, progress: Progress) 
         source, exported = _as_onnx(original, options, scratch)
     samples = collect_samples(source, options.quantize, scratch, progress) if options.quantize.calibration else None
     profile = choose_profile(source, options.shapes, _known_shapes(destination, samples, exported))
+    profiles = with_batch_profiles(profile, options.tuned_batches, source)
     description = _describe_build(options, profile)
     fingerprint = hashlib.sha256(json.dumps([description, *hashes.values()], sort_keys=True).encode()).hexdigest()
     latest = destination.latest_sidecar()
@@ -81,7 +84,7 @@ def build_and_install(options: BuildOptions, scratch: Path, progress: Progress) 
         plan = destination.plan_path(destination.latest_version)
         return BuildOutcome(BuildStatus.UNCHANGED, profile, latest.quantization, latest.engine_check, plan)
 
-    builder = Builder(options.toolchain, profile, original.path, options.workspace, options.timing_cache)
+    builder = Builder(options.toolchain, profiles, original.path, options.settings)
     outcome, built = _build_and_check(options, source, samples, builder, scratch, progress)
     if built is None:
         return outcome
@@ -114,7 +117,7 @@ def _build_and_check(
     options: BuildOptions, source: Source, samples: Samples | None, builder: Builder, scratch: Path, progress: Progress
 ) -> tuple[BuildOutcome, Signature | None]:
     """No signature if a gate refuses."""
-    quantize, profile, plan = options.quantize, builder.profile, scratch / "model.plan"
+    quantize, profile, plan = options.quantize, builder.profiles[0], scratch / "model.plan"
     if quantize.precision is Precision.FP32 and options.toolchain.gpu is None:
         return BuildOutcome(BuildStatus.INSTALLED, profile), builder.run(source.path, plan, progress)
     if samples is None:
@@ -122,7 +125,12 @@ def _build_and_check(
         samples = collect_samples(source, replace(quantize, shapes=usual), scratch, progress)
     outcome = BuildOutcome(BuildStatus.REFUSED, profile)
     if quantize.precision is Precision.FP32:
-        onnx, reference = source.path, open_reference(source, samples, quantize, scratch, progress)
+        quantize = replace(quantize, thresholds=options.thresholds_for(coarsest_precision(source.path)))
+        try:
+            onnx, reference = source.path, open_reference(source, samples, quantize, scratch, progress)
+        except NoReferenceError as error:
+            outcome = BuildOutcome(BuildStatus.INSTALLED, profile, unchecked=error.cause)
+            return outcome, builder.run(source.path, plan, progress)
     else:
         builder.run(source.path, None, progress)
         graph, result, reference = quantize_model(source, samples, quantize, scratch, progress)
@@ -132,8 +140,8 @@ def _build_and_check(
     batches = batches_within(profile, reference.held_out) if options.toolchain.gpu else None
     signature = builder.run(onnx, plan, progress)
     if batches:
-        with progress.step("Running the engine"), TensorRtRuntime(plan) as engine:
-            check = check_engine(engine, source.path, reference, batches, quantize.thresholds)
+        with progress.step("Running the engine"), TensorRtRuntime(plan, allow_host_code=True) as engine:
+            check = check_engine(engine, profile, source.path, reference, batches, quantize.thresholds)
         outcome = replace(outcome, engine_check={**check, "synthetic_data": samples.is_synthetic})
         if not check["passed"]:
             return outcome, None
@@ -184,11 +192,19 @@ def _known_shapes(destination: Destination, samples: Samples | None, exported: P
 def _describe_build(options: BuildOptions, profile: Profile) -> dict[str, Any]:
     """Everything but the source that decides what is built."""
     toolchain, gpu = options.toolchain, options.toolchain.gpu and options.toolchain.gpu.name
+    settings = options.settings
+    newer = {  # Left out at their defaults, so that an engine from before they existed is still up to date.
+        "tuned_batches": sorted(set(options.tuned_batches)) or None,
+        "optimization_level": settings.optimization_level,
+        "version_compatible": settings.version_compatible or None,
+        "plugins": [file_sha256(path) for path in settings.plugins] or None,
+    }
     return {
         **options.quantize.to_json(),
+        **{key: value for key, value in newer.items() if value is not None},
         "profile": {name: asdict(shapes) for name, shapes in profile.items()},
         "input_hints": [asdict(spec) for spec in options.input_hints],
-        "workspace": options.workspace,
+        "workspace": settings.workspace,
         "toolchain": [toolchain.runtime, toolchain.version, toolchain.capabilities, gpu],
         "repotool": __version__,
     }

@@ -1,5 +1,6 @@
 """Running TensorRT in a child process, so that Ctrl-C stops it at once and a crash in it is only an error."""
 
+import logging
 import pickle
 import signal
 import subprocess
@@ -16,16 +17,25 @@ from repotool.formats.signature import Profile, Signature
 from repotool.output.progress import Progress
 from repotool.processes import child_environment
 
+_log = logging.getLogger(__name__)
 _COMMAND = [sys.executable, "-P", "-m", "repotool.engine.build_worker"]
+
+
+@dataclass(frozen=True)
+class BuilderSettings:
+    workspace: int | None = None
+    timing_cache: Path | None = None  # None: the toolchain's own.
+    optimization_level: int | None = None
+    version_compatible: bool = False
+    plugins: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
 class Builder:
     toolchain: Toolchain
-    profile: Profile
+    profiles: tuple[Profile, ...]  # The first takes every shape.
     source: Path  # For messages.
-    workspace: int | None
-    timing_cache: Path | None
+    settings: BuilderSettings
 
     def run(self, onnx: Path, plan: Path | None, progress: Progress) -> Signature:
         """The engine's tensors. Without `plan` it only parses, which finds an unsupported operator in seconds."""
@@ -60,6 +70,9 @@ def _follow(events: IO[bytes], progress: Progress) -> Signature | None:
         while not isinstance(event := pickle.load(events), Signature):
             if isinstance(event, RepotoolError):
                 raise event
-            progress.update(*event)
+            if isinstance(event, str):
+                _log.warning("TensorRT: %s", event)
+            else:
+                progress.update(*event)
         return event
     return None

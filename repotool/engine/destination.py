@@ -80,7 +80,10 @@ class Destination:
         wanted, comments = build_config(signature, self.folder.name, batching)
         if self.config is not None:
             text = read_config_text(self.folder / CONFIG_FILE)
-            return rewrite_config(text, _with_tensors_of(parse_config(text), wanted)), {}
+            config = _with_tensors_of(parse_config(text), wanted)
+            _name_profiles(config, len(signature.profiles))
+            return rewrite_config(text, config), {}
+        _name_profiles(wanted, len(signature.profiles))
         labels = {}
         named = (
             {output.name: output.label_filename for output in self.source_config.output} if self.source_config else {}
@@ -112,6 +115,13 @@ class Destination:
 
 def _read_config(folder: Path) -> ModelConfig | None:
     return written_config(folder) if (folder / CONFIG_FILE).is_file() else None
+
+
+def _name_profiles(config: ModelConfig, count: int) -> None:
+    """Triton uses only the first profile, unless a group names more."""
+    for group in config.instance_group or ([config.instance_group.add()] if count > 1 else []):
+        if count > 1 or len(group.profile) > 1:
+            group.profile[:] = map(str, range(count))
 
 
 def _with_tensors_of(config: ModelConfig, wanted: ModelConfig) -> ModelConfig:

@@ -74,6 +74,21 @@ def choose_profile(source: Source, options: ShapeOptions, known: KnownShapes) ->
     return profile
 
 
+def with_batch_profiles(whole: Profile, batch_sizes: Sequence[int], source: Source) -> tuple[Profile, ...]:
+    """`whole`, and then a profile that is tuned for each size, and ends there."""
+    first = next(iter(whole.values()))
+    for size in batch_sizes:
+        if not source.batched or not first.minimum[0] <= size <= first.maximum[0]:
+            takes = f"batches of {first.minimum[0]} to {first.maximum[0]}" if source.batched else "no batches"
+            raise RepotoolError(f"--tune-batch is {size}, and the engine takes {takes}.", "Drop it, or change it.")
+    narrower = (
+        {name: ShapeRange(at.minimum, (size, *at.optimum[1:]), (size, *at.maximum[1:])) for name, at in whole.items()}
+        for size in sorted(set(batch_sizes))
+        if size != first.optimum[0]
+    )
+    return whole, *narrower
+
+
 def format_profile(profile: Profile) -> list[str]:
     def spelled(shape: Shape) -> str:
         return "x".join(map(str, shape)) or "scalar"

@@ -1,11 +1,14 @@
 """Which TensorRT will build, for which GPU, and whether that GPU can run the precision."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from repotool.backends.releases import find_release, loads_plan
 from repotool.errors import RepotoolError
-from repotool.extras import require
+from repotool.extras import cuda_major, require
 from repotool.formats.sidecar import PlanRuntime
 from repotool.gpus import Gpu, visible_gpus
 from repotool.precision import Precision
@@ -24,6 +27,33 @@ class Toolchain:
     version: str
     capabilities: tuple[int, ...]
     gpu: Gpu | None  # This machine's first GPU, if the engine will run on it.
+
+    @property
+    def timing_cache(self) -> Path:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        words = [self.runtime, self.version, *map(str, self.capabilities), *([self.gpu.name] if self.gpu else [])]
+        return home / "repotool" / "timings" / re.sub(r"[^\w.]+", "-", " ".join(words))
+
+    def check_release(self, name: str, version_compatible: bool) -> str:
+        """What to tell the user about this Triton and the plan. Raises if it is known not to load it."""
+        held, own = find_release(name).tensorrt, f"{self.runtime.label} {self.version}"
+        if self.runtime is PlanRuntime.RTX:
+            raise RepotoolError(f"Triton {name} has no runtime for a plan of {own}.", "Use --runtime tensorrt.")
+        if held is None:
+            return (
+                f"Which TensorRT Triton {name} has is not known, and this is {own}. "
+                f"`docker run --rm nvcr.io/nvidia/tritonserver:{name}-py3 printenv TRT_VERSION` prints it."
+            )
+        if loads_plan(held, self.version, version_compatible):
+            return f"Triton {name} has TensorRT {held}, which loads a plan of {own}."
+        major, minor = map(int, held.split("."))
+        cuda = cuda_major() if (major, minor) >= (10, 13) else 12  # The first with a package for CUDA 13.
+        raise RepotoolError(
+            f"Triton {name} has TensorRT {held}, which can't load a plan of {own}.",
+            f"In an environment with no other TensorRT, run `pip install 'tensorrt-cu{cuda}=={held}.*'`."
+            if major >= 10
+            else "build-engine needs TensorRT 10, so use Triton 24.05 or later.",
+        )
 
 
 def choose_toolchain(runtime: PlanRuntime, targets: Sequence[str], precisions: Iterable[Precision]) -> Toolchain:

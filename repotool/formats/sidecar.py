@@ -52,6 +52,10 @@ class Sidecar:
     engine_check: Mapping[str, Any] | None = None  # The engine's own accuracy and speed; None if it has not run.
     settings: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_version_compatible(self) -> bool:
+        return isinstance(self.settings, dict) and bool(self.settings.get("version_compatible"))
+
     def changed_sources(self, plan: Path) -> list[Path]:
         """The source files whose content is no longer what was built. One that is not on this machine isn't listed."""
         files = ((plan.parent / source.path, source.sha256) for source in self.sources)

@@ -9,6 +9,7 @@ from repotool.extras import install_advice
 from repotool.formats.errors import SignatureUnavailableError, WrongFormatError
 from repotool.formats.sidecar import PlanRuntime, SidecarError, read_sidecar
 from repotool.formats.signature import ModelFormat, ModelTensor, ShapeRange, Signature
+from repotool.formats.tensorrt_log import shared_logger, take_errors
 from repotool.tensors.datatypes import DataType
 
 _MAGIC = {b"ftrt": PlanRuntime.TENSORRT, b"ptrt": PlanRuntime.TENSORRT, b"vtrt": PlanRuntime.RTX}
@@ -77,16 +78,15 @@ def _import_tensorrt(path: Path, runtime: PlanRuntime) -> Any:
 
 def _read_through_tensorrt(path: Path, runtime: PlanRuntime) -> Signature:
     trt = _import_tensorrt(path, runtime)
-    logger = trt.Logger(trt.Logger.INTERNAL_ERROR)
-    if hasattr(trt, "init_libnvinfer_plugins"):
-        trt.init_libnvinfer_plugins(logger, "")
-    loader = trt.Runtime(logger)
+    loader = trt.Runtime(shared_logger(trt))
     engine = loader.deserialize_cuda_engine(path.read_bytes())
     if engine is None:
         raise SignatureUnavailableError(
             path,
-            f"can't be opened by {runtime.label} {trt.__version__}: it is damaged, or for another version or GPU.",
-            "Run this with the version and the kind of GPU that built it, or build it again.",
+            f"can't be opened by {runtime.label} {trt.__version__}. {take_errors()}",
+            # Reading a signature must not run the code that a version-compatible plan carries.
+            "Run this with the version and the kind of GPU that built it, or build it again. "
+            "A version-compatible plan needs its sidecar, or a complete config.",
         )
     names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
     tensors = [describe_tensor(name, engine.get_tensor_dtype(name), engine.get_tensor_shape(name)) for name in names]

@@ -3,6 +3,7 @@
 Each layer is quantized once, into a patch. Graphs with any choice of layers are then cheap to put together.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,9 @@ from repotool.quantize.rounding import GRIDS, error_feedback, round_weights
 from repotool.quantize.scales import ActivationScale, scale_blocks, scale_convolution_input, scale_product_input
 from repotool.tensors.wire import Array
 
+# The fewest channels and the most values in a kernel, as NVIDIA's Model Optimizer has them.
+_FP8_CHANNELS, _FP8_KERNEL = 16, 32
+
 
 @dataclass
 class Patch:
@@ -28,6 +32,7 @@ class Patch:
     graph: Graph
     nodes: list[NodeProto] = field(default_factory=list)
     tensors: list[TensorProto] = field(default_factory=list)
+    activation: str = ""  # The layer's input, quantized and dequantized.
 
     def constant(self, name: str, array: Array) -> str:
         self.tensors.append(self.graph.tensor(name, array))
@@ -40,6 +45,8 @@ class Patch:
 
 def obstacle(layer: Layer, options: QuantizeOptions) -> str:
     """Why a layer can't take this precision, if it can't."""
+    if not layer.obstacle and layer.is_convolution and options.precision is Precision.FP8:
+        return "" if _has_fp8_kernel(layer) else "TensorRT has no fast FP8 convolution of this shape"
     if layer.obstacle or options.precision is not Precision.INT4:
         return layer.obstacle
     if layer.is_convolution:
@@ -47,6 +54,11 @@ def obstacle(layer: Layer, options: QuantizeOptions) -> str:
     if layer.depth % options.block_size:
         return f"its {layer.depth} inputs don't divide into blocks of {options.block_size}"
     return ""
+
+
+def _has_fp8_kernel(convolution: Layer) -> bool:
+    outputs, inputs, *kernel = convolution.weight.shape
+    return convolution.groups == 1 and min(outputs, inputs) >= _FP8_CHANNELS and math.prod(kernel) <= _FP8_KERNEL
 
 
 def siblings(layers: Sequence[Layer]) -> list[list[Layer]]:
@@ -71,7 +83,7 @@ def make_patches(
             rows = observations[layer].rows
             if feedback is None or layer.is_convolution:
                 feedback = error_feedback(activation.prepare(rows) if activation else rows, layer.groups)
-            patches[layer] = patch = Patch(graph, list(shared.nodes), list(shared.tensors))
+            patches[layer] = patch = Patch(graph, list(shared.nodes), list(shared.tensors), quantized_input)
             weight, drift = _quantize_weight(patch, layer, matrix, rows, activation, feedback, options)
             _apply_layer(patch, layer, quantized_input, weight, drift)
     return patches
@@ -80,8 +92,14 @@ def make_patches(
 def apply_patches(graph: Graph, patches: Mapping[Layer, Patch], layers: Collection[Layer]) -> Graph:
     by_output = {layer.node.output[0]: patches[layer] for layer in layers}
     nodes: dict[str, NodeProto] = {}  # By output, so that a shared quantizer or a replaced Add appears once.
+    convolved = {layer.node.output[0] for layer in layers if layer.is_convolution}
+    dequantized = {layer.activation: patches[layer].activation for layer in layers if layer.is_convolution}
     for original in graph.body.node:
         patch = by_output.get(original.output[0])
+        if original.op_type == "Add" and convolved.intersection(original.input):
+            # With its skip connection quantized too, TensorRT fuses the sum, and the next Q, into the convolution.
+            skips = {name: each for name, each in dequantized.items() if each in nodes and name not in convolved}
+            original = copy_node(original, [skips.get(name, name) for name in original.input], original.output)
         for node in patch.nodes if patch else [original]:
             nodes.setdefault(" ".join(node.output), node)
     return graph.rewritten(list(nodes.values()), (tensor for patch in by_output.values() for tensor in patch.tensors))

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import onnx
 from onnx import TensorProto
 
 from repotool.errors import RepotoolError
@@ -14,7 +15,7 @@ from repotool.precision import Precision
 from repotool.quantize import qdq
 from repotool.quantize.accuracy import Accuracy
 from repotool.quantize.classifiers import find_classifiers
-from repotool.quantize.graph import Graph, nested_graphs
+from repotool.quantize.graph import Graph, attribute, nested_graphs, stored_tensors
 from repotool.quantize.graph_files import load_graph, stored_size, upgrade_opset
 from repotool.quantize.half import HALF_TYPES, soften_masks
 from repotool.quantize.layer_search import choose_layers
@@ -31,6 +32,10 @@ from repotool.tensors.spec import format_shape
 
 _QDQ_OPSET = 21
 _QUANTIZED_OPS = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "MatMulNBits", "QLinearConv"}
+
+
+class NoReferenceError(RepotoolError):
+    """ONNX Runtime can't load the graph, as where it has TensorRT's own operators."""
 
 
 def quantize_model(
@@ -92,7 +97,7 @@ def _open_original(graph: Graph, source: Source, samples: Samples, options: Quan
     try:
         runtime = graph.open()
     except ModelLoadError as error:
-        raise RepotoolError(
+        raise NoReferenceError(
             f"ONNX Runtime can't load {source.path}, so its accuracy can't be checked: {error.__cause__}",
             "Export it again with standard operators. A TensorRT plugin can be built only as it is, with no precision.",
         ) from error
@@ -115,6 +120,21 @@ def _refuse_quantized(graph: Graph, path: Path) -> None:
             f"{path} is quantized already: it has {min(found)} nodes.",
             "Start from the float model, or give this one to build-engine with no precision flag.",
         )
+
+
+def coarsest_precision(path: Path) -> Precision:
+    """Of the types that a graph computes in. It tells how far two faithful runs of the graph may differ."""
+    body = onnx.load(path, load_external_data=False).graph
+    nodes = [node for each in nested_graphs(body) for node in each.node]
+    types = {tensor.data_type for tensor in stored_tensors(body)}
+    types |= {attribute(node, "to") for node in nodes if node.op_type == "Cast"}
+    types |= {value.type.tensor_type.elem_type for value in body.input}
+    if any("QuantizeLinear" in node.op_type for node in nodes):
+        return Precision.FP8 if TensorProto.FLOAT8E4M3FN in types else Precision.INT8
+    if any(node.op_type == "DequantizeLinear" for node in nodes):  # Only weights are quantized.
+        return Precision.INT4 if TensorProto.INT4 in types else Precision.INT8
+    halves = (each for each in (Precision.BF16, Precision.FP16) if HALF_TYPES[each].element_type in types)
+    return next(halves, Precision.FP32)
 
 
 def _own_float_type(graph: Graph) -> Precision:

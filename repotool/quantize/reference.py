@@ -27,7 +27,7 @@ class Reference:
         progress: Progress,
     ) -> None:
         self.held_out = held_out  # The samples of the gate, for a graph and for the engine that is built from it.
-        self._original, self._classifiers = original, classifiers
+        self.original, self._classifiers = original, classifiers
         self._spool, self._progress = Spool(scratch / "outputs.bin"), progress
         self._expected: dict[SampleBatch, SpooledTensors] = {}
 
@@ -44,7 +44,7 @@ class Reference:
     def _expected_outputs(self, batch: SampleBatch, inputs: dict[str, Array]) -> dict[str, Array]:
         if batch in self._expected:
             return load_tensors(self._expected[batch])
-        outputs = self._original.run(inputs)
+        outputs = self.original.run(inputs)
         for name, array in outputs.items():
             if array.dtype.kind not in "biu" and np.isnan(array).any():
                 raise RepotoolError(

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from repotool.formats.signature import Profile, ShapeRange
+from repotool.formats.tensorrt_log import take_errors
 from repotool.formats.tensorrt_plan import describe_tensor
 from repotool.runtimes.base import ModelLoadError, ModelRunError, Runtime, require_gpu
 from repotool.runtimes.cuda import CudaStream
-from repotool.runtimes.tensorrt_engine import TensorRtEngine, library_for, shared_engine, take_errors
+from repotool.runtimes.tensorrt_engine import TensorRtEngine, library_for, shared_engine
 from repotool.tensors.spec import Shape, format_shape
 from repotool.tensors.wire import Array
 

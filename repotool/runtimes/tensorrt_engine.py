@@ -1,24 +1,20 @@
 """Deserializing a plan, with TensorRT 10 or 11 or with TensorRT-RTX, whose run-time names are the same."""
 
 import importlib
-import logging
 import threading
-from collections import deque
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 from repotool.extras import require
 from repotool.formats.sidecar import PlanRuntime
+from repotool.formats.tensorrt_log import shared_logger, take_errors
 from repotool.formats.tensorrt_plan import plan_runtime
 from repotool.runtimes.base import ModelLoadError
 
-_log = logging.getLogger(__name__)
 _loading = threading.Lock()
 _engines: WeakValueDictionary[Any, "TensorRtEngine"] = WeakValueDictionary()
-_errors = threading.local()
 
 
 def library_for(path: Path) -> Any:
@@ -35,36 +31,11 @@ def library_for(path: Path) -> Any:
     return require("tensorrt", "gpu", f"Running {path}")
 
 
-def take_errors() -> str:
-    """What TensorRT has logged on this thread since it was last asked. It returns only False or None itself."""
-    return " ".join(vars(_errors).pop("recent", ())) or "It gave no reason."
-
-
-@cache
-def _logger(trt: Any) -> Any:
-    """One for the process, because TensorRT keeps the first that it is given."""
-
-    class RuntimeLogger(trt.ILogger):  # type: ignore[misc]
-        def __init__(self) -> None:
-            trt.ILogger.__init__(self)
-
-        def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.Severity.ERROR):
-                vars(_errors).setdefault("recent", deque(maxlen=3)).append(message)
-            elif int(severity) == int(trt.ILogger.Severity.WARNING):
-                _log.warning("TensorRT: %s", message)
-
-    logger = RuntimeLogger()
-    if hasattr(trt, "init_libnvinfer_plugins"):
-        trt.init_libnvinfer_plugins(logger, "")
-    return logger
-
-
 class TensorRtEngine:
     """The caller has checked for a driver, without which deserializing crashes, and has made the GPU current."""
 
     def __init__(self, trt: Any, path: Path, allow_host_code: bool) -> None:
-        self._runtime = trt.Runtime(_logger(trt))  # It must outlive the engine.
+        self._runtime = trt.Runtime(shared_logger(trt))  # It must outlive the engine.
         if allow_host_code:
             self._runtime.engine_host_code_allowed = True
         self.cuda_engine = self._runtime.deserialize_cuda_engine(path.read_bytes())

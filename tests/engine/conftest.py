@@ -44,3 +44,10 @@ def quantize(repotool, tmp_path):
         return repotool("quantize", *arguments, *flags, expect=expect).json
 
     return run
+
+
+@pytest.fixture
+def own_cache(tmp_path_factory, monkeypatch):
+    """Keeps the default timing cache out of the user's home."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder

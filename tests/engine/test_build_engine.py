@@ -5,17 +5,26 @@ import subprocess
 import warnings
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 
 from repotool.config import parse_config
+from repotool.engine.toolchain import Toolchain
+from repotool.errors import RepotoolError
 from repotool.formats.reading import read_signature
-from repotool.formats.sidecar import SidecarError, read_sidecar, sidecar_path
+from repotool.formats.sidecar import PlanRuntime, SidecarError, read_sidecar, sidecar_path
 from repotool.formats.signature import ShapeRange
+from repotool.gpus import Gpu
+from repotool.quantize.graph_files import load_graph
+from repotool.quantize.widen import Widener
 from tests.support import engine_models as models
 from tests.support.cli import REPOTOOL
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="tensorrt-rtx is not installed")
+pytestmark = [
+    pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="tensorrt-rtx is not installed"),
+    pytest.mark.usefixtures("own_cache"),
+]
 RTX = ["--runtime", "rtx", "--sm", "89"]
 
 
@@ -176,6 +185,8 @@ def wait_for_builder(command):
         ("--fp8 --synthetic --runtime rtx --sm 8.0", "FP8 needs SM 89"),
         ("--bf16 --runtime rtx --sm 75", "BF16 needs SM 80"),
         ("--runtime rtx --sm 90", "can't build for SM 90"),
+        ("--runtime rtx --sm 89 --version-compatible", "is for --runtime tensorrt"),
+        ("--runtime rtx --sm 89 --triton-release 25.12", "Triton 25.12 has no runtime"),
         ("--fp8 --int8", "exclude each other"),
         ("--runtime rtx --sm 89", "--max-shapes input_ids:32x128"),
         ("--runtime rtx --sm 89 --max-shapes input_id:4x8", "input_ids"),
@@ -199,3 +210,90 @@ def test_another_kind_of_model_is_never_overwritten(build, repository, tmp_path)
     (repository / "taken").mkdir(parents=True)
     (repository / "taken" / "config.pbtxt").write_text('backend: "onnxruntime"')
     assert "no TensorRT engine" in build(models.chain(tmp_path).model, "--name", "taken", expect=2).stderr
+
+
+@pytest.mark.parametrize(("precision", "quantized"), [("fp8", "first second"), ("int8", "stem first second features")])
+def test_quantizers_go_where_tensorrt_has_kernels_and_on_the_skip(quantize, build, tmp_path, precision, quantized):
+    quantize(*models.residual(tmp_path).arguments, f"--{precision}", "--fp16")
+    nodes = onnx.load(tmp_path / "out.onnx").graph.node
+    dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    assert [n.name for n in nodes if n.op_type == "Conv" and n.input[0] in dequantized] == quantized.split()
+    assert [n.input[1] in dequantized for n in nodes if n.op_type == "Add"] == [True]
+    build(tmp_path / "out.onnx")
+
+
+def test_profiles_for_several_batch_sizes_are_named_in_the_config(build, diagnostics, repository, tmp_path, own_cache):
+    model, folder = models.chain(tmp_path).model, repository / "chain_fp32"
+    build(model, "--tune-batch", 8, "--tune-batch", 1, "--optimization-level", 0)
+    sidecar = read_sidecar(folder / "1" / "model.plan")
+    assert [(each["x"].optimum[0], each["x"].maximum[0]) for each in sidecar.profiles] == [(32, 32), (1, 1), (8, 8)]
+    assert (config_of(folder).max_batch_size, config_of(folder).instance_group[0].profile) == (32, ["0", "1", "2"])
+    (timings,) = (own_cache / "repotool" / "timings").iterdir()
+    timings.write_bytes(b"damaged")
+    build(model)
+    assert config_of(folder).instance_group[0].profile == ["0"]
+    assert [each for each in diagnostics() if each["severity"] == "error"] == []
+    assert "batches of 1 to 32" in build(model, "--tune-batch", 33, expect=2).stderr
+    assert "--plugin can't be loaded" in build(model, "--plugin", model, expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("version", "release", "compatible", "message"),
+    [
+        ("10.14.1.48", "25.12", False, "which loads"),
+        ("10.9.0.34", "25.12", True, "which loads"),
+        ("10.14.1.48", "26.05", False, "is not known"),
+        ("10.9.0.34", "25.12", False, "'tensorrt-cu13==10.14.*'"),
+        ("10.14.1.48", "25.03", True, "'tensorrt-cu12==10.9.*'"),
+        ("10.14.1.48", "24.01", True, "24.05 or later"),
+    ],
+)
+def test_the_release_is_checked_against_the_toolchain(version, release, compatible, message):
+    try:
+        said = Toolchain(PlanRuntime.TENSORRT, "tensorrt", version, (89,), None).check_release(release, compatible)
+    except RepotoolError as error:
+        said = error.help
+    assert message in said
+
+
+@pytest.fixture
+def build_on_a_card(build, monkeypatch, tmp_path):
+    """The plan is real. What runs in its place is the graph, rounded as a GPU rounds it, and held to the profile."""
+    monkeypatch.setattr("repotool.engine.toolchain.visible_gpus", lambda: [Gpu("0", "stand-in", "GPU-0", 1 << 33, 89)])
+
+    def run(model, *flags, least=1):
+        def open_engine(*_, **__):
+            engine = Widener().widen(load_graph(model, tmp_path), rounding=True).open()
+            compute = engine.run
+            engine.run = lambda inputs, *_: compute(inputs) if min(map(len, inputs.values())) >= least else {}
+            return engine
+
+        monkeypatch.setattr("repotool.engine.build.TensorRtRuntime", open_engine)
+        return build(model, *flags, "--format", "json").json
+
+    return run
+
+
+@pytest.mark.parametrize(("flags", "least"), [("--int8 --fp16", 0.99), ("--bf16", 0.995), ("--int4", 0.95)])
+def test_a_graph_that_is_built_as_it_is_has_its_own_thresholds(quantize, build_on_a_card, tmp_path, flags, least):
+    case = models.encoder(tmp_path)
+    quantize(*case.arguments, *flags.split())
+    check = build_on_a_card(tmp_path / "out.onnx", "--calibration", case.data)["engine_check"]
+    assert (check["passed"], check["thresholds"]["cosine"]) == (True, least)
+
+
+def test_an_engine_is_checked_above_the_gates_batch_and_timed_at_its_own(build_on_a_card, tmp_path):
+    shapes = ["--min-shapes", "x:100x64", "--opt-shapes", "x:120x64", "--max-shapes", "x:128x64"]
+    check = build_on_a_card(*models.chain(tmp_path).arguments, *shapes, least=100)["engine_check"]
+    assert (check["passed"], check["samples"], check["timed_batch_size"]) == (True, 124, 120)
+
+
+def test_a_graph_with_tensorrts_own_operators_is_installed_unchecked(build_on_a_card, tmp_path):
+    graph = """(float[n, 64] x) => (float[n, 64] y) {
+        q = trt.TRT_FP8QuantizeLinear(x, scale) d = trt.TRT_FP8DequantizeLinear(q, scale) y = Relu(d) }"""
+    model = onnx.load(path := models.write_case(tmp_path, "own", graph, {"scale": 0.5}, {}).model)
+    model.opset_import.add(domain="trt", version=1)
+    onnx.save(model, path)
+    outcome = build_on_a_card(path)
+    assert (outcome["status"], outcome["engine_ran"]) == ("installed", False)
+    assert "ONNX Runtime can't load" in outcome["unchecked"]

@@ -47,7 +47,8 @@ def test_an_old_transformer_stays_accurate_on_samples_it_never_saw(quantize, tmp
 def test_strided_grouped_and_dilated_convolutions(quantize, tmp_path, precision, method):
     case = models.convolutional(tmp_path)
     result = quantize(*case.arguments, precision, "--method", method)
-    assert (result["method"], result["float_layers"]) == (method, [])
+    left = ["c0", "c1"] if precision == "--fp8" else []  # The stem, and the depthwise one.
+    assert (result["method"], [each["name"] for each in result["float_layers"]]) == (method, left)
     assert operators(result["file"]).count("QuantizeLinear") == 5
     assert mean_cosine(case.model, result["file"], case.samples()) > 0.999
 

@@ -97,6 +97,19 @@ def convolutional(folder):
     return write_case(folder, "convolutional", graph, weights, {"image": images})
 
 
+def residual(folder):
+    """A stem, a block with a skip connection, and a depthwise convolution."""
+    generator = np.random.default_rng(0)
+    shapes = {"w0": (16, 3, 7, 7), "w1": (16, 16, 3, 3), "w2": (16, 16, 3, 3), "w3": (16, 1, 3, 3)}
+    weights = {name: generator.normal(scale=np.prod(s[1:]) ** -0.5, size=s) for name, s in shapes.items()}
+    graph = """(float[batch, 3, 12, 12] image) => (float[batch, 16, 4, 4] features) {
+        stem = Conv(image, w0) skip = Relu(stem)
+        first = Conv<pads = [1, 1, 1, 1]>(skip, w1) inner = Relu(first) second = Conv<pads = [1, 1, 1, 1]>(inner, w2)
+        sum = Add(second, skip) block = Relu(sum) features = Conv<group = 16>(block, w3) }"""
+    images = generator.normal(size=(64, 3, 12, 12)).astype(np.float32)
+    return write_case(folder, "residual", graph, weights, {"image": images})
+
+
 def chain(folder, name="chain", layers=4, fragile=(), output="embedding", batch="batch"):
     """Rotations, one after another. After a fragile one, a large part of the signal cancels, but its error doesn't."""
     generator = np.random.default_rng(0)

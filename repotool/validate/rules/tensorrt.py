@@ -1,6 +1,6 @@
 """A config against a TensorRT plan's tensors and profiles, and the plan against its sidecar."""
 
-from repotool.backends.releases import find_release
+from repotool.backends.releases import find_release, loads_plan
 from repotool.backends.tensorrt import largest_batch, profile_index, selected_profiles
 from repotool.config.schema import model_dims
 from repotool.formats.sidecar import PlanRuntime, SidecarError, read_sidecar
@@ -131,5 +131,5 @@ def check_plan(model: Model, version: Version) -> Diagnostics:
         built = f"{name} was built by TensorRT {sidecar.tensorrt_version}"
         if release.tensorrt is None:
             yield PLAN_VERSION_UNCHECKED.at(model, plan, f"{built}; which one Triton {release.name} has is not known.")
-        elif sidecar.tensorrt_version.split(".")[:2] != release.tensorrt.split("."):
+        elif not loads_plan(release.tensorrt, sidecar.tensorrt_version, sidecar.is_version_compatible):
             yield PLAN_VERSION.at(model, plan, f"{built}, and Triton {release.name} has {release.tensorrt}.")
