@@ -43,6 +43,7 @@ class LocalTarget(Target):
         """`control` holds the server's flags for when models are loaded."""
         self._log = log
         self._process: subprocess.Popen[bytes] | None = None
+        self._was_live = False
         self._placed: set[str] = set()
         ports = dict(zip(("http", "grpc", "metrics"), _free_ports(3), strict=True))
         self._command = [
@@ -73,6 +74,7 @@ class LocalTarget(Target):
     def stop(self) -> None:
         process, self._process = self._process, None
         self._deployed.clear()
+        self._was_live = False
         if process is None:
             return
         try:
@@ -84,7 +86,8 @@ class LocalTarget(Target):
             process.wait()
 
     def deploy(self, configs: Mapping[str, ModelConfig]) -> None:
-        if self._process is None or self._process.poll() is not None:
+        # After a lasting CUDA fault, the process goes on, but is no longer live.
+        if self._process is None or self._process.poll() is not None or (self._was_live and not self.client.is_live()):
             self.stop()
             self.start()
         self.wait_until_live()
@@ -130,12 +133,14 @@ class LocalTarget(Target):
         try:
             status = self._process.wait(timeout=1)
         except subprocess.TimeoutExpired:
-            return None
+            return f"The server is no longer live: {self._last_words()}" if self._was_live else None
         if status == 128 + signal.SIGKILL:
             return "The server was killed, most likely for lack of memory."
+        return f"The server exited with status {status}: {self._last_words()}"
+
+    def _last_words(self) -> str:
         said = self._log.read_text(errors="replace") if self._log.is_file() else f"see {self._log}"
-        last_words = " | ".join(said.removeprefix(LOG_HEADING).strip().splitlines()[-_LOG_LINES_SHOWN:])
-        return f"The server exited with status {status}: {last_words}"
+        return " | ".join(said.removeprefix(LOG_HEADING).strip().splitlines()[-_LOG_LINES_SHOWN:])
 
     def wait_until_live(self) -> None:
         assert self._process is not None
@@ -144,6 +149,7 @@ class LocalTarget(Target):
             if self._process.poll() is not None or time.monotonic() > deadline:
                 raise RepotoolError(self.death_notice() or "The server did not start.", f"Its log is {self._log}.")
             time.sleep(_POLL_S)
+        self._was_live = True
 
 
 @contextmanager

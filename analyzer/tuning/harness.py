@@ -132,6 +132,13 @@ class BatchingHarness(_OnTarget):
             if side.batches
         }
 
+    def measure(self, load: Load) -> Measurement:
+        try:
+            return super().measure(load)
+        except RepotoolError:
+            self._serving = None  # So that the next trial restarts a server that has died, even for this config.
+            raise
+
     def _with_batching(self, candidate: Candidate, batching: bool, delay_us: int) -> Candidate:
         return Candidate(
             {

@@ -3,6 +3,7 @@
 from functools import cache
 
 from embedded_server.backends import fil, onnx, openvino, pytorch, tensorrt
+from embedded_server.backends.gpu_state import CHOOSING_GPUS
 from embedded_server.backends.interface import Backend
 from embedded_server.backends.native import NativeBackend
 from embedded_server.backends.python.backend import PythonBackend
@@ -37,4 +38,5 @@ def find_backend(config: ModelConfig) -> Backend:
 
 
 def can_use_gpu(backend: Backend) -> bool:
-    return not isinstance(backend, NativeBackend) or backend.can_use_gpu()
+    with CHOOSING_GPUS:
+        return not isinstance(backend, NativeBackend) or backend.can_use_gpu()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from embedded_server.backends.gpu_state import CUDA_IS_BROKEN
 from embedded_server.control.manager import ModelManager
 from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.frontends.reader import Reader
@@ -33,8 +34,12 @@ class Service:
         self.draining = False
 
     @property
+    def is_live(self) -> bool:
+        return not CUDA_IS_BROKEN.is_set()
+
+    @property
     def is_ready(self) -> bool:
-        return not self.draining and self.models.is_ready
+        return self.is_live and not self.draining and self.models.is_ready
 
     def model_is_ready(self, name: str, version: str) -> bool:
         return not self.draining and self.models.catalog.is_ready(name, version)

@@ -13,6 +13,7 @@ _MEMORY = {
     "T4": 15_360,
     "V100-16GB": 16_384,
     "V100-32GB": 32_768,
+    "A2": 15_356,
     "A10": 23_028,
     "A10G": 23_028,
     "A30": 24_576,
@@ -24,9 +25,14 @@ _MEMORY = {
     "L40S": 46_068,
     "H100-80GB": 81_559,
     "H100-NVL": 95_830,
+    "H20": 97_871,
     "H200": 143_771,
+    "H200-NVL": 143_771,
     "GH200": 97_871,
+    "GH200-480GB": 97_871,  # The name counts the CPU's memory.
     "B200": 183_359,
+    "GB200": 189_471,
+    "B300": 275_040,
     "RTX-3090": 24_576,
     "RTX-4090": 24_564,
     "RTX-5090": 32_607,
@@ -34,7 +40,7 @@ _MEMORY = {
     "RTX-6000-Ada": 49_140,
     "RTX-PRO-6000": 97_887,
 }
-_NOISE = re.compile(r"nvidia|geforce|tesla|rtx|sxm\d?|pcie|hbm\de?|[\W_]+")
+_NOISE = re.compile(r"nvidia|geforce|tesla|generation|rtx|sxm\d?|pcie|hbm\de?|[\W_]+")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,9 @@
 """A CUDA stream with its buffers, through the driver's API, which works beside any version of the CUDA runtime."""
 
 import ctypes
+import importlib
+import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,6 +12,31 @@ from repotool.extras import require
 from repotool.runtimes.base import ModelRunError
 from repotool.runtimes.staging import Staging, grown_size
 from repotool.tensors.wire import Array
+
+# By cuda.h, a context is of no more use after one of these.
+_LASTING = re.compile(
+    "CUDA_ERROR_(ASSERT|CONTAINED|ECC_UNCORRECTABLE|HARDWARE_STACK_ERROR|ILLEGAL_ADDRESS|ILLEGAL_INSTRUCTION"
+    "|INVALID_ADDRESS_SPACE|INVALID_PC|LAUNCH_FAILED|LAUNCH_TIMEOUT|MISALIGNED_ADDRESS|TENSOR_MEMORY_LEAK)"
+)
+
+
+def sleep_while_waiting(gpu: int) -> None:
+    """For every library in the process. By default a wait spins, and so each busy instance takes a core."""
+    with suppress(ImportError, RuntimeError):  # No bindings, or no driver for them: loading the model will say more.
+        driver = importlib.import_module("cuda.bindings.driver")
+        driver.cuInit(0)
+        status, device = driver.cuDeviceGet(gpu)
+        if status == driver.CUresult.CUDA_SUCCESS:
+            driver.cuDevicePrimaryCtxSetFlags(device, driver.CUctx_flags.CU_CTX_SCHED_BLOCKING_SYNC.value)
+
+
+def lasting_fault() -> str | None:
+    """The fault that has ruined this thread's CUDA context, if one has. Asking waits for nothing."""
+    with suppress(ImportError, RuntimeError):
+        driver = importlib.import_module("cuda.bindings.driver")
+        (status,) = driver.cuStreamQuery(driver.CU_STREAM_PER_THREAD)
+        return status.name if _LASTING.fullmatch(status.name) else None
+    return None
 
 
 class CudaStream:
@@ -30,16 +58,22 @@ class CudaStream:
     def make_current(self) -> None:
         self._call("cuCtxSetCurrent", self._context)
 
-    def device_buffer(self, name: str, size: int) -> int:
+    def device_buffer(self, name: str, size: int, *, exact: bool = False) -> int:
         """The address of at least `size` bytes. It is never null, which TensorRT refuses even for an empty tensor."""
         address, capacity = self._device_buffers.get(name, (0, -1))
         if capacity < size:
             if address:
                 del self._device_buffers[name]
                 self._call("cuMemFree", address)
-            address = int(self._call("cuMemAlloc", grown_size(size)))
-            self._device_buffers[name] = (address, grown_size(size))
+            capacity = max(1, size) if exact else grown_size(size)
+            address = int(self._call("cuMemAlloc", capacity))
+            self._device_buffers[name] = (address, capacity)
         return address
+
+    def reserve(self, name: str, size: int) -> None:
+        """Both of the name's buffers, at just this size."""
+        self.device_buffer(name, size, exact=True)
+        self.staging.reserve(name, size)
 
     def upload(self, name: str, array: Array) -> int:
         """Queue a copy to the name's buffer on the device, and return its address."""

@@ -23,11 +23,15 @@ class Staging:
         self._allocate = allocate
         self._buffers: dict[str, Array] = {}
 
+    def reserve(self, name: str, size: int) -> None:
+        if name not in self._buffers or self._buffers[name].size < size:
+            self._buffers.pop(name, None)  # If the allocation fails, the old buffer may be gone all the same.
+            self._buffers[name] = self._allocate(name, max(_SMALLEST, size))
+
     def buffer(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
         if name not in self._buffers or self._buffers[name].size < size:
-            self._buffers.pop(name, None)  # If the allocation fails, the old buffer may be gone all the same.
-            self._buffers[name] = self._allocate(name, grown_size(size))
+            self.reserve(name, grown_size(size))
         return self._buffers[name][:size].view(dtype).reshape(shape)
 
     def pinned(self, name: str, array: Array) -> Array:

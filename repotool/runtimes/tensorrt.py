@@ -43,6 +43,8 @@ class TensorRtRuntime(Runtime):
             self._contexts += [self._open_context(engine, profile) for profile in profiles]
             self._profiles = [_read_profile(engine, self._inputs, profile) for profile in profiles]
             self._allocator = _output_allocator(trt, self._stream)
+            for context, profile in zip(self._contexts, self._profiles, strict=True):
+                self._reserve(context, profile)
         except BaseException:
             self.close()
             raise
@@ -80,6 +82,17 @@ class TensorRtRuntime(Runtime):
             raise ModelLoadError(f"TensorRT could not make a context for profile {profile}. {take_errors()}")
         self._stream.wait()
         return context
+
+    def _reserve(self, context: Any, profile: Profile) -> None:
+        """For the largest shapes, since growing a buffer waits for the whole device. Sizes that data decide wait."""
+        if any(binding.on_host for binding in self._inputs):
+            return
+        if not all(context.set_input_shape(name, bounds.maximum) for name, bounds in profile.items()):
+            return
+        for binding in (*self._inputs, *self._outputs):
+            shape = _shape(context, binding.name)
+            if min(shape, default=0) >= 0:
+                self._stream.reserve(binding.name, math.prod(shape) * binding.dtype.itemsize)
 
     def _check(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> None:
         """TensorRT is given bare addresses, and would read whatever lay there."""

@@ -1,118 +1,79 @@
-"""The TensorRT runtime's own logic, with stand-ins for the driver and the engine. This is no test of TensorRT.
+"""The TensorRT runtime's own logic, and the server's, on stand-ins. This is no test of TensorRT."""
 
-The stand-ins work on real addresses in host memory, and take their enums and base classes from the real libraries.
-"""
-
-import ctypes
-import sys
-from types import SimpleNamespace
+import os
 
 import numpy as np
 import pytest
 
+from analyzer.targets.local import local_target
+from embedded_server.backends import native
+from embedded_server.backends.interface import ModelSource, Placement
+from perf.clients.base import InferRequest
+from perf.endpoint import Protocol
+from repotool.config import parse_config
 from repotool.errors import RepotoolError
 from repotool.runtimes import tensorrt
+from tests.support.cli import stand_in_gpu
 
 trt = pytest.importorskip("tensorrt_rtx")
-driver = pytest.importorskip("cuda.bindings.driver")
-OK = driver.CUresult.CUDA_SUCCESS
-PROFILES = [[(1,), (2,), (4,)], [(2,), (500,), (1000,)]]
-
-
-def floats_at(address, count):
-    return np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
-
-
-class StandInDriver:
-    CUresult, CUstream_flags = driver.CUresult, driver.CUstream_flags
-
-    def __init__(self):
-        self.allocated = {}
-
-    def cuMemAlloc(self, size, flags=0):
-        memory = np.zeros(size, np.uint8)
-        self.allocated[memory.ctypes.data] = memory
-        return OK, memory.ctypes.data
-
-    def cuMemFree(self, address):
-        del self.allocated[address]
-        return (OK,)
-
-    def cuMemcpyHtoDAsync(self, target, source, size, stream):
-        self.allocated[target][:size] = self.allocated[source][:size]
-        return (OK,)
-
-    cuMemHostAlloc, cuMemFreeHost, cuMemcpyDtoHAsync = cuMemAlloc, cuMemFree, cuMemcpyHtoDAsync
-
-    def __getattr__(self, name):
-        getattr(driver, name)
-        return lambda *_: (OK, 1)
-
-
-class StandInContext:
-    """doubled = 2 * x, and positive = x[x > 0], whose size depends on the data."""
-
-    def __init__(self, runs):
-        self.runs, self.profile, self.shape, self.addresses = runs, 0, (-1,), {}
-
-    def set_optimization_profile_async(self, profile, stream):
-        self.profile = profile
-        return True
-
-    def set_input_shape(self, name, shape):
-        self.shape = shape
-        return True
-
-    def get_tensor_shape(self, name):
-        return trt.Dims((-1,) if name == "positive" else self.shape)
-
-    def set_tensor_address(self, name, address):
-        self.addresses[name] = address
-        return True
-
-    def set_output_allocator(self, name, allocator):
-        self.allocator = allocator
-        return True
-
-    def execute_async_v3(self, stream):
-        self.runs.append(self.profile)
-        x = floats_at(self.addresses["x"], *self.shape)
-        floats_at(self.addresses["doubled"], len(x))[:] = 2 * x
-        kept = x[x > 0]
-        floats_at(self.allocator.reallocate_output_async("positive", 0, x.nbytes, 256, stream), len(kept))[:] = kept
-        self.allocator.notify_shape("positive", trt.Dims(kept.shape))
-        return True
-
-
-def stand_in_engine(runs):
-    return SimpleNamespace(
-        num_io_tensors=3,
-        num_optimization_profiles=len(PROFILES),
-        get_tensor_name=["x", "doubled", "positive"].__getitem__,
-        get_tensor_dtype=lambda name: trt.DataType.FLOAT,
-        get_tensor_format=lambda name: trt.TensorFormat.LINEAR,
-        get_tensor_location=lambda name: trt.TensorLocation.DEVICE,
-        get_tensor_mode=lambda name: trt.TensorIOMode.INPUT if name == "x" else trt.TensorIOMode.OUTPUT,
-        get_tensor_shape=lambda name: trt.Dims((-1,)),
-        get_tensor_profile_shape=lambda name, index: [trt.Dims(shape) for shape in PROFILES[index]],
-        create_execution_context=lambda: StandInContext(runs),
-    )
+stand_in = pytest.importorskip("tests.support.tensorrt_stand_in")
 
 
 @pytest.fixture
 def rig(tmp_path, monkeypatch):
-    rig = SimpleNamespace(driver=StandInDriver(), runs=[], plan=tmp_path / "model.plan")
+    rig = stand_in.install(monkeypatch.setattr, monkeypatch.setitem)
+    rig.plan = tmp_path / "model.plan"
     rig.plan.write_bytes(b"vtrt")
-    loader = SimpleNamespace(deserialize_cuda_engine=lambda _: stand_in_engine(rig.runs))
-    monkeypatch.setattr(trt, "Runtime", lambda logger: loader)
-    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", rig.driver)
     monkeypatch.setattr(tensorrt, "require_gpu", lambda *_: None)
     return rig
 
 
 def test_the_stand_ins_use_only_names_that_tensorrt_has():
-    assert set(vars(stand_in_engine([]))) <= set(dir(trt.ICudaEngine))
-    assert {name for name in vars(StandInContext) if name[0] != "_"} <= set(dir(trt.IExecutionContext))
+    assert set(vars(stand_in.stand_in_engine(None))) <= set(dir(trt.ICudaEngine))
+    assert {name for name in vars(stand_in.StandInContext) if name[0] != "_"} <= set(dir(trt.IExecutionContext))
+
+
+def test_buffers_are_allocated_at_load_and_freed_if_memory_runs_out(rig):
+    with tensorrt.TensorRtRuntime(rig.plan, profiles=(0, 1)):
+        assert [len(each) for each in rig.driver.allocated.values()] == [4000] * 4
+    rig.driver.capacity = 10_000
+    with pytest.raises(RepotoolError, match="OUT_OF_MEMORY"):
+        tensorrt.TensorRtRuntime(rig.plan, profiles=(1,))
+    assert not rig.driver.allocated
+
+
+@pytest.mark.parametrize("protocol", list(Protocol))
+def test_a_lasting_fault_makes_the_server_not_live_and_it_is_restarted(tmp_path, monkeypatch, protocol):
+    (version := tmp_path / "models" / "m" / "1").mkdir(parents=True)
+    (version / "model.plan").write_bytes(b"vtrt")
+    (tmp_path / "sitecustomize.py").write_text("from tests.support.tensorrt_stand_in import install\ninstall()\n")
+    variables = stand_in_gpu()
+    for name, value in (variables | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{variables['PYTHONPATH']}"}).items():
+        monkeypatch.setenv(name, value)
+    tensor = "data_type: TYPE_FP32 dims: -1"
+    config = f'backend: "tensorrt" input {{ name: "x" {tensor} }} output {{ name: "doubled" {tensor} }}'
+    config += f' output {{ name: "positive" {tensor} }}'
+
+    def ask(*values):
+        (answer,) = target.client.exchange([InferRequest("m", {"x": np.array(values, np.float32)})])
+        return answer.error
+
+    with local_target("embedded", tmp_path / "models", protocol, False, tmp_path / "log") as target:
+        target.deploy({"m": parse_config(config)})
+        assert "the plan was built for" in ask(*range(5))
+        assert target.client.is_live()
+        assert ask(stand_in.FATAL)
+        assert (target.client.is_live(), target.client.is_ready()) == (False, False)
+        assert "CUDA_ERROR_ILLEGAL_ADDRESS" in target.death_notice()
+        target.deploy({"m": parse_config(config)})
+        assert not ask(1)
+
+
+def test_an_instance_on_a_gpu_sleeps_while_it_waits(rig, tmp_path, monkeypatch):
+    monkeypatch.setattr(native, "visible_gpus", lambda: ["a stand-in"])
+    backend = native.NativeBackend(lambda *_: tensorrt.TensorRtRuntime(rig.plan))
+    backend.load(ModelSource(parse_config(""), tmp_path, 1), Placement("m_0", "GPU"), None).close()
+    assert rig.driver.flags == rig.driver.CUctx_flags.CU_CTX_SCHED_BLOCKING_SYNC.value
 
 
 def test_buffers_grow_are_reused_and_are_all_freed(rig):

@@ -49,7 +49,7 @@ def test_strided_grouped_and_dilated_convolutions(quantize, tmp_path, precision,
     result = quantize(*case.arguments, precision, "--method", method)
     left = ["c0", "c1"] if precision == "--fp8" else []  # The stem, and the depthwise one.
     assert (result["method"], [each["name"] for each in result["float_layers"]]) == (method, left)
-    assert operators(result["file"]).count("QuantizeLinear") == 5
+    assert operators(result["file"]).count("QuantizeLinear") == 5 - len(left)
     assert mean_cosine(case.model, result["file"], case.samples()) > 0.999
 
 

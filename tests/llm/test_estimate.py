@@ -139,3 +139,11 @@ def test_a_damaged_checkpoint(tmp_path, name, content, words):
     (write_config_only(tmp_path) / name).write_bytes(content)
     with pytest.raises(RepotoolError, match=words):
         estimate_source(str(tmp_path), Serving())
+
+
+@pytest.mark.parametrize(
+    ("name", "gibibytes"),
+    [("NVIDIA H200 NVL", 140), ("NVIDIA GH200 480GB", 95), ("NVIDIA RTX 6000 Ada Generation", 47), ("B300", 268)],
+)
+def test_a_card_is_found_by_the_name_that_its_driver_gives(name, gibibytes):
+    assert find_card(name).memory_bytes >> 30 == gibibytes

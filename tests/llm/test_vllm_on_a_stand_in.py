@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import sys
+import threading
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 from embedded_server.backends.interface import ModelSource, Placement
+from embedded_server.backends.native import NativeBackend
 from embedded_server.backends.vllm import backend
 from embedded_server.errors import ErrorStatus
 from embedded_server.messages import Request, discard
@@ -99,3 +101,20 @@ def test_cancelling_closes_the_engines_generator(served):
     while not (response := responses.get(timeout=60)).final:
         pass
     assert response.error.status is ErrorStatus.CANCELLED
+
+
+def test_a_model_that_loads_meanwhile_never_sees_the_engines_gpus(tmp_path, monkeypatch, request):
+    seen = []
+    other = NativeBackend(lambda *_: seen.append(os.environ.get("CUDA_VISIBLE_DEVICES")))
+    arguments = [ModelSource(parse_config(""), tmp_path, 1), Placement("other_0", "GPU", 1), None]
+    loading = threading.Thread(target=other.load, args=arguments)
+
+    def start(engine, arguments, finish=EngineStandIn.__init__):
+        loading.start()
+        loading.join(0.3)
+        finish(engine, arguments)
+
+    monkeypatch.setattr(EngineStandIn, "__init__", start)
+    request.getfixturevalue("served")
+    loading.join()
+    assert seen == [os.environ.get("CUDA_VISIBLE_DEVICES")]

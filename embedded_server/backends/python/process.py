@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from typing import Any
 
 import embedded_server
+from embedded_server.backends.gpu_state import CHOOSING_GPUS
 from embedded_server.backends.interface import Host
 from embedded_server.backends.python.channel import Channel, Message
 from embedded_server.backends.python.services import Services
@@ -47,7 +48,7 @@ class ModelProcess:
         self._services = Services(program.name, host, self.post)
         (batches, their_batches), (events, their_events) = socket.socketpair(), socket.socketpair()
         self.batches, self._events = Channel(batches), Channel(events)
-        with their_batches, their_events:
+        with their_batches, their_events, CHOOSING_GPUS:  # The process inherits CUDA_VISIBLE_DEVICES.
             descriptors = [their_batches.fileno(), their_events.fileno()]
             arguments = [*descriptors, program.version_folder, program.file]
             self._process = subprocess.Popen(

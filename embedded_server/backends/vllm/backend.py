@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from functools import partial
 
+from embedded_server.backends.gpu_state import CHOOSING_GPUS
 from embedded_server.backends.interface import BatchResult, Host, ModelSource, Placement
 from embedded_server.backends.vllm.engine import LlmEngine
 from embedded_server.backends.vllm.tensors import Conversation
@@ -21,8 +22,6 @@ from repotool.gpus import visible_gpus
 from repotool.llm.engine_file import read_engine_file
 
 _log = logging.getLogger(__name__)
-# Neither library can be imported, or load a model, on two threads at once.
-_LOADING = threading.Lock()
 
 
 class VllmBackend:
@@ -30,7 +29,7 @@ class VllmBackend:
         return vllm.completed(source.config)
 
     def load(self, source: ModelSource, placement: Placement, host: Host) -> "VllmInstance":
-        with _LOADING:
+        with CHOOSING_GPUS:  # Besides, neither library can load on two threads at once.
             instance = VllmInstance(_choose_engine(source, placement), host)
         _log.info("model '%s' runs on %s", source.config.name, instance.engine.description)
         return instance

@@ -158,7 +158,7 @@ def _unload(service: Service, call: Any) -> Awaitable[None]:
 
 # Each gives the fields of the method's response.
 _ANSWERS: dict[str, Callable[[Service, Any], Any]] = {
-    "ServerLive": lambda service, call: {"live": True},
+    "ServerLive": lambda service, call: {"live": service.is_live},
     "ServerReady": lambda service, call: {"ready": service.is_ready},
     "ServerMetadata": lambda service, call: service.server_metadata(),
     "ModelReady": lambda service, call: {"ready": service.model_is_ready(call.name, call.version)},

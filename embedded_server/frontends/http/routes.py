@@ -27,7 +27,7 @@ def _content(body: bytes) -> dict[str, Any]:
 
 
 def _live(service: Service, exchange: Exchange) -> None:
-    exchange.reply(200)
+    exchange.reply(200 if service.is_live else 400)
 
 
 def _ready(service: Service, exchange: Exchange) -> None:
