@@ -66,8 +66,9 @@ class Experiment:
 
     @property
     def input_files(self) -> list[Path]:
-        choices = self.load.inputs.values() if isinstance(self.load, TensorOptions) else [self.load.prompts]
-        return [choice.path for choice in choices if choice.path]
+        if isinstance(self.load, TensorOptions):
+            return [path for choice in self.load.inputs.values() for path in choice.paths]
+        return [self.load.prompts.path] if self.load.prompts.path else []
 
     @property
     def values(self) -> object:

@@ -55,6 +55,7 @@ class Replay:
     """Recorded arrivals, as a schedule: stretched to the rate asked for, and repeated to fill the duration."""
 
     moments: Times
+    ends_lap: bool = False  # The last moment is the first of the next lap.
 
     @property
     def rate(self) -> float:
@@ -62,16 +63,19 @@ class Replay:
 
     @property
     def duration(self) -> float:
-        return len(self.moments) / self.rate
+        return (len(self.moments) - self.ends_lap) / self.rate
 
     def __call__(self, rate: float, duration: float, seed: int) -> Times:
-        laps = np.arange(math.ceil(_count(rate, duration) / len(self.moments)) + 1)
-        moments = (laps[:, None] * self.duration + self.moments).ravel() * (self.rate / rate)
+        lap = self.moments[:-1] if self.ends_lap else self.moments
+        laps = np.arange(math.ceil(_count(rate, duration) / len(lap)) + 1)
+        moments = (laps[:, None] * self.duration + lap).ravel() * (self.rate / rate)
         return np.asarray(moments[moments < duration * (1 - 1e-9)])
 
 
-def read_replay(path: Path) -> Replay:
+def read_replay(path: Path, of_intervals: bool = False) -> Replay:
+    """Intervals are in microseconds."""
     moments = read_arrival_times(path)
+    moments = [0.0, *np.cumsum(moments) / 1e6] if of_intervals else moments
     if len(set(moments)) < 2:
         raise RepotoolError(f"{path} holds fewer than two different arrival times.", "Write one on each line.")
-    return Replay(np.sort(moments) - min(moments))
+    return Replay(np.sort(moments) - min(moments), of_intervals)

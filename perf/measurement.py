@@ -31,6 +31,8 @@ class ServerSide:
     output_ms: float
     total_ms: float
     batches: dict[int, BatchCost]
+    cache_hit_ms: float | None = None  # Older results lack these two.
+    cache_miss_ms: float | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import psutil
 
 from perf.arrivals import Schedule, poisson
@@ -47,6 +48,7 @@ class MeterOptions:
     gpu_probe: GpuProbe | None = None
     on_tick: Callable[[float], None] = lambda fraction_done: None
     trial_timeout: float = CONTROL_TIMEOUT_S
+    percentile: int | None = None  # One more to report.
     sampled_answers: int = 0  # After each run, up to this many from each process go to `on_sample`.
     on_sample: Callable[[InferRequest, Answer], None] = lambda request, answer: None
 
@@ -115,6 +117,10 @@ class Runner:
             gpu=gpu_use(samples),
             machine_cpu_share=machine_cpu_share,
         )
+        if (percentile := self._options.percentile) and measurement.samples:
+            timed = (records.due >= (measurement.warmup_s or 0.0)) & ~records.failed
+            seconds = np.percentile((records.finished - records.due)[timed], percentile)
+            measurement.latency_ms.setdefault(f"p{percentile}", 1e3 * float(seconds))
         return measurement, records
 
 

@@ -55,6 +55,8 @@ def _server_side(change: Counter[str | tuple[str, int]]) -> ServerSide:
         compute_ms=compute,
         output_ms=copy_out,
         total_ms=total,
+        cache_hit_ms=change["cache_hit"] / requests / 1e6,
+        cache_miss_ms=change["cache_miss"] / requests / 1e6,
         batches={
             size: BatchCost(change["executions", size], change["ns", size] / change["executions", size] / 1e6)
             for size in sizes

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +35,7 @@ class ModelInterface:
     stateful: bool
     decoupled: bool = False
     sequence_slots: int | None = None  # How many sequences it serves at once.
+    cached: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,21 @@ class InputChoice:
     rows: int = 1
     sequence_length: int = 20
     seed: int = 0
+    more_paths: Sequence[Path] = ()  # Their samples follow those of `path`.
+    zeros: bool = False  # For every synthetic number.
+    text: str | None = None  # For every synthetic string.
+    text_length: int | None = None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.path, *self.more_paths] if self.path else []
+
+    def with_sources(self, sources: Sequence[str], folder: Path = Path()) -> "InputChoice":
+        """`sources` are files and folders, or one of perf_analyzer's words `zero` and `random`."""
+        paths = [folder / each for each in sources if each not in ("zero", "random")]
+        if len(paths) < len(sources) and len(set(sources)) > 1:
+            raise RepotoolError("--input-data asks for made-up inputs, and for others too.", "Keep one kind.")
+        return replace(self, path=next(iter(paths), None), more_paths=paths[1:], zeros="zero" in sources)
 
 
 @dataclass(frozen=True)
@@ -81,7 +97,8 @@ def describe_model(client: Client, name: str, version: str = "") -> ModelInterfa
     batched = all(spec.shape[:1] == (VARIABLE,) for spec in inputs) if limit is None else limit > 0
     outputs = [_spec(tensor, False) for tensor in metadata.get("outputs", [])]
     slots = _sequence_slots(client, config)
-    return ModelInterface(name, version, inputs, outputs, batched, limit, slots is not None, decoupled, slots)
+    cached = bool(config.get("response_cache", {}).get("enable"))
+    return ModelInterface(name, version, inputs, outputs, batched, limit, slots is not None, decoupled, slots, cached)
 
 
 def _sequence_slots(client: Client, config: Json) -> int | None:
@@ -106,22 +123,44 @@ def build_workload(model: ModelInterface, choice: InputChoice, index_limits: Map
     _check_rows(model, choice.rows)
     if choice.path is None:
         shapes = resolve_shapes(model.inputs, model.batched, choice.shapes)
-        samples = synthetic_samples(model.inputs, shapes, index_limits, choice.seed)
+        made_up = synthetic_samples(model.inputs, shapes, index_limits, choice.seed)
+        samples: Iterator[Tensors] = ({name: _filled(each[name], choice) for name in each} for each in made_up)
         # A sample fills all the rows of its request, since samples of varying length would seldom stack.
         requests = (_stack([sample] * choice.rows, model) for sample in itertools.islice(samples, _SYNTHETIC_REQUESTS))
         pool = [request for (request,) in _within_limits([request] for request in requests)]
         steps = choice.sequence_length if model.stateful else len(pool)
         listed = ", ".join(f"{name} [{shape}]" for name, shape in shapes.items())
-        return Workload(model, [list(itertools.islice(itertools.cycle(pool), steps))], f"synthetic: {listed}")
+        kind = "zeros" if choice.zeros else "synthetic"
+        return Workload(model, [list(itertools.islice(itertools.cycle(pool), steps))], f"{kind}: {listed}")
     fixed = {name: shapes.largest for name, shapes in choice.shapes.items()}
     if model.stateful:
-        read = read_sequences(choice.path, model.inputs, batched=model.batched, shapes=fixed)
+        read = (
+            each
+            for path in choice.paths
+            for each in read_sequences(path, model.inputs, batched=model.batched, shapes=fixed)
+        )
         sequences = _within_limits([_stack([sample], model) for sample in steps] for steps in read)
     else:
-        samples = read_samples(choice.path, model.inputs, batched=model.batched, shapes=fixed)
+        samples = (
+            each
+            for path in choice.paths
+            for each in read_samples(path, model.inputs, batched=model.batched, shapes=fixed)
+        )
         kept = [sample for (sample,) in _within_limits([sample] for sample in samples)]
         sequences = [list(_requests(kept, choice.rows, model))]
-    return Workload(model, sequences, f"{sum(map(len, sequences)):,} requests from {choice.path.name}")
+    names = ", ".join(path.name for path in choice.paths)
+    return Workload(model, sequences, f"{sum(map(len, sequences)):,} requests from {names}")
+
+
+def _filled(array: Array, choice: InputChoice) -> Array:
+    if array.dtype != object:
+        return np.zeros_like(array) if choice.zeros else array
+    if choice.text is not None:
+        return np.full(array.shape, choice.text.encode(), dtype=object)
+    if length := choice.text_length:
+        texts = [((text + b" ") * (length // len(text) + 1))[:length] for text in array.flat]
+        return np.array(texts, dtype=object).reshape(array.shape)
+    return array
 
 
 def _check_rows(model: ModelInterface, rows: int) -> None:

@@ -77,7 +77,7 @@ def _build_app(chosen: str | None) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, short_help=summary)
         else:
-            app.command(name, short_help=summary, cls=GroupedHelp)(command)
+            app.command(name, short_help=summary, cls=getattr(command, "parser", GroupedHelp))(command)
     return app
 
 

@@ -4,7 +4,6 @@ import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import typer
 
@@ -56,16 +55,19 @@ def read_tensor_options(
     """Where several models get traffic, each takes the shapes of its own inputs, and `NAME=FILE` for its data."""
     entries = subject.entries
     shapes, names = parse_shape_ranges(settings.as_list("shapes")), [entry.name for entry in entries]
-    base, files = settings.folder("input_data"), dict[str, Path]()
+    base, files = settings.folder("input_data"), dict[str, list[str]]()
     for text in settings.as_list("input_data"):
         name, _, path = text.partition("=")
-        files |= {name: base / path} if name in names and path else dict.fromkeys(set(names) - set(files), base / text)
+        name, path = (name, path) if name in names and path else ("", text)
+        files.setdefault(name, []).append(path)
     known = {tensor.name for entry in entries for tensor in entry.config.input}
     inputs = {}
     for entry in entries:
         others = known - {tensor.name for tensor in entry.config.input}
         own = {name: shape for name, shape in shapes.items() if name not in others}
-        inputs[entry.name] = InputChoice(files.get(entry.name), own, rows, seed=seed)
+        inputs[entry.name] = InputChoice(None, own, rows, seed=seed).with_sources(
+            files.get(entry.name) or files.get("", []), base
+        )
     delays = [part.strip() for text in settings.as_list("queue_delays") for part in text.split(",")]
     narrowing = Narrowing(
         instances=_counts(settings, "instances"),

@@ -4,7 +4,7 @@ import math
 
 from repotool.errors import RepotoolError
 
-_MOST_LEVELS = 100
+MOST_LEVELS = 100
 
 
 def parse_levels(text: str, flag: str) -> list[float]:
@@ -24,8 +24,8 @@ def parse_levels(text: str, flag: str) -> list[float]:
         return numbers
     start, end, *step = numbers
     count = 1 + int(((end - start) / step[0] if step else math.log2(end / start)) + 1e-9)
-    if count > _MOST_LEVELS:
+    if count > MOST_LEVELS:
         raise RepotoolError(
-            f"{flag} {text} has {count:,} levels, and the limit is {_MOST_LEVELS}.", "Take a longer step."
+            f"{flag} {text} has {count:,} levels, and the limit is {MOST_LEVELS}.", "Take a longer step."
         )
     return [start + index * step[0] if step else start * 2**index for index in range(count)]

@@ -25,10 +25,14 @@ class LoadFlags:
     warmup: str | None
     timeout: str | None
     seed: int
+    intervals: Path | None = None  # Between arrivals, in place of `replay`.
 
     def loads(self, has_slo: bool, streams: bool) -> tuple[Load, list[Load]]:
         """What all the runs have in common, and the runs: none where the rate is to be searched for."""
-        recorded = read_replay(self.replay) if self.replay else None
+        if self.replay and self.intervals:
+            raise RepotoolError("--replay and --request-intervals both give the arrivals.", "Keep one.")
+        path = self.replay or self.intervals
+        recorded = read_replay(path, of_intervals=bool(self.intervals)) if path else None
         rate = self.rate or (str(recorded.rate) if recorded else None)
         if rate and self.concurrency:
             raise RepotoolError(

@@ -34,6 +34,7 @@ class Report:
     outcome: Verdict
     held: Measurement | None
     runs: Sequence[Measurement]
+    percentile: int | None = None  # One more to show.
 
     def write(self, output_format: Format, csv: Path | None) -> None:
         rows = to_csv([_as_row(self.model, run) for run in self.runs])
@@ -67,7 +68,9 @@ class Report:
         stdout.print(f"{self.model} at {self.target['url']} over {self.target['protocol']}; inputs {self.inputs}")
         if len(self.runs) > 1:
             show(_runs_table(self.model, self.runs))
-        show(labelled(_details(self.model, headline)))
+        extra = [f"p{self.percentile}"] if self.percentile and f"p{self.percentile}" not in _SHOWN else []
+        more = [(name, figure(headline.latency_ms.get(name), "ms")) for name in extra]
+        show(labelled([*_details(self.model, headline), *more]))
         show(*(Text(f"{count:,} failed: {error}", style="red") for error, count in headline.error_messages.items()))
         show(*(Text(reason, style="yellow") for reason in headline.inconclusive))
         if self.objectives:

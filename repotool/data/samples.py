@@ -5,6 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 from repotool.data.fitting import Expectation, Record, Sample
+from repotool.data.folder_samples import read_folder
 from repotool.data.input_file import InputFile
 from repotool.data.json_samples import read_json
 from repotool.data.numpy_samples import read_npy, read_npz
@@ -51,5 +52,7 @@ def read_sequences(
 
 def _read_records(path: Path, expectation: Expectation) -> Iterator[Record]:
     file = InputFile(path)
+    if path.is_dir():
+        return file.counting(read_folder(file, expectation), "sample")
     file.check(_READERS)
     return file.counting(_READERS[file.ending](file, expectation), "sample")
