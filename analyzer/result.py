@@ -16,6 +16,7 @@ from repotool.errors import RepotoolError
 
 FORMAT_VERSION = 1
 RESULT_FILE = "result.json"
+LOG_HEADING = "The output of a server that repotool started:\n"  # By which a later run knows the file.
 RESULTS_FOLDER = "repotool-results"
 
 

@@ -10,8 +10,7 @@ from pathlib import Path
 from analyzer.reports.csv import render_csv
 from analyzer.reports.html import render_html
 from analyzer.reports.markdown import render_markdown
-from analyzer.result import RESULT_FILE, Result, load_result, result_json
-from analyzer.targets.local import LOG_HEADING
+from analyzer.result import LOG_HEADING, RESULT_FILE, Result, load_result, result_json
 from repotool.config import encode_config_text
 from repotool.errors import RepotoolError
 from repotool.files import changing_files, file_sha256, has_content

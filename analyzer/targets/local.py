@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from analyzer.result import LOG_HEADING
 from analyzer.targets.base import Target
 from perf.clients.base import UnreachableError
 from perf.endpoint import Endpoint, Protocol
@@ -27,7 +28,6 @@ from repotool.gpus import visible_gpus
 from repotool.processes import child_environment
 
 _log = logging.getLogger(__name__)
-LOG_HEADING = "The output of a server that repotool started:\n"  # By which a later run knows the file.
 _LOOPBACK = "127.0.0.1"
 _START_TIMEOUT_S = 120.0
 _STOP_TIMEOUT_S = 10.0

@@ -13,8 +13,7 @@ import numpy as np
 import pytest
 
 from analyzer.reports.folder import claim_folder, is_report, write_folder
-from analyzer.result import load_result
-from analyzer.targets.local import LOG_HEADING
+from analyzer.result import LOG_HEADING, load_result
 from repotool.errors import RepotoolError
 from repotool.files import write_atomically, write_together
 from tests.support.cli import REPOTOOL, free_port, run_repotool
