@@ -11,7 +11,8 @@ _MULTIPLIER, _SEED, _MASK = 0xC6A4A7935BD1E995, 0xC70F6907, (1 << 64) - 1
 
 def in_hash_order(names: Iterable[str]) -> list[str]:
     """`names` are distinct, and in the order of their insertion."""
-    order, pending = [], list(names)
+    order: list[str] = []
+    pending = list(names)
     for count in _BUCKET_COUNTS:
         # A full table is emptied into the next, in its order. A key goes first in its bucket, and a new bucket first.
         room = count - len(order)

@@ -25,7 +25,7 @@ from repotool.formats.onnx_wire import (
 )
 from repotool.formats.opening import COPY_AGAIN, file_size, is_inside_folder, open_model_file
 from repotool.formats.protobuf_wire import ByteRange, WireError, encode_field, in_memory, integer, integers, text
-from repotool.tensors.spec import Shape
+from repotool.tensors.spec import Shape, format_shape
 
 _LARGEST_KEPT_TENSOR = 4096  # Bytes. Shapes, axes and offsets are far smaller, and inference needs their values.
 _LONGEST_FETCHED_TENSOR = 16  # Elements, of a tensor in external data.
@@ -33,6 +33,7 @@ _LARGEST_GRAPH = 256 << 20
 _LARGEST_PLAIN_NODE = 1 << 16
 # Operators that pick rows by their values.
 SELECTING = ("NonZero", "NonMaxSuppression", "Unique", "Compress")
+_LISTED_VALUES = (4, 5, 6, 7, 10, 11)  # TensorProto's float_data, int32_data and the like.
 _STRUCT_CODES = {"FP32": "f", "INT32": "i", "INT64": "q"}
 # Nodes that may hold tensors or graphs. The others are copied unread, which is several times faster.
 _CONSTANT = encode_field(NodeField.OP_TYPE, b"Constant")
@@ -219,6 +220,9 @@ class WeightlessGraph:
         shape = self.stored_shapes[name] = tensor_dims(tensor)
         element_type = integer(values.get(TensorField.TYPE))
         if values.get(TensorField.DATA_LOCATION) != EXTERNAL:
+            if _lacks_values(tensor, values, math.prod(shape)):
+                fault = f"has a weight {name!r} of shape {format_shape(shape)}, without the values for it."
+                raise DamagedFileError(self._path, fault, "Export it again, with its weights.")
             content = self._read(tensor) if tensor.size <= _LARGEST_KEPT_TENSOR else b""
         elif data := self._fetch(tensor, math.prod(shape), element_type):
             fields = [*((TensorField.DIMS, size) for size in shape), (TensorField.TYPE, element_type)]
@@ -244,6 +248,16 @@ class WeightlessGraph:
         except (ModelFileError, OSError, ValueError, OverflowError):
             return b""
         return data if len(data) == size else b""
+
+
+def _lacks_values(tensor: ByteRange, values: Mapping[int, int | ByteRange], count: int) -> bool:
+    _, bits = ELEMENT_TYPES.get(integer(values.get(TensorField.TYPE)), ("", 0))
+    if isinstance(raw := values.get(TensorField.RAW_DATA), ByteRange):
+        return raw.size * 8 < count * bits
+    # Floats that are not packed don't show among `values`, and take five bytes each.
+    return values.keys().isdisjoint(_LISTED_VALUES) and tensor.size < 5 * count + len(
+        text(values.get(TensorField.NAME))
+    )
 
 
 def _joined(fields: list[tuple[int, bytes]]) -> bytes:

@@ -3,6 +3,7 @@
 import json
 import pickle
 import sys
+from contextlib import suppress
 from typing import Any
 
 _MEMORY_LIMIT = 4 << 30  # Folding a constant allocates whatever the graph asks for.
@@ -44,8 +45,9 @@ def main() -> None:
         limit = _MEMORY_LIMIT if hard == resource.RLIM_INFINITY else min(hard, _MEMORY_LIMIT)
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        print(json.dumps(_open(onnxruntime, *pickle.load(sys.stdin.buffer))), flush=True)
+    with suppress(EOFError):
+        while True:
+            print(json.dumps(_open(onnxruntime, *pickle.load(sys.stdin.buffer))), flush=True)
 
 
 if __name__ == "__main__":

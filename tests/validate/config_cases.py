@@ -200,6 +200,11 @@ CONFIG_CASES = [
         wired("duplicate-field", step(), head=f'platform: "ensemble"\n{batcher} {{ }} # <\n', says="to the members")
         for batcher in ("dynamic_batching", "sequence_batching")
     ],
+    Case(
+        "invalid-ensemble",
+        {"e/config.pbtxt": f'platform: "ensemble"\ndynamic_batching {{ }}\n{X}{Y}', "e/1/.gitkeep": ""},
+        "move dynamic_batching",
+    ),
     wired("unconnected-tensor", step(reads="x=inn", mark="# <"), says="Did you mean 'in'?"),
     wired("two-producers", step(), step(mark="# <")),
     wired("overwritten-input", step(), step(writes="y=in", mark="# <"), member=SQUARE, tensors=SQUARE_ENDS),

@@ -4,6 +4,7 @@ import json
 from functools import partial
 
 import numpy as np
+import onnx
 from onnx import TensorProto, helper
 
 from repotool.files import file_sha256
@@ -77,6 +78,16 @@ def without_weights(path):
     write_dense_with_external_data(path).with_name("weights.bin").unlink()
 
 
+def with_weights_cut(path, kept, widths=(4, 3)):
+    model = onnx.load(write_dense(path, widths=widths))
+    (weights,) = model.graph.initializer
+    if kept:
+        weights.raw_data = weights.raw_data[:kept]
+    else:
+        weights.ClearField("raw_data")
+    onnx.save(model, path)
+
+
 def truncated(path):
     path.write_bytes(write_dense(path).read_bytes()[:60])
 
@@ -103,6 +114,10 @@ FILE_CASES = [
     Case("lfs-pointer", onnx_model(write=LFS), "git lfs pull"),
     Case("missing-weights", onnx_model(write=without_weights), "weights.bin"),
     Case("damaged-file", onnx_model(write=truncated), "truncated"),
+    *[
+        Case("damaged-file", onnx_model(None, partial(with_weights_cut, kept=kept, widths=widths)), "'w'")
+        for kept, widths in [(0, (4, 3)), (8, (4, 3)), (0, (4, 900)), (9000, (4, 900))]
+    ],
     Case("wrong-format", onnx_model(write="<html>Not found</html>"), "web page"),
     Case("missing-model-file", {"m/config.pbtxt": ONNX, "m/1/resnet.onnx": write_dense}, "Rename resnet.onnx"),
     Case("no-backend", {"m/1/resnet.onnx": write_dense}, "Rename resnet.onnx to model.onnx"),

@@ -91,9 +91,10 @@ def check_ensemble_fields(model: Model) -> Diagnostics:
     if not config.HasField("ensemble_scheduling"):
         if any(len(path) == 1 for path in model.document.lost):
             return  # It may be the field that was not understood.
-        yield INVALID_ENSEMBLE.at(
-            model, ("platform",), "The ensemble has no ensemble_scheduling.", "Add it, with its steps."
-        )
+        batcher = config.WhichOneof("scheduling_choice")
+        help = f"Add it, with its steps, and move {batcher} to the members." if batcher else "Add it, with its steps."
+        message = "The ensemble has no ensemble_scheduling."
+        yield INVALID_ENSEMBLE.at(model, ("platform",), message, help, explains=((batcher,),) if batcher else ())
         return
     if config.platform != ENSEMBLE.name:
         where = ("platform" if config.platform else "ensemble_scheduling",)

@@ -95,8 +95,9 @@ def reshapes_to(dims: Sequence[int], shape: Sequence[int]) -> bool:
 
 
 def _in_file(model: Model, path: FieldPath, tensor: ConfigTensor) -> ModelTensor | None:
-    signature = model.versions[-1].signature if model.versions and tensor.name else None
-    return signature and find_tensor(tensor.name, signature.inputs if path[0] == "input" else signature.outputs)
+    if not (tensor.name and model.versions and (signature := model.versions[-1].signature)):
+        return None
+    return find_tensor(tensor.name, signature.inputs if path[0] == "input" else signature.outputs)
 
 
 def _check_tensor(model: Model, path: FieldPath, tensor: ConfigTensor) -> Diagnostics:
