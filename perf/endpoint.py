@@ -2,11 +2,12 @@
 
 import re
 import ssl
+import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from repotool.errors import RepotoolError
 
@@ -45,10 +46,20 @@ class Endpoint:
     path_prefix: str = ""
     headers: tuple[tuple[str, str], ...] = ()
     tls: Tls | None = None
+    query: str = ""  # With its question mark.
 
     @property
     def address(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def authority(self) -> str:
+        """The virtual host, which a Host header chooses."""
+        return next((value for name, value in self.headers if name.lower() == "host"), self.address)
+
+    @property
+    def grpc_metadata(self) -> list[tuple[str, str]]:
+        return [(name.lower(), value) for name, value in self.headers if name.lower() != "host"]
 
 
 def parse_endpoint(url: str | None, protocol: Protocol | None, headers: Sequence[str], tls: Tls) -> Endpoint:
@@ -65,9 +76,12 @@ def parse_endpoint(url: str | None, protocol: Protocol | None, headers: Sequence
     secure = parts.scheme.endswith("s") or tls != Tls()
     if secure:
         tls.context()  # Refuse unreadable files now, whichever protocol reads them later.
-    port = port or (443 if secure else 8001 if protocol is Protocol.GRPC else 8000)
+    port = port or (443 if secure else 80 if parts.scheme == "http" else 8001 if protocol is Protocol.GRPC else 8000)
+    if parts.query and protocol is Protocol.GRPC:
+        raise RepotoolError("gRPC can't send the query string of the server's address.", "Use --header in its place.")
+    query = parts.query and "?" + quote(parts.query, safe=string.punctuation)
     parsed_headers = tuple(map(_parse_header, headers))
-    return Endpoint(host, port, protocol, parts.path.rstrip("/"), parsed_headers, tls if secure else None)
+    return Endpoint(host, port, protocol, parts.path.rstrip("/"), parsed_headers, tls if secure else None, query)
 
 
 def _parse_header(text: str) -> tuple[str, str]:

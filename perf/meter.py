@@ -20,7 +20,7 @@ from perf.measurement import Measurement
 from perf.scripts import encode_script, in_shared_memory, request_lists, send_trial_request
 from perf.server_statistics import read_statistics, server_sides
 from perf.summary import summarize, usable_warmup
-from perf.workload import Workload
+from perf.workload import Workload, takes_binary
 from repotool.processes import usable_cores
 
 _BUSY_WORKER = 0.6
@@ -128,14 +128,13 @@ class Meter:
     def __init__(self, endpoint: Endpoint, workloads: Sequence[Workload], options: MeterOptions) -> None:
         with ExitStack() as resources:
             client = resources.enter_context(closing(open_client(endpoint)))
-            binary = "binary_tensor_data" in client.server_metadata().get("extensions", [])
             scripts: list[list[Script]] = []
             self._client, self._on_sample = client, options.on_sample
             self._requests: list[InferRequest] = []
             for workload in workloads:
                 # A sequence beyond the model's slots would wait for a whole other one to end.
                 lanes = min(options.sequences, workload.model.sequence_slots or options.sequences)
-                lists = request_lists(workload, lanes, binary)
+                lists = request_lists(workload, lanes, takes_binary(client, workload.model))
                 if options.shared_memory:
                     lists = resources.enter_context(in_shared_memory(client, workload, lists))
                 send_trial_request(client, lists[0][0], workload, options.trial_timeout)

@@ -101,6 +101,12 @@ def describe_model(client: Client, name: str, version: str = "") -> ModelInterfa
     return ModelInterface(name, version, inputs, outputs, batched, limit, slots is not None, decoupled, slots, cached)
 
 
+def takes_binary(client: Client, model: ModelInterface) -> bool:
+    """Where a proxy hides the list of extensions, a server that gives configs is Triton or like it."""
+    server = client.server_metadata()
+    return "binary_tensor_data" in server.get("extensions", []) if server else model.max_batch_size is not None
+
+
 def _sequence_slots(client: Client, config: Json) -> int | None:
     """None for a model that keeps no state. An ensemble keeps that of its members."""
     if "sequence_batching" not in config:

@@ -10,7 +10,7 @@ from analyzer.targets.base import Target
 from analyzer.targets.choice import TargetChoice, open_target
 from analyzer.targets.local import LocalTarget
 from perf.clients.base import Client
-from perf.workload import ModelInterface, describe_model
+from perf.workload import ModelInterface, describe_model, takes_binary
 from repotool.config import ModelConfig, config_from_json, copy_config
 from repotool.errors import RepotoolError
 from repotool.repository import Model
@@ -39,16 +39,18 @@ class Served:
 
 def describe_server(target: Target) -> str:
     metadata = target.client.server_metadata()
-    return f"{metadata.get('name')} {metadata.get('version')} ({target.kind}, {target.endpoint.protocol})"
+    name = f"{metadata.get('name')} {metadata.get('version')}" if metadata else "an unnamed server"
+    return f"{name} ({target.kind}, {target.endpoint.protocol})"
 
 
 def describe_served(client: Client, name: str, callees: Sequence[str]) -> Served:
     if not client.is_model_ready(name):
-        client.server_metadata()  # Raises if it is the server that is missing.
+        if not client.server_metadata():  # Raises if it is the server that is missing.
+            client.model_metadata(name)  # Raises if the address leads to no server's routes at all.
         raise NotServedError(f"The server says that {name!r} is not ready.", "Check that it is loaded.")
     configs = [config for each in [name, *callees] if (config := _served_config(client, each))]
-    binary = "binary_tensor_data" in client.server_metadata().get("extensions", [])
-    return Served(client, describe_model(client, name), configs, binary, _served_versions(client, name))
+    interface = describe_model(client, name)
+    return Served(client, interface, configs, takes_binary(client, interface), _served_versions(client, name))
 
 
 def _served_versions(client: Client, name: str) -> list[str]:

@@ -44,7 +44,8 @@ def check_batches(batched: Batched, judge: Judge, cases: int) -> Check:
             f"in batches of {_ranges(sizes)}" + ("" if each == name else f" in {each}")
             for each, sizes in batched.sizes.items()
         ]
-        parts = [", ".join([sent, *sizes]) if batched.batchers else f"{sent}; the config has no batcher"]
+        unseen = "the server hides its config" if judge.model.max_batch_size is None else "the config has no batcher"
+        parts = [", ".join([sent, *sizes]) if batched.batchers else f"{sent}; {unseen}"]
         parts += [f"and requests of {_ranges(in_rows)} rows"] if in_rows else []
         return Check(name, BATCHED, CheckStatus.PASSED, "; ".join(parts), list(_notes(batched, judge)), figures)
     return Check(name, BATCHED, CheckStatus.INCONCLUSIVE, doubt, why, figures)

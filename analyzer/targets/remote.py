@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from analyzer.targets.base import Target
-from perf.clients.base import Json, RefusedError
+from perf.clients.base import Json, NoRouteError, RefusedError
 from perf.endpoint import Endpoint
 from perf.gpu_telemetry import GpuProbe
 from repotool.config import ModelConfig
@@ -17,12 +17,16 @@ class RemoteTarget(Target):
         super().__init__("remote", endpoint, gpu_probe, on_cpu)
         self._originals: dict[str, Json | None] = {}  # None for a model that was not loaded.
         self._changed = False
+        self._hidden: NoRouteError | None = None
 
     def remember(self, names: list[str]) -> None:
         """All before the first load, since loading an ensemble loads its members too."""
         self.client.server_metadata()
-        for name in names:
-            self._originals[name] = self.client.model_config(name) if self.client.is_model_ready(name) else None
+        try:
+            for name in names:
+                self._originals[name] = self.client.model_config(name) if self.client.is_model_ready(name) else None
+        except NoRouteError as error:
+            self._hidden = error
 
     def restore(self) -> None:
         if not self._changed:
@@ -48,6 +52,8 @@ class RemoteTarget(Target):
             self.client.load(name, original)
 
     def _load(self, name: str, config: ModelConfig) -> None:
+        if self._hidden:  # A config that could not be read could not be put back.
+            raise self._hidden
         changed_before, self._changed = self._changed, True
         try:
             super()._load(name, config)

@@ -1,5 +1,6 @@
 """What the HTTP and gRPC clients have in common."""
 
+import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,18 +16,27 @@ CONTROL_TIMEOUT_S = 60.0
 ANSWER_TIMEOUT_S = 300.0
 LOAD_TIMEOUT_S = 900.0
 UNREACHABLE = "could not connect"  # How a sender's error begins when there is no server.
+CREDENTIALS_HELP = "If it needs credentials, give them with --header 'Authorization: ...'."
 
 
 class RefusedError(RepotoolError):
     """The server answered with an error."""
 
 
+class NoRouteError(RefusedError):
+    """The server lacks this route, or a proxy doesn't pass it on."""
+
+
+class AccessError(RepotoolError):
+    """A proxy wants credentials, or sends the client elsewhere. That says nothing about any model."""
+
+
 class UnreachableError(RepotoolError):
     def __init__(self, address: str, protocol: str, reason: object) -> None:
-        super().__init__(
-            f"No {protocol} answer from {address}: {reason}.",
-            "Check that the server is running, and that the port is the one for this protocol.",
-        )
+        help = "Check that the server is running, and that the port is the one for this protocol."
+        if re.search("certificate|peer name|hostname verification", str(reason), re.IGNORECASE):
+            help = "Use the name that is in the server's certificate, and give a private authority with --tls-ca."
+        super().__init__(f"No {protocol} answer from {address}: {reason}.", help)
 
 
 class StuckModelError(UnreachableError):
@@ -66,7 +76,9 @@ class Answer:
 class Client(typing.Protocol):
     """Blocking calls, made outside the timed part of a run. Answers have the form of the HTTP protocol's JSON."""
 
-    def server_metadata(self) -> Json: ...
+    def server_metadata(self) -> Json:
+        """Empty where a proxy passes only the models' routes."""
+
     def is_live(self) -> bool: ...
     def is_ready(self) -> bool: ...
     def is_model_ready(self, model: str, version: str = "") -> bool: ...

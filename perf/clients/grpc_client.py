@@ -1,6 +1,9 @@
 """KServe v2 over gRPC, on tritonclient's generated messages."""
 
+import ssl
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -12,10 +15,13 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from perf.clients.base import (
     ANSWER_TIMEOUT_S,
     CONTROL_TIMEOUT_S,
+    CREDENTIALS_HELP,
     LOAD_TIMEOUT_S,
+    AccessError,
     Answer,
     InferRequest,
     Json,
+    NoRouteError,
     Parameters,
     RefusedError,
     StuckModelError,
@@ -31,9 +37,10 @@ from repotool.tensors.wire import encode_tensor
 _OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
-    # A retried request would hide a failure, and a proxy from the environment would add its own latency.
-    ("grpc.enable_retries", 0),
-    ("grpc.enable_http_proxy", 0),
+    # With no retry policy, gRPC sends again only what the server never began, as when a proxy renews a connection.
+    ("grpc.service_config_disable_resolution", 1),
+    ("grpc.per_rpc_retry_buffer_size", 2**31 - 1),
+    ("grpc.enable_http_proxy", 0),  # It would add its own latency.
     # A server that is still starting is polled; the default pause grows to two minutes.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 200),
@@ -48,7 +55,9 @@ class GrpcClient:
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def server_metadata(self) -> Json:
-        return _as_json(self._call_with("ServerMetadata"))
+        with suppress(NoRouteError):
+            return _as_json(self._call_with("ServerMetadata"))
+        return {}
 
     def is_live(self) -> bool:
         return self._affirms("ServerLive", "live")
@@ -130,7 +139,7 @@ class GrpcClient:
         return answers
 
     def _call_options(self, timeout: float) -> Json:
-        return {"timeout": timeout, "metadata": [(name.lower(), value) for name, value in self._endpoint.headers]}
+        return {"timeout": timeout, "metadata": self._endpoint.grpc_metadata}
 
     def _call_with(self, method: str, **fields: Any) -> Any:
         return self._call(method, getattr(service_pb2, f"{method}Request")(**fields))
@@ -139,7 +148,11 @@ class GrpcClient:
         try:
             return getattr(self._stub, method)(message, **self._call_options(timeout))
         except grpc.RpcError as error:
-            raise RefusedError(self._refusal(method, error, getattr(message, "model_name", ""), timeout)) from error
+            details = self._refusal(method, error, getattr(message, "model_name", ""), timeout)
+            if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+                raise AccessError(f"{method} was refused: {details}", CREDENTIALS_HELP) from error
+            is_barred = error.code() in (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNIMPLEMENTED)
+            raise (NoRouteError if is_barred else RefusedError)(details) from error
 
     def _refusal(self, method: str, error: Any, model: str, timeout: float) -> str:
         """What the server said. Raises UnreachableError if it was not the server that spoke."""
@@ -155,12 +168,13 @@ class GrpcClient:
 
 
 def _open_channel(endpoint: Endpoint) -> Any:
-    tls = endpoint.tls
+    tls, options = endpoint.tls, [*_OPTIONS, ("grpc.default_authority", endpoint.authority)]
     if tls is None:
-        return grpc.insecure_channel(endpoint.address, _OPTIONS)
-    files = (tls.ca_file, tls.key_file or tls.cert_file, tls.cert_file)
-    credentials = grpc.ssl_channel_credentials(*(file.read_bytes() if file else None for file in files))
-    return grpc.secure_channel(endpoint.address, credentials, _OPTIONS)
+        return grpc.insecure_channel(endpoint.address, options)
+    # Left to itself, gRPC trusts the authorities that it was built with, and not the system's.
+    files = (tls.ca_file or ssl.get_default_verify_paths().cafile, tls.key_file or tls.cert_file, tls.cert_file)
+    credentials = grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
+    return grpc.secure_channel(endpoint.address, credentials, options)
 
 
 def _as_json(message: Any) -> Json:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from perf.clients.base import UNREACHABLE, OnAnswer, OnData
 from perf.clients.http2 import Http2Connection, Http2Stream, encode_headers
@@ -25,10 +25,10 @@ class GrpcSender:
                 (":method", "POST"),
                 (":scheme", "https" if endpoint.tls else "http"),
                 (":path", f"{_SERVICE}/ModelStreamInfer" if on_data else f"{_SERVICE}/ModelInfer"),
-                (":authority", endpoint.address),
+                (":authority", endpoint.authority),
                 ("content-type", "application/grpc"),
                 ("te", "trailers"),
-                *((name.lower(), value) for name, value in endpoint.headers),
+                *endpoint.grpc_metadata,
             ]
         )
         self._connections: list[Http2Connection] = []
@@ -69,7 +69,10 @@ class GrpcSender:
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 loop = asyncio.get_running_loop()
-                await loop.create_connection(lambda: connection, endpoint.host, endpoint.port, ssl=self._tls)
+                name = urlsplit(f"//{endpoint.authority}").hostname if self._tls else None  # As grpcio has it.
+                await loop.create_connection(
+                    lambda: connection, endpoint.host, endpoint.port, ssl=self._tls, server_hostname=name
+                )
                 failure = await connection.ready
         except OSError as error:
             return str(error) or f"no answer in {_CONNECT_TIMEOUT_S:g} s"

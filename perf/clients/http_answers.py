@@ -1,7 +1,9 @@
 """The tensors in HTTP answers: one response, with or without the binary extension, or a stream of events."""
 
 import json
+import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from http.client import HTTPResponse
 from typing import Any
 
@@ -13,11 +15,20 @@ from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import TensorSpec
 from repotool.tensors.wire import Array, decode_tensor
 
+GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError)
 
 
-def read_response(response: HTTPResponse) -> Answer:
+def read_body(response: HTTPResponse) -> bytes:
+    """It is compressed only if the user's own header asked for that."""
     body = response.read()
+    with suppress(zlib.error):  # What is left as it came is then reported as malformed.
+        return zlib.decompress(body, GZIP_OR_DEFLATE) if response.getheader("Content-Encoding") else body
+    return body
+
+
+def read_response(response: HTTPResponse) -> Answer:
+    body = read_body(response)
     try:
         offset = int(response.getheader("Inference-Header-Content-Length", len(body)))
         document, outputs = json.loads(body[:offset]), {}  # Not orjson, which refuses the NaN that servers write.
@@ -39,7 +50,7 @@ def read_events(response: HTTPResponse, specs: Sequence[TensorSpec]) -> Answer:
     version = ""
     try:
         # Whole, since only `read` reports a stream that was cut.
-        for sent in EventParser().feed(response.read() + b"\n\n"):
+        for sent in EventParser().feed(read_body(response) + b"\n\n"):
             event = json.loads(sent.data)
             outputs = {spec.name: _flat(event[spec.name], spec.datatype) for spec in specs if spec.name in event}
             if "error" in event and not outputs:

@@ -4,7 +4,7 @@ import http.client
 import io
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import cast
 from urllib.parse import quote
 
@@ -13,16 +13,20 @@ import orjson
 from perf.clients.base import (
     ANSWER_TIMEOUT_S,
     CONTROL_TIMEOUT_S,
+    CREDENTIALS_HELP,
     LOAD_TIMEOUT_S,
+    AccessError,
     Answer,
     InferRequest,
     Json,
+    NoRouteError,
     RefusedError,
     StuckModelError,
     UnreachableError,
 )
-from perf.clients.http_answers import read_events, read_response
+from perf.clients.http_answers import read_body, read_events, read_response
 from perf.endpoint import Endpoint
+from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import TensorSpec
 from repotool.tensors.wire import Array, encode_tensor
@@ -32,13 +36,28 @@ def error_text(status: int, body: bytes) -> str:
     try:
         return str(orjson.loads(body)["error"])
     except (ValueError, KeyError, TypeError):
-        return f"HTTP {status} {' '.join(body[:200].decode(errors='replace').split())}".rstrip()
+        text = " ".join(body[:200].decode(errors="replace").split())
+        return f"HTTP {status} {http.client.responses.get(status, '') if text.startswith('<') else text}".rstrip()
+
+
+def _refusal(path: str, response: http.client.HTTPResponse, body: bytes) -> RepotoolError:
+    status, text = response.status, error_text(response.status, body)
+    if text.startswith(f"HTTP {status}"):  # Not the server's own words, which would say what they are about.
+        text += f", for {path}."
+    if location := response.getheader("Location"):
+        return AccessError(text, f"It redirects to {location}. Give the server's address as it is there.")
+    if status in (401, 407):
+        return AccessError(text, CREDENTIALS_HELP)
+    if status == 403:
+        return NoRouteError(text, CREDENTIALS_HELP)
+    return NoRouteError(text) if status in (404, 405) else RefusedError(text)
 
 
 def encode_post(endpoint: Endpoint, path: str, body: bytes, headers: Mapping[str, str]) -> bytes:
     """A whole request, as `HttpSender` takes it."""
     fields = _headers(endpoint, {**headers, "Content-Length": str(len(body))})
-    return "\r\n".join([f"POST {path} HTTP/1.1", *map(": ".join, fields.items()), "", ""]).encode() + body
+    start = f"POST {path}{endpoint.query} HTTP/1.1"
+    return "\r\n".join([start, *map(": ".join, fields.items()), "", ""]).encode() + body
 
 
 def _headers(endpoint: Endpoint, own: Mapping[str, str]) -> dict[str, str]:
@@ -58,13 +77,15 @@ class HttpClient:
         self._endpoint = endpoint
 
     def server_metadata(self) -> Json:
-        return self._get("")
+        with suppress(NoRouteError):
+            return self._get("")
+        return {}
 
     def is_live(self) -> bool:
-        return self._succeeds("/health/live")
+        return self._succeeds("/health/live", if_no_route=True)
 
     def is_ready(self) -> bool:
-        return self._succeeds("/health/ready")
+        return self._succeeds("/health/ready", if_no_route=True)
 
     def is_model_ready(self, model: str, version: str = "") -> bool:
         return self._succeeds(f"{model_path(model, version)}/ready")
@@ -138,7 +159,7 @@ class HttpClient:
                 response.begin()
                 refused = response.status != 200
                 answers.append(
-                    Answer(error=error_text(response.status, response.read())) if refused else read(response)
+                    Answer(error=error_text(response.status, read_body(response))) if refused else read(response)
                 )
         return answers
 
@@ -168,9 +189,11 @@ class HttpClient:
         except http.client.HTTPException as error:
             raise UnreachableError(endpoint.address, "HTTP", "what it sent is not HTTP/1.1") from error
 
-    def _succeeds(self, path: str) -> bool:
+    def _succeeds(self, path: str, if_no_route: bool = False) -> bool:
         try:
             self._call("GET", path)
+        except NoRouteError:
+            return if_no_route
         except (RefusedError, UnreachableError):
             return False
         return True
@@ -193,11 +216,11 @@ class HttpClient:
 
     def _request(self, method: str, path: str, body: bytes | None, headers: Mapping[str, str], timeout: float) -> bytes:
         with self._connection(timeout) as connection:
-            connection.request(method, path, body, _headers(self._endpoint, headers))
+            connection.request(method, path + self._endpoint.query, body, _headers(self._endpoint, headers))
             response = connection.getresponse()
-            content = response.read()
+            content = read_body(response)
         if response.status != 200:
-            raise RefusedError(error_text(response.status, content))
+            raise _refusal(path, response, content)
         return content
 
 

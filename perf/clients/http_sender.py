@@ -1,12 +1,15 @@
 """The timed path over HTTP: keep-alive connections, one request on each, and a new one whenever all are busy."""
 
 import asyncio
+import zlib
+from collections.abc import Callable
 from typing import cast
 
 import httptools
 
 from perf.clients.base import UNREACHABLE, OnAnswer, OnData
 from perf.clients.events import CUT, error_message
+from perf.clients.http_answers import GZIP_OR_DEFLATE
 from perf.clients.http_client import error_text
 from perf.endpoint import Endpoint
 
@@ -62,15 +65,19 @@ class HttpSender:
 
 
 class _Http1Connection(asyncio.Protocol):
+    _CUT = "the server closed the connection"
+
     def __init__(self, sender: HttpSender) -> None:
         self._sender = sender
         self._parser = httptools.HttpResponseParser(self)
         self._number: int | None = None
         self._error_body = b""
         self._keep: bytearray | None = None
+        self._headers: dict[bytes, bytes] = {}
+        self._has_body = False
 
     def send(self, number: int, payload: bytes, keep: bytearray | None) -> None:
-        self._number, self._keep = number, keep
+        self._number, self._keep, self._headers, self._has_body = number, keep, {}, False
         if self._transport.is_closing():
             self.connection_lost(None)
         else:
@@ -88,7 +95,9 @@ class _Http1Connection(asyncio.Protocol):
         self._sender.open.discard(self)
         if self in self._sender.idle:
             self._sender.idle.remove(self)
-        self._answer("the server closed the connection")
+        # An answer with neither of these headers ends with its connection.
+        is_whole = self._has_body and not (exc or self._headers.keys() & {b"content-length", b"transfer-encoding"})
+        self._answer(self._error(self._parser.get_status_code(), self._error_body) if is_whole else self._CUT)
 
     def data_received(self, data: bytes) -> None:
         if self._keep is not None:
@@ -99,7 +108,11 @@ class _Http1Connection(asyncio.Protocol):
             self._answer("the answer is not HTTP/1.1")
             self._transport.abort()
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value
+
     def on_body(self, body: bytes) -> None:
+        self._has_body = True
         if self._parser.get_status_code() != 200:
             self._error_body += body
 
@@ -127,33 +140,29 @@ class _Http1Connection(asyncio.Protocol):
 class _StreamConnection(_Http1Connection):
     """Passes on each piece of an answer as it comes."""
 
+    _CUT = CUT
+
     def __init__(self, sender: HttpSender, on_data: OnData) -> None:
         super().__init__(sender)
         self._on_data = on_data
-        self._headers: dict[bytes, bytes] = {}
         self._is_streaming = False
+        self._decode: Callable[[bytes], bytes] = bytes
         self._expiry: asyncio.TimerHandle | None = None
 
     def send(self, number: int, payload: bytes, keep: bytearray | None) -> None:
         if self._expiry:
             self._expiry.cancel()
-        self._headers, self._is_streaming = {}, False
+        self._is_streaming = False
         super().send(number, payload, keep)
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        # An answer with neither of these headers ends with its connection.
-        is_whole = self._headers and not (exc or self._headers.keys() & {b"content-length", b"transfer-encoding"})
-        self._answer(self._error(self._parser.get_status_code(), self._error_body) if is_whole else CUT)
-        super().connection_lost(exc)
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers[name.lower()] = value.lower()
-
     def on_headers_complete(self) -> None:
-        is_json = self._headers.get(b"content-type", b"").partition(b";")[0].strip() == b"application/json"
+        is_json = self._headers.get(b"content-type", b"").lower().partition(b";")[0].strip() == b"application/json"
         self._is_streaming = self._parser.get_status_code() == 200 and not is_json
+        is_compressed = self._headers.get(b"content-encoding", b"identity") != b"identity"
+        self._decode = zlib.decompressobj(GZIP_OR_DEFLATE).decompress if is_compressed else bytes
 
     def on_body(self, body: bytes) -> None:
+        self._has_body, body = True, self._decode(body)
         if not self._is_streaming:
             self._error_body += body
         elif self._number is not None:

@@ -27,16 +27,18 @@ def connect(url: CloudUrl) -> Any:
 def _amazon(url: CloudUrl) -> Any:
     s3fs = require("s3fs", "s3", "An s3:// repository")
     entry = _credential_entry(url, dict) or {}
-    return s3fs.S3FileSystem(
+    client = s3fs.S3FileSystem(
         endpoint_url=url.host,
         key=entry.get("key_id") or None,
         secret=entry.get("secret_key") or None,
         token=entry.get("session_token") or None,
         profile=entry.get("profile") or None,
         client_kwargs={"region_name": entry.get("region") or None},
-        config_kwargs={"retries": {"total_max_attempts": 1}},  # s3fs retries too, and the two multiply.
+        config_kwargs={"retries": {"mode": "standard"}},
         **_UNCACHED,
     )
+    client.retries = 2  # For a body that breaks off, which botocore doesn't retry. The two counts multiply.
+    return client
 
 
 def _google(url: CloudUrl) -> Any:

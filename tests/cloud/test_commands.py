@@ -109,3 +109,10 @@ def test_analyze_and_the_gate_run_from_a_store(s3, bucket, repository, scratch):
     assert analysis.returncode == 0, analysis.stderr
     for report in ("junit.xml", "repotool-results/one/result.json"):
         assert "repotool-cloud-" not in (scratch.parent / report).read_text()
+
+
+@pytest.mark.parametrize("failure", [(500, "InternalError"), (503, "ServiceUnavailable"), (503, "SlowDown")])
+def test_a_transient_error_is_tried_again(s3, url, failure):
+    s3.failures.append(failure)
+    process = run_repotool("validate", url)
+    assert (process.returncode, s3.failures) == (0, []), process.stderr

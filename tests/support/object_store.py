@@ -29,6 +29,7 @@ class LocalS3:
     address: str = ""
     requests: list = field(default_factory=list)  # Each one's method, path, query, signature, and bytes answered.
     forbidden: str | None = None  # A bucket policy in small: no path that ends so may be read.
+    failures: list = field(default_factory=list)  # The next answers' statuses and error codes.
 
     @property
     def environment(self):
@@ -75,6 +76,10 @@ def running_s3():
 
     def recording(environ, start_response):
         method, path = environ["REQUEST_METHOD"], unquote(environ["PATH_INFO"])
+        if store.failures:
+            status, code = store.failures.pop()
+            start_response(f"{status} {code}", [("Content-Type", "application/xml")])
+            return [f"<Error><Code>{code}</Code><Message>Try again</Message></Error>".encode()]
         if store.forbidden and path.endswith(store.forbidden):
             start_response("403 Forbidden", [("Content-Type", "application/xml")])
             return [b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"]
