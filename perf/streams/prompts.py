@@ -80,21 +80,25 @@ def build_prompts(choice: PromptChoice, tokenizer: Tokenizer | None) -> Prompts:
     """Answers have just the length that is asked for, but for the user's own prompts without one."""
     chance = random.Random(choice.seed)
 
-    def request(prompt: str, tokens: int, exact: bool) -> GenerationRequest:
-        return GenerationRequest(prompt, tokens, streamed=True, exact=exact, counted=True, extra=choice.extra)
+    def request(prompt: str, tokens: int, exact: bool, sampling: Mapping[str, Any]) -> GenerationRequest:
+        extra = {**sampling, **choice.extra}
+        return GenerationRequest(prompt, tokens, streamed=True, exact=exact, counted=True, extra=extra)
 
     if choice.path is None:
         prompt, output = choice.prompt_tokens or _DEFAULT_PROMPT, choice.output_tokens or _DEFAULT_OUTPUT
         count = min(_MADE_UP_PROMPTS, _MOST_MADE_UP_TOKENS // prompt.high)
         requests = [
-            request(_made_up(prompt.draw(chance), chance, tokenizer), output.draw(chance), True) for _ in range(count)
+            request(_made_up(prompt.draw(chance), chance, tokenizer), output.draw(chance), True, {})
+            for _ in range(count)
         ]
         return Prompts(requests, True, f"made-up prompts of {prompt} tokens, answers of {output}")
     if choice.prompt_tokens:
         raise RepotoolError("--prompt-tokens is for made-up prompts, and --input-data gives real ones.", "Drop one.")
     output, exact = choice.output_tokens or _DEFAULT_LIMIT, choice.output_tokens is not None
     read = itertools.islice(read_prompts(choice.path), MAX_SAMPLES)
-    requests = [request(prompt, output.draw(chance) if exact or not limit else limit, exact) for prompt, limit in read]
+    requests = [
+        request(prompt, output.draw(chance) if exact or not limit else limit, exact, own) for prompt, limit, own in read
+    ]
     answers = f"answers of {output} tokens" if exact else "answers as long as the model makes them, within their limit"
     return Prompts(requests, False, f"{len(requests):,} prompts from {choice.path.name}, {answers}")
 

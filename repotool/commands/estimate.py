@@ -50,7 +50,8 @@ def estimate(
 ) -> None:
     """Work out a model's parameters, weights and KV cache, and how many sequences fit on a GPU.
 
-    No weights are downloaded or loaded. The exit status is 1 where it doesn't fit the GPU.
+    No weights are downloaded or loaded. The exit status is 1 where it doesn't fit the GPU, and 3 where that
+    can't be told.
     """
     card = find_card(gpu) if gpu else local_card()
     serving = Serving(precision, kv_precision, max_length, tensor_parallel, None, memory_share)
@@ -65,6 +66,8 @@ def estimate(
         print(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2))
     else:
         show(*parts)
+    if card and content["fits"] is None:
+        raise typer.Exit(ExitStatus.INCONCLUSIVE)
     raise typer.Exit(ExitStatus.FAILED if content["fits"] is False else ExitStatus.OK)
 
 
@@ -90,12 +93,13 @@ def _of_repository(path: Path, serving: Serving, card: Card | None) -> tuple[dic
     sums = {
         key: [entry[key] for entry in entries] for key in ("parameters", "weights_bytes", "kv_cache_bytes_per_token")
     }
+    verdicts = {entry["fits"] for entry in entries} | {card and max(used.values(), default=0) <= card.memory_bytes}
     content = {
         "model": str(path),
         "parameters": None if None in sums["parameters"] else sum(sums["parameters"]),
         "weights_bytes": sum(sums["weights_bytes"]),
         "kv_cache_bytes_per_token": sum(filter(None, sums["kv_cache_bytes_per_token"])) or None,
-        "fits": card and all(entry["fits"] for entry in entries) and max(used.values(), default=0) <= card.memory_bytes,
+        "fits": False not in verdicts and (None not in verdicts or None),
         "bytes_by_gpu": used if card else None,
         "models": entries,
         "not_counted": unsized,
@@ -153,11 +157,16 @@ def _fit_figures(found: Estimate, fit: Fit) -> Iterator[tuple[str, str]]:
     shares = {"weights": fit.weights_bytes, "working memory": fit.working_bytes, "cache": fit.kv_cache_bytes}
     split = ", ".join(f"{format_size(size)} of {what}" for what, size in shares.items() if size)
     yield "GPU", f"{cards}: {format_size(fit.usable_bytes)} usable{' on each' if fit.gpus > 1 else ''}, for {split}"
-    if not fit.fits:
+    if fit.fits is None:
+        yield (
+            "Fits",
+            "not known: the weights do, but repotool doesn't recognise this model, so its cache is not counted",
+        )
+    elif not fit.fits:
         advice = "Try a lower --precision, --tensor-parallel, or a shorter --max-length."
         yield "Fits", f"no: it needs {format_size(found.least_bytes)}. {advice}"
     elif fit.sequences is None:
-        yield "Fits", "yes"
+        yield "Fits", "yes, by the weights alone"
     else:
         yield "Fits", f"{fit.sequences:,} sequences of {found.length:,} tokens at once"
 

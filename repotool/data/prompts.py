@@ -1,9 +1,11 @@
 """Reading the user's prompts: a line each, a CSV column, or JSON as benchmark sets and chat logs have it."""
 
+import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from repotool.data.fitting import folded
 from repotool.data.input_file import InputFile
@@ -12,12 +14,18 @@ from repotool.data.tables import Table
 from repotool.errors import RepotoolError
 
 _TEXT_KEYS = ("prompt", "text_input", "text", "question", "instruction")
-_LIMIT_KEYS = ("max_tokens", "output_length", "output_tokens")
+_LIMIT_KEYS = ("max_tokens", "output_length", "output_tokens", "max_completion_tokens")
+_OWN_KEYS = (*_TEXT_KEYS, *_LIMIT_KEYS, "messages", "model", "stream", "stream_options")
 _HELP = f"Give a .txt with a prompt on each line, or a .jsonl, .json or .csv whose rows have a '{_TEXT_KEYS[0]}'."
 
 
-def read_prompts(path: Path) -> Iterator[tuple[str, int | None]]:
-    """Each prompt, and the most tokens for its answer where the file gives that."""
+class Prompt(NamedTuple):
+    text: str
+    max_tokens: int | None  # Of its answer, where the file gives that.
+    sampling: dict[str, Any]  # The file's other settings for it.
+
+
+def read_prompts(path: Path) -> Iterator[Prompt]:
     file = InputFile(path)
     file.check(_READERS)
     return file.counting((_prompt(row, place) for place, row in _READERS[file.ending](file)), "prompt")
@@ -51,26 +59,47 @@ def _names_prompts(title: str) -> bool:
 _READERS = {".txt": _lines, ".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _table, ".tsv": _table}
 
 
-def _prompt(row: Any, where: str) -> tuple[str, int | None]:
-    fields = row if isinstance(row, dict) else {"prompt": row}
-    text = _only(next((fields[key] for key in _TEXT_KEYS if key in fields), None) or _first_question(fields))
+def _prompt(row: Any, where: str) -> Prompt:
+    row = _only(row)
+    fields = {key: _only(value) for key, value in row.items()} if isinstance(row, dict) else {"prompt": row}
+    payload = _settings(fields, "payload", where)
+    sampling = _settings(fields, "sampling_parameters", where) | payload
+    fields |= sampling
+    text = _only(next((fields[key] for key in _TEXT_KEYS if key in fields), None) or _first_question(fields, where))
     if not isinstance(text, str) or not text.strip():
         raise RepotoolError(f"{where}: there is no prompt here.", _HELP)
-    limit = _only(next((fields[key] for key in _LIMIT_KEYS if fields.get(key) not in (None, "")), None))
+    limit = next((fields[key] for key in _LIMIT_KEYS if fields.get(key) not in (None, "")), None)
     if limit is not None and not re.fullmatch(r"\s*[1-9][0-9]{0,8}(\.0*)?\s*", str(limit)):
         raise RepotoolError(f"{where}: {limit!r} is not a number of tokens.", "Write a positive whole number.")
-    return text.encode(errors="replace").decode(), None if limit is None else int(float(limit))
+    sampling = {key: value for key, value in sampling.items() if key not in _OWN_KEYS}
+    return Prompt(text.encode(errors="replace").decode(), None if limit is None else int(float(limit)), sampling)
 
 
-def _first_question(fields: dict[str, Any]) -> Any:
+def _settings(fields: dict[str, Any], key: str, where: str) -> dict[str, Any]:
+    """A JSON object, which perf_analyzer's files may hold as text."""
+    value = fields.get(key) or {}
+    with suppress(TypeError, ValueError, RecursionError):
+        value = json.loads(value)
+    if not isinstance(value, dict):
+        raise RepotoolError(f"{where}: {key} is not a JSON object.", 'Write one such as {"max_tokens": 64}.')
+    return value
+
+
+def _first_question(fields: dict[str, Any], where: str) -> Any:
     """Of a conversation, in OpenAI's form or in ShareGPT's."""
     turns = fields.get("messages") or fields.get("conversations")
-    for turn in turns if isinstance(turns, list) else ():
+    for turn in turns if isinstance(turns, list) else [turns]:
         if isinstance(turn, dict) and (turn.get("role") or turn.get("from")) in ("user", "human"):
-            return turn.get("content") or turn.get("value")
+            content = turn.get("content") or turn.get("value")
+            parts = content if isinstance(content, list) else [content or ""]
+            texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+            if not all(isinstance(text, str) for text in texts):
+                raise RepotoolError(f"{where}: the message has a part that is not text.", "Only text can be sent.")
+            return "\n".join(map(str, texts))
     return None
 
 
 def _only(value: Any) -> Any:
-    """perf_analyzer's files wrap each value in a list."""
+    """perf_analyzer's files wrap each value in a list, and may give that with its shape."""
+    value = value["content"] if isinstance(value, dict) and value.keys() - {"shape"} == {"content"} else value
     return value[0] if isinstance(value, list) and len(value) == 1 else value

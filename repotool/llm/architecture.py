@@ -23,10 +23,23 @@ _DEFAULTS: dict[str, dict[str, int]] = {
         "max_position_embeddings": 131_072,
     },
     "llama": {"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 4096},
+    "mistral": {
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "hidden_size": 4096,
+        "sliding_window": 4096,
+    },
     "gpt_bigcode": {"multi_query": True},
     "falcon": {"multi_query": True},
 }
-_WINDOWED = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+_WINDOWED = {
+    "sliding_attention": "sliding_window",
+    "chunked_attention": "attention_chunk_size",
+    "hybrid_sliding": "sliding_window_size",
+}
+_RECURRENT_MODELS = ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm")
+_STATEFUL = ("mamba", "linear_attention", "conv", "recurrent")
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ChatGLMModel")
 
 
@@ -69,12 +82,29 @@ class Architecture:
     def generates(self) -> bool:
         """Whether it is a decoder that generates text. A config that doesn't name its class is taken for one."""
         classes = self._outer.get("architectures") or []
-        return not self.is_encoder_decoder and (not classes or any(str(name).endswith(_GENERATORS) for name in classes))
+        # Its language model's class, or the one that its own code stands in for.
+        others = [*(self._config.get("architectures") or ()), *(self._outer.get("auto_map") or ())]
+        has_decoder = bool(self._outer.get("llm_config") or self._outer.get("language_config"))
+        is_named = any(str(name).endswith(_GENERATORS) for name in classes)
+        has_head = any("For" in str(name) for name in classes)
+        is_inferred = not has_head and (has_decoder or any(str(name).endswith(_GENERATORS) for name in others))
+        return not self.is_encoder_decoder and (not classes or is_named or is_inferred)
+
+    @property
+    def has_unknown_cache(self) -> bool:
+        """Whether it may keep a KV cache whose size the config, as it is read here, doesn't tell."""
+        if not self._outer or self.is_encoder_decoder:
+            return False
+        if not self.generates:
+            has_head = any("For" in str(name) for name in self._outer["architectures"])
+            return not has_head and ("auto_map" in self._outer or self._key_value_heads() is not None)
+        others = {kind for kind in self._layer_kinds if kind not in (*_STATEFUL, "mlp", "moe")}
+        return not self._layer_kinds or not all(map(_attends, others)) or bool(others and not self._head_shape())
 
     @property
     def stateful_layers(self) -> int:
         """Layers such as Mamba's, which keep a state of fixed size in place of a cache."""
-        return sum(not _attends(kind) and kind not in ("mlp", "moe") for kind in self._layer_kinds)
+        return sum(kind in _STATEFUL for kind in self._layer_kinds)
 
     @cached_property
     def cached_layers(self) -> list[CachedLayer]:
@@ -84,7 +114,7 @@ class Architecture:
             return []
         # The last layers of some models read an earlier layer's cache.
         kinds = self._layer_kinds[: len(self._layer_kinds) - (self._count("num_kv_shared_layers") or 0)]
-        return [self._layer(kind, *shape) for kind in kinds if _attends(kind)]
+        return [self._layer(index, kind, *shape) for index, kind in enumerate(kinds) if _attends(kind)]
 
     def cache_bytes(self, tokens: int, value_bytes: float, gpus: int = 1) -> int:
         """Of one sequence, on each of the `gpus` of tensor parallelism."""
@@ -94,8 +124,15 @@ class Architecture:
         )
         return round(values * value_bytes)
 
-    def _layer(self, kind: str, heads: int, values: int) -> CachedLayer:
+    def _layer(self, index: int, kind: str, heads: int, values: int) -> CachedLayer:
+        by_layer = self._config.get("per_layer_config")
+        for key, own in by_layer.items() if isinstance(by_layer, dict) else ():
+            if str(key).isdecimal() and int(key) == index and isinstance(own, dict):
+                heads, values = Architecture(self._config | own)._head_shape() or (heads, values)
         if kind in _WINDOWED:
+            heads = self._count("swa_num_key_value_heads") or heads
+            if size := self._count("swa_head_dim"):
+                values = size + (self._count("swa_v_head_dim") or size)
             return CachedLayer(heads, values, self._count(_WINDOWED[kind]))
         if size := self._count("global_head_dim"):
             return CachedLayer(self._count("num_global_key_value_heads") or heads, 2 * size, None)
@@ -123,6 +160,10 @@ class Architecture:
     @cached_property
     def _layer_kinds(self) -> list[str]:
         config, layers = self._config, range(min(self._count(*_LAYERS) or 0, 10_000))
+        if self.model_type in _RECURRENT_MODELS:
+            return ["recurrent" for _ in layers]
+        if self.model_type == "longcat_flash":  # Each of its layers attends twice.
+            return ["full_attention"] * 2 * min(self._count("num_layers") or 0, 10_000)
         if isinstance(listed := config.get("layer_types") or config.get("layers_block_type"), list):
             return [str(kind) for kind in listed]
         if isinstance(pattern := config.get("hybrid_override_pattern"), str):
@@ -152,4 +193,4 @@ def first_count(settings: Mapping[str, Any], *keys: str) -> int | None:
 
 
 def _attends(kind: str) -> bool:
-    return kind == "hybrid" or ("attention" in kind and kind != "linear_attention")
+    return kind in ("hybrid", "hybrid_sliding") or ("attention" in kind and kind != "linear_attention")

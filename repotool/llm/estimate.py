@@ -47,7 +47,7 @@ class Fit:
     working_bytes: int
     kv_cache_bytes: int
     sequences: int | None  # None for a model without a KV cache.
-    fits: bool
+    fits: bool | None  # None where the weights fit, and the cache is not known.
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,8 @@ class Estimate:
         usable = int(card.memory_bytes * (self.serving.memory_share or DEFAULT_MEMORY_SHARE))
         room = max(0, usable - self._weights_on_gpu - self._working_bytes) if self.has_cache else 0
         sequences = room // self._sequence_on_gpu if self.has_cache else None
-        gpus, fits = self.serving.gpus, self.least_bytes <= usable
+        gpus, is_known = self.serving.gpus, not self.architecture.has_unknown_cache
+        fits = self.least_bytes <= usable and (is_known or None)
         return Fit(card.name, gpus, usable, self._weights_on_gpu, self._working_bytes, room, sequences, fits)
 
     def computed(self) -> Iterator[str]:
@@ -134,7 +135,9 @@ class Estimate:
             yield f"The state of {architecture.stateful_layers} layers without attention is small, and left out."
         if architecture.is_encoder_decoder:
             yield "The cache of an encoder-decoder model is left out."
-        if card and self.has_cache:
+        if architecture.has_unknown_cache:
+            yield "It may keep a KV cache that repotool can't size from its config, and that is left out."
+        elif card and self.has_cache:
             yield f"Every sequence is {self.length:,} tokens long, and none shares a prefix. Shorter ones let more in."
             yield "The engine's working memory is a flat 1.5 GiB on each GPU; it grows with the batched tokens."
         elif card:

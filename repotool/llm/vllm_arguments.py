@@ -1,8 +1,11 @@
-"""The names and values that vLLM's `AsyncEngineArgs` takes, as of the release in `CHECKED_RELEASE`."""
+"""The names and values that vLLM's `AsyncEngineArgs` takes, in the versions that Triton's images hold."""
 
 import re
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
 
-CHECKED_RELEASE = "0.35"
 DEFAULT_MEMORY_SHARE = 0.92
 
 
@@ -49,57 +52,6 @@ WHOLE_NUMBERS = words(
     spec_tokens stream_interval tensor_parallel_size ubatch_size
     """
 )
-_OTHERS = words(
-    """
-    additional_config all2all_backend allowed_local_media_path allowed_media_domains attention_backend
-    attention_config aux_output_config cache_aware_admission_threshold code_revision collect_detailed_traces
-    compilation_config config_format convert cpu_offload_gb cpu_offload_params cudagraph_capture_sizes
-    custom_histogram_buckets data_parallel_address data_parallel_backend dbo_schedule dcp_comm_backend
-    default_mm_loras device_ids diffusion_config distributed_executor_backend download_dir dtype ec_events_config
-    ec_manager_config ec_transfer_config engram_config eplb_config expert_placement_strategy fault_tolerance_config
-    gdn_prefill_backend generation_config gpu_memory_utilization hf_config_path hf_overrides hf_token
-    ignore_patterns io_processor_plugin ir_op_priority jit_monitor_mode kda_decode_backend kda_prefill_backend
-    kernel_config kv_cache_dtype kv_cache_dtype_skip_layers kv_cache_metrics_sample kv_events_config
-    kv_offloading_backend kv_offloading_size kv_transfer_config limit_mm_per_prompt linear_backend load_format
-    log_level logging_config logits_processors logprobs_mode lora_dtype lora_split_k_reduction lora_target_modules
-    mamba_backend mamba_cache_dtype mamba_config mamba_prefill_backend mamba_ssm_cache_dtype mamba_ssu_algorithm
-    masked_token_ids master_addr max_lora_rank media_io_kwargs mm_encoder_attn_backend mm_encoder_attn_dtype
-    mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path mm_encoder_tp_mode
-    mm_hasher_algorithm mm_ipc_gpu_memory_gb mm_processor_cache_gb mm_processor_cache_type mm_processor_device
-    mm_processor_kwargs mm_shm_cache_buffer_name mm_tensor_ipc model model_class_overrides model_impl
-    model_loader_extra_config model_weights moe_backend numa_bind_cpus numa_bind_nodes offload_backend
-    offload_params optimization_level otlp_traces_endpoint override_generation_config
-    per_request_spec_decode_metrics performance_mode pooler_config prefix_caching_hash_algo profiler_config
-    pt_load_map_location quantization quantization_config reasoning_config reasoning_parser reasoning_parser_plugin
-    revision runner safetensors_load_strategy scheduler_cls scheduling_policy served_model_name
-    show_hidden_metrics_for_version sleep_mode_backend sleep_preserve_parameter_names sparse_indexer_topk_backend
-    spec_method spec_model speculative_config structured_outputs_config tokenizer tokenizer_mode tokenizer_revision
-    video_pruning_method video_pruning_rate watchdog_config watermark watermark_config weight_transfer_config
-    worker_cls worker_extension_cls
-    """
-)
-ARGUMENTS = FLAGS | WHOLE_NUMBERS | _OTHERS
-# Older releases took these, and older Triton images still do.
-REMOVED = words(
-    """
-    calculate_kv_scales cuda_graph_sizes device disable_async_output_proc disable_cascade_attn disable_log_requests
-    disable_mm_preprocessor_cache enable_prompt_adapter enable_reasoning guided_decoding_backend
-    logits_processor_pattern long_lora_scaling_factors lora_extra_vocab_size max_context_len_to_capture
-    max_long_partial_prefills max_num_partial_prefills max_seq_len_to_capture multi_step_stream_outputs
-    num_lookahead_slots num_scheduler_steps num_speculative_tokens override_pooler_config preemption_mode
-    quantization_param_path rope_scaling rope_theta scheduler_delay_factor speculative_model swap_space task
-    tokenizer_pool_size use_v2_block_manager worker_use_ray engine_use_ray
-    disable_logprobs_during_spec_decoding enable_lora_bias enable_multimodal_encoder_data_parallel
-    eplb_log_balancedness eplb_step_interval eplb_window_size guided_decoding_disable_additional_properties
-    guided_decoding_disable_any_whitespace guided_decoding_disable_fallback image_feature_size image_input_shape
-    image_input_type image_token_id max_log_len max_prompt_adapter_token max_prompt_adapters ngram_prompt_lookup_max
-    ngram_prompt_lookup_min num_redundant_experts override_attention_dtype override_neuron_config
-    qlora_adapter_name_or_path spec_decoding_acceptance_method speculative_disable_by_batch_size
-    speculative_disable_mqa_scorer speculative_draft_tensor_parallel_size speculative_max_model_len
-    speculative_model_quantization tokenizer_pool_extra_config tokenizer_pool_type
-    typical_acceptance_sampler_posterior_alpha typical_acceptance_sampler_posterior_threshold
-    """
-)
 # What other tools call the same thing.
 SYNONYMS = {
     **dict.fromkeys(["max_batch_size", "batch_size"], "max_num_seqs"),
@@ -112,14 +64,7 @@ SYNONYMS = {
 # Sent with each request, and refused here.
 SAMPLING = words("max_tokens temperature top_k top_p stop repetition_penalty presence_penalty frequency_penalty")
 DTYPES = words("auto half float16 bfloat16 float float32")
-# Plug-ins may add to these two.
-CACHE_DTYPES = words(
-    """
-    auto float16 bfloat16 fp8 fp8_e4m3 fp8_e5m2 fp8_inc fp8_ds_mla nvfp4_ds_mla turboquant_k8v4 turboquant_4bit_nc
-    turboquant_k3v4_nc turboquant_3bit_nc octave_k3v4 octave_k3v3 octave_k3v3_compact ultraquant_4bit
-    int4_per_token_head int8_per_token_head fp8_per_token_head nvfp4 nvfp4_4over6 mxfp4_mla
-    """
-)
+# Plug-ins may add to these.
 QUANTIZATIONS = words(
     """
     awq auto_awq fp8 w4afp8 fbgemm_fp8 modelopt modelopt_fp4 modelopt_mxfp8 modelopt_int8 modelopt_mixed auto_gptq gptq
@@ -133,3 +78,41 @@ QUANTIZATIONS = words(
 def parse_length(value: object) -> int | None:
     """A positive count such as `max_model_len`, or None where it is left to the engine."""
     return int(str(value)) if re.fullmatch(r"[1-9]\d{0,9}", str(value)) else None
+
+
+class VllmVersion(NamedTuple):
+    number: str
+    releases: list[str]  # Of Triton, that hold it.
+    takes: frozenset[str]  # Each argument, and `kv_cache_dtype=VALUE` for each of its values.
+
+
+@cache
+def versions() -> list[VllmVersion]:
+    """Oldest first."""
+    found, takes = [], words("")
+    for number, entry in tomllib.loads(Path(__file__).with_name("vllm_versions.toml").read_text()).items():
+        takes = takes - words(entry.get("removed", "")) | words(entry.get("added", ""))
+        found.append(VllmVersion(number, entry["triton"], takes))
+    return found
+
+
+def version_in(release: str | None) -> VllmVersion | None:
+    return next((each for each in versions() if release in each.releases), None)
+
+
+def newest_in_triton() -> VllmVersion:
+    return next(each for each in reversed(versions()) if each.releases)
+
+
+def ever_taken() -> frozenset[str]:
+    return words("").union(*(each.takes for each in versions()))
+
+
+def where_taken(name: str) -> str:
+    """A sentence on something that one version or another takes."""
+    releases = [release for each in versions() if name in each.takes for release in each.releases]
+    if not releases:
+        return "It is newer than the vLLM in any of Triton's images."
+    if name in newest_in_triton().takes:
+        return f"Triton {releases[0]} and later take it."
+    return f"Older releases took it, up to Triton {releases[-1]}."

@@ -44,7 +44,7 @@ def texts(path, width=1):
 
 
 def prompts(path):
-    return [text for text, _ in read_prompts(path)]
+    return [text for text, *_ in read_prompts(path)]
 
 
 def whole_or_refused(read, path, expected):

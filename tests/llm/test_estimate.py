@@ -5,6 +5,7 @@ import json
 import pytest
 
 from repotool.errors import RepotoolError
+from repotool.llm.architecture import Architecture
 from repotool.llm.cards import find_card
 from repotool.llm.estimate import Serving
 from repotool.llm.sizing import estimate_source
@@ -147,3 +148,31 @@ def test_a_damaged_checkpoint(tmp_path, name, content, words):
 )
 def test_a_card_is_found_by_the_name_that_its_driver_gives(name, gibibytes):
     assert find_card(name).memory_bytes >> 30 == gibibytes
+
+
+@pytest.mark.parametrize("kind", ["longcat_flash", "gemma4_text", "inkling_text", "mamba2", "mistral"])
+def test_the_cache_is_as_wide_as_the_models_own_projections(kind):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    config = transformers.AutoConfig.for_model(kind)
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config)
+    cached = [each for name, each in model.named_modules() if name.endswith(("k_proj", "v_proj", "kv_a_proj_with_mqa"))]
+    # A published config of Mistral's may leave out all that is the default.
+    found = Architecture({"text_config": {"model_type": kind}} if kind == "mistral" else config.to_diff_dict())
+    assert (found.cache_bytes(1, 1), found.has_unknown_cache) == (sum(each.out_features for each in cached), False)
+
+
+@pytest.mark.parametrize(
+    ("config", "fits", "status"),
+    [
+        ({"architectures": ["InternVLChatModel"], "llm_config": TINY | {"head_dim": 1 << 20}}, False, 1),
+        ({"architectures": ["Novel"], **TINY}, None, 3),
+        ({"architectures": ["NovelForCausalLM"], "depth": 2}, None, 3),
+        ({"architectures": ["NovelForCausalLM"], **TINY, "layer_types": ["novel", "full_attention"]}, None, 3),
+        ({"architectures": ["LlamaForSequenceClassification"], **TINY}, True, 0),
+    ],
+)
+def test_a_model_fits_only_if_its_cache_is_known(tmp_path, config, fits, status):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    write_headers(tmp_path / "model.safetensors", {"weight": ("F16", [8])})
+    assert estimate(tmp_path, "--gpu", "L4", status=status)["fits"] is fits

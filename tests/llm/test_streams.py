@@ -15,7 +15,7 @@ from perf.meter import Load, MeterOptions
 from perf.slo import parse_objectives
 from perf.streams.apis import OpenAiModel
 from perf.streams.meter import StreamMeter
-from perf.streams.prompts import PromptChoice, parse_lengths
+from perf.streams.prompts import PromptChoice, build_prompts, parse_lengths
 from repotool.data.prompts import read_prompts
 from repotool.errors import RepotoolError
 from repotool.llm.requests import GenerationRequest, request_values
@@ -179,7 +179,7 @@ def test_lengths():
 )
 def test_files_of_prompts(tmp_path, name, text, limit):
     (tmp_path / name).write_bytes(text.encode())
-    assert list(read_prompts(tmp_path / name)) == [("a, b", limit)]
+    assert list(read_prompts(tmp_path / name)) == [("a, b", limit, {})]
 
 
 @pytest.mark.parametrize(
@@ -227,3 +227,30 @@ def test_the_server_of_transformers():
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+SAMPLING = {"max_tokens": 3, "temperature": 0.5}
+CHAT = {"model": "other", "stream": False, **SAMPLING}
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"text_input": ["a"], "sampling_parameters": [json.dumps(SAMPLING)]},
+        {"text_input": {"content": ["a"], "shape": [1]}, "sampling_parameters": {"content": [json.dumps(SAMPLING)]}},
+        {"payload": [{"messages": [{"role": "user", "content": "a"}], **CHAT}]},
+        {"payload": [{"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}], **CHAT}]},
+        {"payload": [{"prompt": ["a"], **CHAT}]},
+    ],
+)
+def test_perf_analyzers_files_give_the_requests_that_they_describe(tmp_path, entry):
+    (tmp_path / "in.json").write_text(json.dumps({"data": [entry]}))
+    [request] = build_prompts(PromptChoice(tmp_path / "in.json"), None).requests
+    assert (request.prompt, request.max_tokens, request.extra) == ("a", 3, {"temperature": 0.5})
+
+
+def test_an_image_in_a_message_is_not_dropped(tmp_path):
+    parts = [{"type": "text", "text": "a"}, {"type": "image_url", "image_url": {"url": "data:"}}]
+    (tmp_path / "in.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": parts}]}))
+    with pytest.raises(RepotoolError, match="not text"):
+        list(read_prompts(tmp_path / "in.jsonl"))

@@ -15,7 +15,7 @@ from repotool.config import ModelConfig, model_config_pb2, render_config
 from repotool.config.render import Comments
 from repotool.errors import RepotoolError
 from repotool.llm.checkpoint import Checkpoint
-from repotool.llm.vllm_arguments import ARGUMENTS, CHECKED_RELEASE, REMOVED
+from repotool.llm.vllm_arguments import ever_taken, newest_in_triton, versions, where_taken
 from repotool.precision import Precision
 from repotool.spelling import did_you_mean
 
@@ -26,10 +26,9 @@ _CACHE_TYPES = {Precision.FP8: "fp8", Precision.INT8: "int8_per_token_head", Pre
 
 def draft_vllm(checkpoint: Checkpoint, name: str, options: LlmOptions) -> Draft:
     require_possible(checkpoint, options)
-    if unknown := sorted(set(options.settings) - ARGUMENTS - REMOVED):
-        raise RepotoolError(
-            f"vLLM {CHECKED_RELEASE} has no engine argument '{unknown[0]}'.", did_you_mean(unknown[0], ARGUMENTS)
-        )
+    if unknown := sorted(set(options.settings) - ever_taken()):
+        help = did_you_mean(unknown[0], newest_in_triton().takes)
+        raise RepotoolError(f"vLLM has no engine argument '{unknown[0]}'.", help)
     own_length = checkpoint.architecture.max_length
     wanted = {
         "model": checkpoint.location,
@@ -42,6 +41,9 @@ def draft_vllm(checkpoint: Checkpoint, name: str, options: LlmOptions) -> Draft:
     }
     arguments = {key: value for key, value in wanted.items() if value} | options.typed_settings()
     notes = list(location_notes(checkpoint))
+    written = {*arguments, *(f"{key}={value}" for key, value in arguments.items())} & ever_taken()
+    limited = sorted(each for each in written if not all(each in version.takes for version in versions()))
+    notes += [f"Not every vLLM takes {each}. {where_taken(each)}" for each in limited]
     if own_length and arguments.get("max_model_len") == _DEFAULT_LENGTH < own_length:
         notes.append(f"Sequences are limited to {_DEFAULT_LENGTH} tokens; --max-length allows up to {own_length}.")
     if "auto_map" in checkpoint.config and "trust_remote_code" not in arguments:

@@ -74,7 +74,9 @@ def _check_fit(models: Iterable[Model], gpu: str) -> Diagnostics:
         except (RepotoolError, OSError) as error:
             yield SIZE_UNKNOWN.at(model, (), getattr(error, "cause", str(error)))
             continue
-        if estimate and fit and not fit.fits:
+        if estimate and estimate.architecture.has_unknown_cache:
+            yield SIZE_UNKNOWN.at(model, (), "Its KV cache can't be sized from its config.")
+        if estimate and fit and fit.fits is False:
             message = (
                 f"With one sequence of {estimate.length:,} tokens it needs about {format_size(estimate.least_bytes)} "
                 f"on each GPU, and may use {format_size(fit.usable_bytes)} of {card.name}."

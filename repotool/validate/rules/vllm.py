@@ -30,7 +30,6 @@ from repotool.validate.rules.language_models import (
 
 _PARAMETERS = ("REPORT_CUSTOM_METRICS", "ENABLE_VLLM_HEALTH_CHECK", "GPU_DEVICE_IDS")
 _POSITIVE = ("max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size", "pipeline_parallel_size", "block_size")
-_OPEN_CHOICES = {"kv_cache_dtype": known.CACHE_DTYPES, "quantization": known.QUANTIZATIONS}
 
 
 def check_vllm(model: Model, path: Path | None) -> Diagnostics:
@@ -43,7 +42,11 @@ def check_vllm(model: Model, path: Path | None) -> Diagnostics:
     if file is None:
         return
     for key, value in file.values.items():
-        yield from _check_value(model, file, key, value) if key in known.ARGUMENTS else _unknown(model, file, key)
+        if key in known.ever_taken():
+            yield from _check_release(model, file, key, key)
+            yield from _check_value(model, file, key, value)
+        else:
+            yield from _unknown(model, file, key)
     yield from check_checkpoint(model, file, "max_model_len")
     yield from _check_limits(model, file)
     yield from _check_gpus(model, file)
@@ -64,18 +67,29 @@ def _check_config(model: Model) -> Diagnostics:
         yield ENGINE_CONFLICT.at(model, where, message, "Write decoupled: true.", fix=setting(where, True))
     for key in sorted(set(config.parameters) - set(_PARAMETERS)):
         meant = near_miss(key, _PARAMETERS, 0.85)
-        if meant or key in known.ARGUMENTS:
+        if meant or key in known.ever_taken():
             help = f"Did you mean '{meant}'?" if meant else "It is an engine argument: move it to model.json."
             yield IGNORED_PARAMETER.at(model, ("parameters", key, "key"), f"The vllm backend ignores '{key}'.", help)
 
 
+def _check_release(model: Model, file: EngineFile, key: str, name: str) -> Diagnostics:
+    """Only a release whose vLLM is known makes it certain."""
+    release = model.options.triton_release
+    held = known.version_in(release)
+    version = held or known.newest_in_triton()
+    if name not in version.takes:
+        message = (
+            f"vLLM {version.number}, in Triton {release if held else version.releases[-1]}, doesn't take '{name}'."
+        )
+        refusal = UNKNOWN_ENGINE_ARGUMENT if name == key else INVALID_ENGINE_ARGUMENT
+        yield (refusal if held else DOUBTFUL_ENGINE_ARGUMENT).at(
+            model, file.place(key), message, known.where_taken(name)
+        )
+
+
 def _unknown(model: Model, file: EngineFile, key: str) -> Diagnostics:
-    message = f"vLLM {known.CHECKED_RELEASE} has no engine argument '{key}'."
-    if key in known.REMOVED:
-        help = "Older releases took it. Remove it, unless your Triton image has one of those."
-        yield DOUBTFUL_ENGINE_ARGUMENT.at(model, file.place(key), message, help)
-        return
-    meant = known.SYNONYMS.get(key) or near_miss(key.lstrip("-").replace("-", "_"), known.ARGUMENTS, 0.75)
+    message, names = f"vLLM has no engine argument '{key}'.", known.newest_in_triton().takes
+    meant = known.SYNONYMS.get(key) or near_miss(key.lstrip("-").replace("-", "_"), names, 0.75)
     help = f"Did you mean '{meant}'?" if meant else "Remove it."
     help = "It is a sampling parameter: clients send it with each request." if key in known.SAMPLING else help
     yield UNKNOWN_ENGINE_ARGUMENT.at(model, file.place(key), message, help)
@@ -90,9 +104,16 @@ def _check_value(model: Model, file: EngineFile, key: str, value: object) -> Dia
     elif key in known.FLAGS and value == "false":
         help = "Write false without quotes: where vLLM doesn't convert it, any text counts as true."
         yield DOUBTFUL_ENGINE_ARGUMENT.at(model, place, message, help)
-    elif key in _OPEN_CHOICES and text not in _OPEN_CHOICES[key]:
-        message += f" vLLM {known.CHECKED_RELEASE} has no such value, unless a plug-in adds it."
-        yield DOUBTFUL_ENGINE_ARGUMENT.at(model, place, message, did_you_mean(text, _OPEN_CHOICES[key]))
+    elif f"{key}={text}" in known.ever_taken():
+        yield from _check_release(model, file, key, f"{key}={text}")
+    elif (choices := _choices(key)) and text not in choices:
+        message += " vLLM has no such value, unless a plug-in adds it."
+        yield DOUBTFUL_ENGINE_ARGUMENT.at(model, place, message, did_you_mean(text, choices))
+
+
+def _choices(key: str) -> frozenset[str]:
+    listed = (name.partition("=")[2] for name in known.ever_taken() if name.startswith(f"{key}="))
+    return known.QUANTIZATIONS if key == "quantization" else frozenset(listed)
 
 
 def _expected(key: str, value: object) -> str | None:
