@@ -17,6 +17,7 @@ class Response:
     error: ServerError | None = None
     final: bool = True  # Only a decoupled model sends others. Its last may be empty: no outputs and no error.
     parameters: Parameters | None = None
+    is_returned: bool = False  # An error that a Python model's `execute` returned, and did not raise.
 
     @property
     def is_empty(self) -> bool:

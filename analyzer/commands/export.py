@@ -96,7 +96,7 @@ def _choose_out(out: Path | None, plan: DeploymentPlan) -> Path:
 def _describe(plan: DeploymentPlan) -> str:
     size = plan.size
     count = counted(size.replicas, "replica")
-    if size.autoscales:
+    if plan.autoscales:
         count += f", up to {size.max_replicas}"
     gpus = counted(size.gpus, "GPU") if size.gpus else "no GPU"
     return f"{plan.name}: {count}, each with {gpus}, {size.cores:g} cores and {size.memory_mib} MiB, from {plan.image}"

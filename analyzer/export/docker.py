@@ -75,9 +75,11 @@ def _variables(plan: DeploymentPlan) -> list[str]:
 
 
 def _binds(plan: DeploymentPlan) -> list[tuple[str, str]]:
+    outside = [(path, path) for path in plan.outside]
     if isinstance(plan.source, CloudUrl):
-        return []
-    return [(posixpath.normpath(posixpath.join(plan.source, folder)), target) for folder, target in plan.mounts()]
+        return outside
+    own = [(posixpath.normpath(posixpath.join(plan.source, folder)), target) for folder, target in plan.mounts()]
+    return own + outside
 
 
 def _mount_option(source: str, target: str) -> str:

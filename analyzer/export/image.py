@@ -1,16 +1,14 @@
 """Which of NVIDIA's images holds a repository's backends, and in which release."""
 
-import ast
 import re
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from analyzer.export.packages import imported_packages, requirements
 from repotool.backends import SPECS, releases
 from repotool.backends.releases import IMAGES, TritonImage
 from repotool.backends.spec import BackendSpec
-from repotool.config.schema import parameter
 from repotool.errors import RepotoolError
 from repotool.formats.errors import ModelFileError
 from repotool.formats.sidecar import PlanRuntime, read_sidecar
@@ -25,6 +23,7 @@ class Image(NamedTuple):
     reference: str
     release: str | None  # None for an image of the user's own whose tag doesn't tell.
     notes: Sequence[str] = ()
+    requirements: Sequence[str] = ()
 
 
 def choose_image(models: Sequence[Model], release: str | None, own: str | None) -> Image:
@@ -39,7 +38,12 @@ def choose_image(models: Sequence[Model], release: str | None, own: str | None) 
         )
     release = release or _newest_fitting(flavor, models, plans)
     _require_same_tensorrt(plans, release)
-    notes = list(_missing_packages(models, flavor))
+    notes = []
+    if lacking := requirements(models, flavor.packages):
+        notes.append(
+            f"The Python models need {', '.join(lacking)}, which NVIDIA's image may lack. "
+            "Build the Dockerfile, push it, and export again with --image."
+        )
     if release > flavor.last:
         notes.append(f"repotool knows the {flavor.suffix} image up to {flavor.last}: check that {release} has one.")
     if plans:
@@ -47,7 +51,7 @@ def choose_image(models: Sequence[Model], release: str | None, own: str | None) 
             "A TensorRT plan loads only on the kind of GPU, and the exact version of TensorRT, that built it. "
             f"Compare both with the nodes, and with the release notes of Triton {release}."
         )
-    return Image(f"{_REGISTRY}:{release}-{flavor.suffix}", release, notes)
+    return Image(f"{_REGISTRY}:{release}-{flavor.suffix}", release, notes, lacking)
 
 
 def _own_image(reference: str, release: str | None) -> Image:
@@ -81,7 +85,7 @@ def _needed_backend(model: Model) -> BackendSpec | None:
     folders = [model.folder, *(version.folder for version in model.versions)]
     if any(entry.name == f"libtriton_{model.backend}.so" for folder in folders for entry in folder.iterdir()):
         return None
-    imports = _imported_packages(model)
+    imports = imported_packages(model)
     engines = [spec for spec in SPECS.values() if spec.engine and spec.engine.package in imports]
     return engines[-1] if engines else model.spec
 
@@ -132,29 +136,3 @@ def _require_same_tensorrt(plans: dict[str, str | None], release: str) -> None:
                 f"{plan} was built by TensorRT {version}, and Triton {release} has {held}.",
                 "Give another release, or build the plan again. For a version-compatible plan, use --image.",
             )
-
-
-def _missing_packages(models: Sequence[Model], flavor: TritonImage) -> Iterator[str]:
-    for model in models:
-        if missing := sorted(_imported_packages(model) - flavor.packages):
-            yield (
-                f"'{model.name}' imports {', '.join(missing)}, which NVIDIA's image may lack. "
-                "Build an image from it that adds them, and give that with --image."
-            )
-
-
-def _imported_packages(model: Model) -> set[str]:
-    """What a Python model needs from its image."""
-    if not model.spec.runs_script or parameter(model.config, "EXECUTION_ENV_PATH"):
-        return set()
-    names, present = set(), {*sys.stdlib_module_names, "numpy", "triton_python_backend_utils"}
-    for version in model.versions:
-        present |= {entry.stem for entry in version.folder.iterdir()}
-        for source in version.folder.glob("*.py"):
-            with suppress(SyntaxError, ValueError):
-                for node in ast.walk(ast.parse(source.read_bytes())):
-                    if isinstance(node, ast.Import):
-                        names |= {alias.name for alias in node.names}
-                    elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                        names.add(node.module)
-    return {name.partition(".")[0] for name in names} - present

@@ -26,8 +26,12 @@ def _advice(plan: DeploymentPlan) -> Iterator[str]:
             f", and the endpoint {plan.storage.host}," if plan.storage.scheme == "s3" and plan.storage.host else ""
         )
         yield f"Give the store's credentials{endpoint} to the predictor's service account, as KServe describes."
-        if plan.ensembles:
-            yield "KServe's download may drop an empty folder, so keep a file in each ensemble's version folder."
+    if plan.size.gpus:
+        yield (
+            "There are no tolerations and no affinity, which Knative refuses by default. If your GPU nodes need them, "
+            "enable kubernetes.podspec-tolerations and kubernetes.podspec-affinity in its config-features, and copy "
+            "them from the Deployment to the predictor."
+        )
 
 
 def _runtime(plan: DeploymentPlan) -> Manifest:
@@ -58,7 +62,6 @@ def _inference_service(plan: DeploymentPlan) -> Manifest:
     predictor = {
         "minReplicas": size.replicas,
         "maxReplicas": size.max_replicas,
-        **kubernetes.placement(plan),
         "model": {
             "modelFormat": _FORMAT,
             "runtime": plan.name,
@@ -67,7 +70,10 @@ def _inference_service(plan: DeploymentPlan) -> Manifest:
             "resources": {"requests": kubernetes.requests(plan), "limits": limits},
         },
     }
-    annotations = {"serving.kserve.io/enable-prometheus-scraping": "true"}
+    annotations = {
+        "serving.kserve.io/enable-prometheus-scraping": "true",
+        "serving.knative.dev/progress-deadline": f"{size.load_seconds + kubernetes.PULL_SECONDS}s",
+    }
     if size.capacity_rps:  # As annotations, which a KServe without Knative ignores. It would refuse them as fields.
         target = f"{max(size.capacity_rps, 0.01):.2f}"
         annotations |= {"autoscaling.knative.dev/metric": "rps", "autoscaling.knative.dev/target": target}
@@ -79,6 +85,8 @@ def _storage_uri(storage: Volume | CloudUrl) -> str:
     if isinstance(storage, Volume):
         return str(storage)
     if storage.scheme != "as":
-        return f"{storage.scheme}://{storage.key}"
+        return (
+            f"{storage.scheme}://{storage.key}/"  # Without the slash, KServe also downloads models-old beside models.
+        )
     host = storage.host if "." in str(storage.host) else f"{storage.host}.blob.core.windows.net"
     return f"https://{host}/{storage.key}"

@@ -22,6 +22,7 @@ NAME_LABEL = "app.kubernetes.io/name"
 GPU = "nvidia.com/gpu"
 UNROUTING_SECONDS = 10  # A pod that is told to stop is still sent requests, until every node has heard of it.
 GRACE_SECONDS = UNROUTING_SECONDS + DRAIN_SECONDS + 5
+PULL_SECONDS = 900  # The image is many gigabytes.
 SHARED_MEMORY_VOLUME = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{SHARED_MEMORY_MIB}Mi"}}
 SHARED_MEMORY_MOUNT = {"name": "shm", "mountPath": "/dev/shm"}
 OPEN_CONTROL_ADVICE = "Triton serves part of a repository only in explicit mode, where any client can load models."
@@ -31,7 +32,7 @@ _PROBE_SECONDS = 10
 
 def kubernetes(plan: DeploymentPlan) -> str:
     documents = [_deployment(plan), _service(plan)]
-    documents += [_autoscaler(plan)] if plan.size.autoscales else []
+    documents += [_autoscaler(plan)] if plan.autoscales else []
     documents += [_disruption_budget(plan)] if plan.size.max_replicas > 1 else []
     return as_comment(_advice(plan)) + as_yaml(*documents)
 
@@ -65,7 +66,7 @@ def probes(plan: DeploymentPlan, port: int) -> Manifest:
     }
 
 
-def placement(plan: DeploymentPlan) -> Manifest:
+def _placement(plan: DeploymentPlan) -> Manifest:
     """GPU memory can't be requested. The nearest thing is the label of NVIDIA's GPU Feature Discovery."""
     if not plan.size.gpus:
         return {}
@@ -80,7 +81,7 @@ def placement(plan: DeploymentPlan) -> Manifest:
 
 
 def _advice(plan: DeploymentPlan) -> Iterator[str]:
-    if plan.size.autoscales:
+    if plan.autoscales:
         yield (
             f"The autoscaler keeps {plan.size.replicas} to {plan.size.max_replicas} replicas. The Deployment states no "
             "count, which each apply would restore. To scale up, it needs prometheus-adapter with the adapter rule."
@@ -102,14 +103,14 @@ def _deployment(plan: DeploymentPlan) -> Manifest:
         "volumes": volumes or None,
         "terminationGracePeriodSeconds": GRACE_SECONDS,
         "enableServiceLinks": False,  # A Service named vllm would set VLLM_PORT to a URL.
-        **placement(plan),
+        **_placement(plan),
     }
     scraping = {"prometheus.io/scrape": "true", "prometheus.io/port": str(METRICS_PORT)}
     spec = {
-        "replicas": None if plan.size.autoscales else plan.size.replicas,
+        "replicas": None if plan.autoscales else plan.size.replicas,
         "selector": selector(plan),
         "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}},
-        "progressDeadlineSeconds": plan.size.load_seconds + 900,  # The image is many gigabytes.
+        "progressDeadlineSeconds": plan.size.load_seconds + PULL_SECONDS,
         "template": {"metadata": {"labels": {NAME_LABEL: plan.name}, "annotations": scraping}, "spec": pod},
     }
     return manifest(plan, "apps/v1", "Deployment", spec)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 
-from analyzer.export import docker, kserve, kubernetes, prometheus
+from analyzer.export import docker, kserve, kubernetes, packages, prometheus
 from analyzer.export.plan import DeploymentPlan
 from analyzer.export.text import as_comment
 from repotool.errors import RepotoolError
@@ -22,6 +22,7 @@ class Output(StrEnum):
     ALERTS = "alerts"
     MONITORING = "monitoring"
     ADAPTER = "adapter"
+    DOCKERFILE = "dockerfile"
 
 
 _OUTPUTS: dict[Output, tuple[str, Callable[[DeploymentPlan], str]]] = {
@@ -32,6 +33,7 @@ _OUTPUTS: dict[Output, tuple[str, Callable[[DeploymentPlan], str]]] = {
     Output.ALERTS: ("alerts.yaml", prometheus.alerts),
     Output.MONITORING: ("monitoring.yaml", prometheus.monitoring),
     Output.ADAPTER: ("prometheus-adapter.yaml", prometheus.adapter),
+    Output.DOCKERFILE: ("Dockerfile", packages.dockerfile),
 }
 
 
@@ -42,7 +44,8 @@ def render(plan: DeploymentPlan, output: Output) -> str:
 
 
 def write_all(plan: DeploymentPlan, folder: Path, force: bool) -> list[Path]:
-    texts = {folder / name: _sealed(render(plan, output)) for output, (name, _) in _OUTPUTS.items()}
+    wanted = [output for output in Output if output is not Output.DOCKERFILE or plan.requirements]
+    texts = {folder / _OUTPUTS[output][0]: _sealed(render(plan, output)) for output in wanted}
     if edited := [str(path) for path in texts if path.is_file() and not force and not _is_unedited(path)]:
         raise RepotoolError(
             f"Nothing was written, since these are not as export left them: {', '.join(edited)}.",

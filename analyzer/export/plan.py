@@ -1,6 +1,6 @@
 """A deployment, decided once. Each output only spells it in its own language."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from perf.slo import Objective
@@ -37,10 +37,6 @@ class Size:
     capacity_rps: float | None = None  # Of a replica, within the SLO. None where that was not measured.
     gpu_memory_mib: float | None = None
 
-    @property
-    def autoscales(self) -> bool:
-        return self.max_replicas > self.replicas
-
 
 @dataclass(frozen=True)
 class DeploymentPlan:
@@ -54,10 +50,21 @@ class DeploymentPlan:
     size: Size
     objectives: Sequence[Objective]
     measured_models: Sequence[str]  # Those whose traffic `capacity_rps` counts.
-    ensembles: Sequence[str]
+    queues: Mapping[str, bool]  # For each model, whether Triton's queue time says how long its requests wait.
+    counts_failures: bool
+    requirements: Sequence[str]  # For pip, that the image lacks.
+    outside: Sequence[str]  # Absolute paths that the models read.
     uses_shared_memory: bool
     has_sequences: bool
     notes: Sequence[str] = ()
+
+    @property
+    def has_queue(self) -> bool:
+        return any(self.queues.values())
+
+    @property
+    def autoscales(self) -> bool:
+        return self.has_queue and self.size.max_replicas > self.size.replicas
 
     def mounts(self) -> list[tuple[str, str]]:
         """Each folder to mount: its path within the repository, and in the container."""

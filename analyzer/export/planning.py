@@ -1,18 +1,20 @@
 """From the user's options to a plan: which models, image, size and storage."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from analyzer.export import evidence
 from analyzer.export.image import Image, choose_image
-from analyzer.export.plan import DeploymentPlan, Volume
+from analyzer.export.metrics import has_percentiles, is_timed, metric_notes
+from analyzer.export.plan import DeploymentPlan
 from analyzer.export.sizing import SizeOptions, choose_size, count_gpus, sizing_notes
+from analyzer.export.storage import choose_storage, find_source, outside_paths, storage_notes
 from analyzer.result import Result, load_result
 from analyzer.subject import with_callees
 from perf.slo import Metric, Objective, parse_objectives
-from repotool.cloud.urls import CloudUrl, is_url, parse_url
+from repotool.cloud.urls import CloudUrl
 from repotool.errors import RepotoolError
 from repotool.repository import LoadOptions, Model
 from repotool.repository.discovery import EXPECTED_TREE, locate
@@ -46,9 +48,9 @@ def make_plan(path: Path, options: ExportOptions) -> DeploymentPlan:
     entries = list(dict.fromkeys(options.models)) or ([lone] if lone else [])
     models, image = _load(root, entries, options)
     only = [model.name for model in models] if lone or len(models) < len(list_folder(root).folders) else []
-    source = _source(options.repo, root, lone)
+    source = find_source(options.repo, root, lone)
     name = _check_name(options.name, "--name", _LONGEST_NAME) or _default_name(entries, models, source)
-    storage = _storage(options.storage, source, name)
+    storage = choose_storage(options.storage, source, name)
 
     notes = list(image.notes)
     found = _find_analysis(options, models, source, notes)
@@ -57,13 +59,10 @@ def make_plan(path: Path, options: ExportOptions) -> DeploymentPlan:
     objectives = _objectives(options, entries, models, found)
     size = choose_size(models, options.sizing, gpus, result, objectives)
     notes += sizing_notes(models, options.sizing, size, result)
-    if on_tokens := " or ".join(str(each) for each in objectives if each.metric is not Metric.LATENCY):
-        notes.append(f"There is no alert on {on_tokens}, since Triton's own metrics have no such percentile.")
-    elif not objectives:
-        notes.append("With no SLO there is no alert on latency; --slo-p95 gives one.")
     flags = ["--metrics-config=summary_latencies=true"]  # The alerts' percentiles, which are off by default.
     if any(model.config.response_cache.enable for model in models):
         flags.append(f"--cache-config=local,size={_CACHE_BYTES}")  # Without it, Triton caches nothing.
+    unwatched = {model.name for model in models if not has_percentiles(model)}
     plan = DeploymentPlan(
         name=name,
         namespace=_check_name(options.namespace, "--namespace", 63),
@@ -73,13 +72,21 @@ def make_plan(path: Path, options: ExportOptions) -> DeploymentPlan:
         only=only,
         flags=flags,
         size=size,
-        objectives=[each for each in objectives if each.metric is Metric.LATENCY],
+        objectives=[each for each in objectives if each.metric is Metric.LATENCY and each.model not in unwatched],
         measured_models=list(result.question.shares) if result else [],
-        ensembles=[model.name for model in models if model.is_ensemble],
+        queues={model.name: is_timed(model) and not model.is_ensemble for model in models},
+        counts_failures=any(map(is_timed, models)),
+        requirements=image.requirements,
+        outside=outside_paths(models),
         uses_shared_memory=any(model.spec.uses_shared_memory for model in models),
         has_sequences=any(model.config.HasField("sequence_batching") for model in models),
     )
-    return replace(plan, notes=[*notes, *_storage_notes(plan, models, options)])
+    notes += [*metric_notes(plan, models, objectives), *storage_notes(plan, models, bool(options.storage))]
+    if plan.has_sequences and size.max_replicas > 1:
+        notes.append(
+            "A sequence lives in one replica. The Service keeps a client's address on one; an ingress must do so too."
+        )
+    return replace(plan, notes=notes)
 
 
 def _load(root: Path, entries: Sequence[str], options: ExportOptions) -> tuple[list[Model], Image]:
@@ -108,16 +115,6 @@ def _require_loadable(models: Sequence[Model]) -> None:
             raise RepotoolError(f"The model name {model.name!r} has characters that can't be printed.", "Rename it.")
 
 
-def _source(repo: str, root: Path, lone: str | None) -> str | CloudUrl:
-    if not is_url(repo):
-        return str(root.resolve())
-    url = parse_url(repo)
-    key = url.key.removesuffix("/config.pbtxt").rpartition("/")[0] if lone else url.key
-    if not key:
-        raise RepotoolError(f"The bucket {url} is one model, not a repository.", "Move it into a folder of its name.")
-    return url._replace(key=key)
-
-
 def _check_name(name: str | None, flag: str, longest: int) -> str | None:
     if name is not None and not (_LABEL.fullmatch(name) and len(name) <= longest):
         raise RepotoolError(
@@ -137,18 +134,6 @@ def _default_name(entries: Sequence[str], models: Sequence[Model], source: str |
 def _uncalled(models: Sequence[Model]) -> list[str]:
     members = {name for model in models for name in model.member_names}
     return [model.name for model in models if model.name not in members]
-
-
-def _storage(given: str | None, source: str | CloudUrl, name: str) -> Volume | CloudUrl:
-    if given is None:
-        return source if isinstance(source, CloudUrl) else Volume(f"{name}-models")
-    if is_url(given) and not given.startswith("pvc://"):
-        return parse_url(given)
-    match = re.fullmatch(r"pvc://([a-z0-9](?:[-a-z0-9.]*[a-z0-9])?)(/.*)?", given)
-    if not match or ".." in given.split("/"):
-        help = "Write pvc://CLAIM, pvc://CLAIM/FOLDER, or an s3://, gs:// or as:// URL."
-        raise RepotoolError(f"--storage {given!r} is no place that a cluster can read.", help)
-    return Volume(match[1], (match[2] or "").strip("/"))
 
 
 def _find_analysis(
@@ -213,20 +198,3 @@ def _objectives(
 
 def _figure(objective: Objective) -> tuple[str, str, Metric]:
     return objective.model, objective.percentile, objective.metric
-
-
-def _storage_notes(plan: DeploymentPlan, models: Sequence[Model], options: ExportOptions) -> Iterator[str]:
-    if isinstance(plan.storage, Volume) and not options.storage:
-        yield f"A cluster reads the repository from the claim {plan.storage.claim}: copy it there, or give --storage."
-    if isinstance(plan.source, str) and (link := next(_links_out(plan, models), None)):
-        yield f"{link} is a link that won't lead anywhere in a container. Put the file itself in its place."
-    if plan.has_sequences and plan.size.max_replicas > 1:
-        yield "A sequence lives in one replica. The Service keeps a client's address on one; an ingress must do so too."
-
-
-def _links_out(plan: DeploymentPlan, models: Sequence[Model]) -> Iterator[Path]:
-    for model in models:
-        mounted = (model.folder if plan.only else model.folder.parent).resolve()
-        for path in [*([] if plan.only else [model.folder]), *model.folder.rglob("*")]:
-            if path.is_symlink() and (path.readlink().is_absolute() or not path.resolve().is_relative_to(mounted)):
-                yield path

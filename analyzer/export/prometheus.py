@@ -37,7 +37,7 @@ def adapter(plan: DeploymentPlan) -> str:
         "metricsQuery": _queue_time(plan, "<<.LabelMatchers>>", "<<.GroupBy>>", "1m"),
     }
     advice = "Values for prometheus-adapter's Helm chart. Helm replaces a list, so merge this with the rules you have."
-    return as_comment([advice]) + as_yaml({"rules": {"custom": [rule]}})
+    return as_comment([advice]) + as_yaml({"rules": {"custom": [rule] if plan.has_queue else []}})
 
 
 def _groups(plan: DeploymentPlan) -> Manifest:
@@ -61,20 +61,22 @@ def _rules(plan: DeploymentPlan) -> Iterator[Manifest]:
     failed, succeeded = (
         f"sum by (model) (rate(nv_inference_request_{x}{{{ours}}}[5m]))" for x in ("failure", "success")
     )
-    yield _rule(
-        "TritonRequestsFailing",
-        f"{failed} / ({failed} + {succeeded}) > {_MOST_FAILING}",
-        "5m",
-        "critical",
-        "{{ $value | humanizePercentage }} of the requests to {{ $labels.model }} fail.",
-    )
-    yield _rule(
-        "TritonQueueTimeHigh",
-        f"{_queue_time(plan, ours, 'instance', '5m')} > {2 * plan.size.queue_target_us}",
-        "15m",
-        "warning",
-        "Requests wait {{ $value | humanize }} microseconds on {{ $labels.instance }}: it needs more replicas.",
-    )
+    if plan.counts_failures:
+        yield _rule(
+            "TritonRequestsFailing",
+            f"{failed} / ({failed} + {succeeded}) > {_MOST_FAILING}",
+            "5m",
+            "critical",
+            "{{ $value | humanizePercentage }} of the requests to {{ $labels.model }} fail.",
+        )
+    if plan.has_queue:
+        yield _rule(
+            "TritonQueueTimeHigh",
+            f"{_queue_time(plan, ours, 'instance', '5m')} > {2 * plan.size.queue_target_us}",
+            "15m",
+            "warning",
+            "Requests wait {{ $value | humanize }} microseconds on {{ $labels.instance }}: it needs more replicas.",
+        )
     if capacity := plan.size.capacity_rps:
         served = (
             f"sum by (instance) (rate(nv_inference_request_success{{{ours},model=~{_any(plan.measured_models)}}}[5m]))"
@@ -94,8 +96,9 @@ def _rule(name: str, expression: str, duration: str, severity: str, summary: str
 
 
 def _queue_time(plan: DeploymentPlan, matchers: str, by: str, window: str) -> str:
-    """The mean wait in microseconds: 0 when idle, not NaN. Ensembles have no queue, and would dilute it."""
-    matchers += f",model!~{_any(plan.ensembles)}" if plan.ensembles else ""
+    """The mean wait in microseconds: 0 when idle, not NaN. Models with no queue to see would dilute it."""
+    others = [name for name, has_queue in plan.queues.items() if not has_queue]
+    matchers += f",model!~{_any(others)}" if others else ""
     waited, served = (
         f"sum by ({by}) (rate(nv_inference_{name}{{{matchers}}}[{window}]))"
         for name in ("queue_duration_us", "request_success")

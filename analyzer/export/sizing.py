@@ -8,6 +8,7 @@ from enum import StrEnum
 from math import ceil
 
 from analyzer.export.evidence import measured_gpus, ran_here
+from analyzer.export.metrics import is_timed
 from analyzer.export.plan import Size
 from analyzer.result import Best, Result
 from perf.slo import Metric, Objective
@@ -92,7 +93,8 @@ def choose_size(
     replicas = options.replicas or (ceil(rate / best.max_rate_rps) if rate and best else 1)
     # A sequence's state is lost with the replica that holds it, so none is removed unless the user asks.
     is_stateful = any(model.config.HasField("sequence_batching") for model in models)
-    most = options.max_replicas or (replicas if is_stateful else max(2 * replicas, replicas + 2))
+    is_fixed = is_stateful or not all(map(is_timed, models))
+    most = options.max_replicas or (replicas if is_fixed else max(2 * replicas, replicas + 2))
     if most < replicas:
         raise RepotoolError(f"--max-replicas {most} is fewer than the {replicas} replicas to run.", "Raise it.")
     has_language_model = any(model.engine for model in models)

@@ -72,7 +72,7 @@ def answer(execution: Execution, statistics: Statistics) -> None:
         if not request.queued_ns:
             continue  # Padding for an empty sequence slot.
         request.compute_ns = execution.compute_ns
-        if response is None or response.error is None:
+        if response is None or response.error is None or response.is_returned:  # As Triton counts it.
             succeeded.append(request)
         else:
             statistics.record_failure(

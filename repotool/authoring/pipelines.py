@@ -10,6 +10,7 @@ from repotool.backends import ENSEMBLE
 from repotool.config import render_config, tensor_spec
 from repotool.errors import RepotoolError
 from repotool.repository import Model
+from repotool.repository.model import KEEP_TEXT
 from repotool.spelling import did_you_mean
 from repotool.validate import load_repository
 
@@ -51,7 +52,7 @@ def ensemble_scaffold(
         "model_version -1 is the newest; left out, it would mean version 0."
     )
     # Triton needs the version folder, and git would drop an empty one.
-    return Draft(name, render_config(config, comments), {".gitkeep": ""}, tuple(pipeline.notes))
+    return Draft(name, render_config(config, comments), {".gitkeep": KEEP_TEXT}, tuple(pipeline.notes))
 
 
 def bls_scaffold(name: str, members: Sequence[Model], connections: Mapping[str, str], requested: int | None) -> Draft:

@@ -54,7 +54,7 @@ def _show_diff(fixes: Fixes) -> None:
                 ending = "" if line.endswith("\n") else "\n\\ No newline at end of file\n"
                 typer.echo(encode_config_text(line + ending), nl=False)
     for path in sorted(fixes.new_files):
-        typer.echo(reports.printable(f"New empty file: {path}"))
+        typer.echo(reports.printable(f"New file: {path}"))
     typer.echo(f"--fix would change {counted(len(fixes.after) + len(fixes.new_files), 'file')}.", err=True)
 
 

@@ -15,6 +15,8 @@ from repotool.formats.signature import Signature
 from repotool.repository.diagnostics import Diagnostic, Place, Severity
 
 CONFIG_FILE = "config.pbtxt"
+# Of the .gitkeep in a version's folder that holds nothing else.
+KEEP_TEXT = "Triton needs this folder. Git drops empty folders, and KServe drops empty files.\n"
 
 
 @dataclass(frozen=True)

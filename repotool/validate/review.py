@@ -15,7 +15,7 @@ from repotool.files import write_together
 from repotool.repository.diagnostics import ChangeConfig, CreateFile, Diagnostic, EditText, Severity
 from repotool.repository.discovery import EXPECTED_TREE, locate, shared_configs
 from repotool.repository.folders import list_folder
-from repotool.repository.model import LoadOptions
+from repotool.repository.model import KEEP_TEXT, LoadOptions
 from repotool.settings import SETTINGS_FILE, read_settings
 from repotool.validate.catalog import RULES, find_rule
 from repotool.validate.repository import Repository, load_repository
@@ -58,7 +58,8 @@ class Fixes:
 
     def apply(self) -> None:
         write_together(
-            dict.fromkeys(self.new_files, b"") | {path: encode_config_text(text) for path, text in self.after.items()}
+            dict.fromkeys(self.new_files, KEEP_TEXT.encode())
+            | {path: encode_config_text(text) for path, text in self.after.items()}
         )
 
 

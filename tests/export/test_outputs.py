@@ -3,10 +3,12 @@ import shlex
 import subprocess
 
 import pytest
+import yaml
 
 from analyzer.export.outputs import Output, render, write_all
 from repotool.errors import RepotoolError
 from tests.support.cli import run_repotool
+from tests.support.language_models import write_config_only, write_vllm_model
 from tests.support.served_models import write_adder, write_probe
 
 ODD_NAMES = ["=1+1 \"a\" 'b' <i>, $HOME $(id) `id`: #{{ x }}", "n", "1e3"]
@@ -46,8 +48,8 @@ def test_sequences_stay_on_their_replica(plan, documents, repository):
 @pytest.mark.parametrize(
     ("storage", "uri"),
     [
-        ("s3://minio:9000/b/m", "s3://b/m"),
-        ("gs://b/m", "gs://b/m"),
+        ("s3://minio:9000/b/m", "s3://b/m/"),
+        ("gs://b/m", "gs://b/m/"),
         ("as://account/c/m", "https://account.blob.core.windows.net/c/m"),
     ],
 )
@@ -100,3 +102,52 @@ def test_one_output_goes_alone_to_stdout(repository, tmp_path):
     assert "nvcr.io/nvidia/tritonserver:25.01-py3" in shlex.split(process.stdout, comments=True)
     assert "note:" in process.stderr
     assert not (tmp_path / "repotool-deploy").exists()
+
+
+def alert_names(documents, made):
+    return [rule["alert"] for rule in documents(made, "alerts")[None]["groups"][0]["rules"]]
+
+
+def test_a_language_model_gets_nothing_that_would_be_blind(plan, documents, tmp_path):
+    made = plan(write_vllm_model(tmp_path / "llm", model="org/name"), slo={"p95": ["2s"]}, max_replicas=3)
+    assert alert_names(documents, made) == ["TritonDown"]
+    assert set(documents(made, "kubernetes")) == {"Deployment", "Service", "PodDisruptionBudget"}
+    assert any("no alert on latency, queue time or failures" in note for note in made.notes)
+
+
+def test_a_stock_knative_takes_a_gpu_service_and_waits_for_it(plan, documents, tmp_path):
+    runtime, service = documents(plan(write_vllm_model(tmp_path / "llm", model="org/name")), "kserve").values()
+    assert not {"tolerations", "affinity", "nodeSelector"} & {*runtime["spec"], *service["spec"]["predictor"]}
+    probe = runtime["spec"]["containers"][0]["startupProbe"]
+    deadline = service["metadata"]["annotations"]["serving.knative.dev/progress-deadline"]
+    assert int(deadline.removesuffix("s")) > probe["periodSeconds"] * probe["failureThreshold"]
+
+
+def test_weights_outside_the_repository_are_mounted(plan, documents, tmp_path):
+    weights, blobs = write_config_only(tmp_path / "snapshot"), tmp_path / "blobs"
+    blobs.mkdir()
+    (weights / "config.json").rename(blobs / "0a")
+    (weights / "config.json").symlink_to("../blobs/0a")
+    made = plan(write_vllm_model(tmp_path / "llm", model=weights))
+    volumes = documents(made, "compose")[None]["services"]["triton"]["volumes"]
+    assert [(each["source"], each["target"]) for each in volumes[1:]] == [(str(path),) * 2 for path in (blobs, weights)]
+    assert any(str(weights) in note and "cluster" in note for note in made.notes)
+
+
+def test_the_dockerfile_installs_what_python_models_need(plan, repository, tmp_path):
+    assert tmp_path / "out/Dockerfile" not in write_all(plan(repository), tmp_path / "out", force=False)
+    for name, imports in (("listed", "import absent"), ("probe", "import yaml, json\nfrom sklearn import svm")):
+        write_probe(repository, name)
+        script = repository / name / "1/model.py"
+        script.write_text(f"{imports}\n{script.read_text()}")
+    (repository / "listed/requirements.txt").write_text(
+        "# Mine.\r\nnumpy<2\r\nregex>=1; os_name != '$(id)'  # Why.\r\n"
+    )
+    made = plan(repository)
+    write_all(made, tmp_path / "out", force=False)
+    base, run = (tmp_path / "out/Dockerfile").read_text().split("\nFROM ")[1].split("\nRUN ")
+    shell = 'python3() { if [ "$3" = list ]; then echo numpy==1.26.4; else cat "$6" "$8"; fi; }\n'
+    printed = subprocess.check_output(["sh", "-c", shell + run.replace("/tmp/", "./")], text=True)
+    names = [line.partition("==")[0] for line in printed.splitlines()]
+    assert (base, names) == (made.image, ["regex>=1; os_name != '$(id)'", "scikit-learn", "pyyaml", "numpy"])
+    assert f"pyyaml=={yaml.__version__}\n" in printed

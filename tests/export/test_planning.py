@@ -189,7 +189,7 @@ def test_what_a_container_would_lack_is_noted(plan, repository, tmp_path):
     (tmp_path / "helper.py").touch()
     (repository / "probe/1/helper.py").symlink_to(tmp_path / "helper.py")
     notes = " ".join(plan(repository).notes)
-    assert "'probe' imports PIL, which" in notes
+    assert "need pillow==" in notes
     assert "helper.py is a link" in notes
 
 

@@ -116,9 +116,9 @@ class PythonInstance:
         raise ServerError(ErrorStatus.UNAVAILABLE, f"instance '{self._program.name}' could not be restarted: {cause}")
 
     def _response(self, fields: ResponseFields, outputs: Mapping[str, Array]) -> Response:
-        error, final, parameters = fields
+        error, final, parameters, is_returned = fields
         try:
-            return Response(_reshaped(outputs, self._output_reshapes), error, final, parameters)
+            return Response(_reshaped(outputs, self._output_reshapes), error, final, parameters, is_returned)
         except ServerError as wrong_shape:
             return Response(error=wrong_shape, final=final)
 

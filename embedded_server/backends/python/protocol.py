@@ -19,7 +19,7 @@ SEQUENCE_END = 2
 # Request id, correlation id, flags, timeout in microseconds, parameters, requested outputs.
 RequestFields = tuple[str, int | str, int, int, Parameters, tuple[str, ...]]
 # Error, final, parameters.
-ResponseFields = tuple[ServerError | None, bool, Parameters | None]
+ResponseFields = tuple[ServerError | None, bool, Parameters | None, bool]
 
 
 def request_fields(request: Request) -> RequestFields:
@@ -28,4 +28,4 @@ def request_fields(request: Request) -> RequestFields:
 
 
 def response_fields(response: Response) -> ResponseFields:
-    return response.error, response.final, response.parameters
+    return response.error, response.final, response.parameters, response.is_returned

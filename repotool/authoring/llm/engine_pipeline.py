@@ -12,6 +12,7 @@ from repotool.config.render import Comments
 from repotool.errors import RepotoolError
 from repotool.llm.built_engine import BuiltEngine
 from repotool.llm.tensorrtllm_arguments import PARAMETERS
+from repotool.repository.model import KEEP_TEXT
 from repotool.spelling import did_you_mean
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import TensorSpec
@@ -66,9 +67,9 @@ def draft_engine_pipeline(engine: BuiltEngine, name: str, options: LlmOptions) -
         ("instance_group",): "KIND_CPU, though it runs on GPUs: the backend places the engine.",
     }
     return [
-        Draft(name, render_config(_ensemble(name, rows, [first, middle, last])), {".gitkeep": ""}, tuple(notes)),
+        Draft(name, render_config(_ensemble(name, rows, [first, middle, last])), {".gitkeep": KEEP_TEXT}, tuple(notes)),
         Draft(first.name, render_config(first), {"model.py": render_template("tokenizer.py.jinja")}),
-        Draft(middle.name, render_config(middle, comments), {".gitkeep": ""}),
+        Draft(middle.name, render_config(middle, comments), {".gitkeep": KEEP_TEXT}),
         Draft(last.name, render_config(last), {"model.py": render_template("detokenizer.py.jinja")}),
     ]
 

@@ -47,7 +47,7 @@ NO_VERSION = Rule(
     ERROR,
     "No version would be served. Each is a folder named by a plain number. An ensemble needs one too, though it is "
     "empty, and git drops empty folders.",
-    "Put the model's file in `MODEL/1/`. For an ensemble, add `MODEL/1/.gitkeep`.",
+    "Put the model's file in `MODEL/1/`. For an ensemble, add `MODEL/1/.gitkeep` with a line of text.",
     fixable=True,
 )
 MISSING_VERSION = Rule(

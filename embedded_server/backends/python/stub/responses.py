@@ -69,13 +69,14 @@ class InferenceResponse:
 
 def to_response(response: InferenceResponse, wanted: Collection[str], final: bool = True) -> Response:
     if response._error is not None:
-        return Response(error=ServerError(response._error.code(), response._error.message()), final=final)
+        error = ServerError(response._error.code(), response._error.message())
+        return Response(error=error, final=final, is_returned=True)
     outputs = {each.name(): each.as_numpy() for each in response._tensors if not wanted or each.name() in wanted}
     return Response(outputs, None, final, response._parameters)
 
 
 def from_reply(fields: ResponseFields, outputs: Mapping[str, Array]) -> InferenceResponse:
-    error, _, parameters = fields
+    error, _, parameters, _ = fields
     tensors = [Tensor(name, array) for name, array in outputs.items()]
     return InferenceResponse(tensors, TritonError(error.cause, error.status) if error else None, parameters)
 
