@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from analyzer.export.plan import DeploymentPlan, Volume
+from analyzer.export.plan import MOUNT, DeploymentPlan, Volume
 from repotool.backends import vllm
 from repotool.cloud.urls import CloudUrl, is_url, parse_url
 from repotool.config.schema import parameter
@@ -56,6 +56,7 @@ def outside_paths(models: Sequence[Model]) -> list[str]:
                     named += map(read_engine_file(version.folder / arguments.filename).values.get, _PATH_ARGUMENTS)
                     named += read_engine_file(version.folder / vllm.ADAPTERS_FILE).values.values()
     paths = {Path(each) for each in named if isinstance(each, str) and each.startswith("/")}
+    paths = {path for path in paths if not path.is_relative_to(MOUNT)}
     # A snapshot in Hugging Face's cache is all links, into another folder.
     links = [entry for path in paths if path.is_dir() for entry in path.iterdir() if entry.is_symlink()]
     paths |= {link.resolve().parent for link in links if link.exists()}
@@ -69,8 +70,8 @@ def storage_notes(plan: DeploymentPlan, models: Sequence[Model], is_given: bool)
         yield f"{link} is a link that won't lead anywhere in a container. Put the file itself in its place."
     if plan.outside:
         yield (
-            f"The models read {', '.join(plan.outside)}, outside the repository. Docker mounts that from its machine. "
-            "On a cluster they won't load until you mount a volume at the same path."
+            f"The models read {', '.join(plan.outside)}, outside the repository. Docker mounts what exists here. "
+            "On a cluster they won't load unless the image, or a volume that you add, has the same path."
         )
     if isinstance(plan.source, CloudUrl) and re.search(r"//(localhost|127\.[\d.]+):", plan.source.host or ""):
         yield f"In a container, {plan.source.host} is the container itself. Give the store's address on the network."

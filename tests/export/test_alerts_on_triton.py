@@ -86,11 +86,11 @@ def triton(made):
 
 
 def test_each_alert_fires_during_its_fault(plan, tmp_path):
-    made = plan(write_model(tmp_path / "r"), slo={"p95": ["400ms"]})
+    made = plan(write_model(tmp_path / "r"), slo={"p95": ["1s"]})
     near_capacity = replace(made, size=replace(made.size, capacity_rps=12 / 60), measured_models=["m"])
     phases = [(made, 0, 1, []), (near_capacity, 0, 1, ["TritonNearCapacity"]), (made, -2, 1, [FAILING])]
     with triton(made) as server:
-        for rules, x, clients, expected in [*phases, (made, 100, 12, [SLOW, QUEUE])]:
+        for rules, x, clients, expected in [*phases, (made, 250, 12, [SLOW, QUEUE])]:
             before = scrape(server)
             send(server, "m", x, clients)
             assert_firing(expected, rules, before, scrape(server), tmp_path)
@@ -128,7 +128,8 @@ def test_no_alert_rests_on_a_percentile_that_is_untrue_or_absent(plan, tmp_path,
     assert made.objectives == []
     assert any("no alert on" in note for note in made.notes)
     with triton(made) as server:
-        send(server, "m", 200, clients=12)
+        send(server, "m", 3000 if settings == DECOUPLED else 0, clients=12)
         scrape(server)
         assert server.metric("nv_inference_request_success") == 12
-        assert server.metric("nv_inference_request_summary_us", quantile="0.95") < 200_000
+        p95_us = server.metric("nv_inference_request_summary_us", quantile="0.95")
+        assert p95_us < 3e6 if settings == DECOUPLED else p95_us == 0
