@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from analyzer.candidate import Candidate
 from analyzer.result import Confirmation, Origin
 from analyzer.tuning.calibration import approach_limit
-from analyzer.tuning.constants import CONFIRMATION_S, CONTENDER, LIGHT_LOADS, WIDEST_HEADROOM
+from analyzer.tuning.constants import CONFIRMATION_S, CONTENDER, LIGHT_RUN, WIDEST_HEADROOM
 from analyzer.tuning.context import SearchContext
 from analyzer.tuning.ranking import rank
 from analyzer.tuning.sweep import Sweep
@@ -136,7 +136,7 @@ def _light_runs(search: SearchContext, candidate: Candidate, rate: float, seeds:
     """A config that waits for company is slowest when there is little. A miss is run again, in case it was a stall."""
     runs: list[Measurement] = []
     waits = any(setting.delay_us or setting.preferred for setting in candidate.settings.values())
-    rate *= LIGHT_LOADS[1]
+    rate *= LIGHT_RUN
     seconds = search.probe_seconds(rate)
     while len(runs) < 1 + waits and search.budget.left_for("confirmation") > (4 if waits else 10) * seconds:
         runs.append(search.trials.harness.measure(search.load(candidate, rate, seconds, next(seeds))))

@@ -26,7 +26,8 @@ MOST_CONCURRENCY = 512  # Of a closed loop, which keeps it under the usual limit
 
 # The simulator
 SIMULATED_REQUESTS = 8000  # Puts a limit within about TIE. A quarter of it compares two configs on the same arrivals.
-LIGHT_LOADS = (0.1, 0.3, 0.5, 0.7, 0.9)  # Of the limit. With a delay or fast sizes, latency can be highest there.
+LIGHT_LOADS = (0.05, 0.1, 0.2, 0.3, 0.45, 0.65, 0.9)  # Of the limit. With a delay or fast sizes, latency peaks there.
+LEAST_LOAD = 0.01  # Of the capacity. Requests then have the server to themselves, so a lower rate gains nothing.
 LATENCY_MARGIN = 0.95  # There, headroom on the rate protects nothing, so latency itself keeps some.
 FIRST_RUN_REQUESTS = 64  # Until a run has checked the table, a longer one could leave a backlog of minutes.
 
@@ -38,4 +39,5 @@ SHORTEST_BUDGET_S = 10.0
 CLOSING_S = 2.5  # For stopping the server, and the reports.
 MOST_RUNS_OF_A_POINT = 3  # A close contender is measured again, until one spoiled run can be outvoted.
 CONFIRMATION_S = 15.0  # Or as long as four verdicts take.
+LIGHT_RUN = 0.3  # Of the reported rate: where the winner is also measured, since traffic is seldom at its peak.
 POINT_S = 3.0  # A point of the sweep lasts this long, or as long as two verdicts take, where the budget has room.

@@ -35,7 +35,6 @@ class Estimator:
     scale: LatencyScale
     simulator: Simulator | None
     _fits: dict[tuple[Candidate, int, float], _Fit] = field(default_factory=dict)
-    _limits: dict[tuple[Candidate, float, float], float] = field(default_factory=dict)
 
     def limit(self, candidate: Candidate) -> float:
         """The rate at which it just meets the SLO, on the machine as it typically was. With no SLO, its throughput."""
@@ -119,10 +118,7 @@ class Estimator:
 
     def _simulated_limit(self, candidate: Candidate, slowness: float) -> float:
         assert self.simulator is not None
-        key = candidate, self.simulator.added_ms(candidate), round(slowness, 2)
-        if key not in self._limits:
-            self._limits[key] = self.simulator.limit(candidate, max(key[2], 0.01))
-        return self._limits[key]
+        return self.simulator.limit(candidate, slowness)
 
     def _fits_of(self, candidate: Candidate) -> list[_Fit]:
         if not (self.simulator and self._simulates(candidate)):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from analyzer.candidate import Candidate, InstanceLayout
-from analyzer.tuning.constants import CONTENDER, TIE
+from analyzer.tuning.constants import CONTENDER, LEAST_LOAD, LIGHT_LOADS, TIE
 from analyzer.tuning.ranking import rank
 from analyzer.tuning.simulator import Simulator
 from analyzer.tuning.space import BatchingSpace
@@ -63,29 +63,43 @@ class GridSimulation:
         return min(capacities, key=capacities.__getitem__)
 
     def _best(self, options: Sequence[Candidate]) -> Candidate:
-        """The simplest come first, and a later one must win by more than a tie."""
-        best, *others = sorted(options, key=self.space.complexity)
-        score = self.score(best)
-        if not score and self.simulator.strain(best, self._capacity(best) / 1000, briefly=True) > 1:
+        """The simplest of those that tie with the strongest."""
+        simplest_first = sorted(options, key=self.space.complexity)
+        if not self.simulator.question.objectives:
+            return next(iter(rank(options, self.score, self.space)), simplest_first[0])
+        best, score = simplest_first[0], self.score(simplest_first[0])
+        if not score and self.simulator.strain(best, LEAST_LOAD * self._capacity(best), briefly=True) > 1:
             return best  # A request that has the server to itself is too slow, and no batching shortens that.
-        for candidate in others:
-            if score and not self.has_time():
-                break
-            if (
-                self._may_beat(candidate, best, (1 + TIE) * score)
-                and (own := self.score(candidate)) > (1 + TIE) * score
-            ):
-                best, score = candidate, own
-        return best
+        # The bar starts high, since capacity alone then rules out most configs, and is lowered until one clears it.
+        strongest_first = sorted(simplest_first, key=self._capacity, reverse=True)
+        bar = self._capacity(strongest_first[0])
+        while score < bar and bar > LEAST_LOAD * self._capacity(strongest_first[0]):
+            bar *= CONTENDER
+            for candidate in strongest_first:
+                rate = max(bar, (1 + TIE / 2) * score)
+                if (score < bar or self.has_time()) and self._may_reach(candidate, rate, best):
+                    best, score = max((best, score), (candidate, self.score(candidate)), key=lambda pair: pair[1])
+        rate, top = (1 - TIE / 2) * score, best
+        best = next(each for each in simplest_first if each == top or self._may_reach(each, rate, top))
+        if not (rate and any(setting.delay_us for setting in best.settings.values())):
+            return best
+        # No delay is simpler than another, so take the one that leaves the most room at its worst load.
+        alike = [each for each in options if self.space.complexity(each) == self.space.complexity(best)]
+        tied = [each for each in alike if each == best or self._may_reach(each, rate, top)]
+        return min(tied, key=lambda each: self._worst_strain(each, rate))
 
-    def _may_beat(self, candidate: Candidate, best: Candidate, rate: float) -> bool:
+    def _worst_strain(self, candidate: Candidate, limit: float) -> float:
+        slowness = self.slowness(candidate)
+        return max(self.simulator.strain(candidate, share * limit, slowness, briefly=True) for share in LIGHT_LOADS)
+
+    def _may_reach(self, candidate: Candidate, rate: float, best: Candidate) -> bool:
         """One short simulation rules out most configs, where finding a limit takes tens of long ones."""
-        if not (self.simulator.question.objectives and rate):
+        if not rate:
             return True
         if (best, rate) not in self._strains:
             self._strains[best, rate] = self.simulator.strain(best, rate, self.slowness(best), briefly=True)
         # The best so far may be held down by its capacity, or by its latency at light loads, and not by this strain.
-        bar = max(1.0, min(self._strains[best, rate] / (1 + TIE), 1 / CONTENDER))
+        bar = max(1.0, min(self._strains[best, rate], 1 / CONTENDER))
         slowness = self.slowness(candidate)
         is_promising = self.simulator.strain(candidate, rate, slowness, briefly=True) < bar
         return is_promising and self.simulator.holds_up_to(candidate, rate, slowness)

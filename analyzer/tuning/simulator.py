@@ -12,7 +12,15 @@ import numpy as np
 
 from analyzer.candidate import Candidate, InstanceLayout
 from analyzer.question import Question
-from analyzer.tuning.constants import LATENCY_MARGIN, LIGHT_LOADS, SIMULATED_REQUESTS, TIE
+from analyzer.tuning.constants import (
+    CONTENDER,
+    LATENCY_MARGIN,
+    LEAST_LOAD,
+    LIGHT_LOADS,
+    SIMULATED_REQUESTS,
+    SURPRISE,
+    TIE,
+)
 from analyzer.tuning.cost_table import CostTable
 from analyzer.tuning.routes import Route
 from embedded_server.scheduling.policy import BatchingPolicy
@@ -86,6 +94,7 @@ class Simulator:
     # What each request adds to its batch under load, by placements. Requests of many rows don't show it: it is the
     # front end's work, a backend's loop over requests, and competition for cores.
     request_ms: dict[tuple[InstanceLayout, ...], float] = field(default_factory=dict)
+    _limits: dict[tuple[Candidate, float], dict[float, float]] = field(default_factory=dict)  # By slowness.
 
     @property
     def visits(self) -> dict[str, float]:
@@ -149,30 +158,53 @@ class Simulator:
 
     def holds_up_to(self, candidate: Candidate, rate: float, slowness: float = 1.0) -> bool:
         """Whether the SLO is met at this rate, and at lower ones."""
-        return self.strain(candidate, rate, slowness) <= 1 and not self._first_miss(candidate, rate, slowness)
+        return not self._first_miss(candidate, rate, slowness) and self._meets(candidate, rate, slowness)
 
     def limit(self, candidate: Candidate, slowness: float = 1.0) -> float:
         """The rate up to which the SLO is met, or zero. With no SLO, the throughput of a saturated server."""
-        high = self.capacity(candidate, slowness)
         if not self.question.objectives:
-            return high
-        low = 0.0
+            return self.capacity(candidate, slowness)
+        known, slowness = self._limits.setdefault((candidate, self.added_ms(candidate)), {}), round(slowness, 2) or 0.01
+        if slowness not in known:
+            nearest = min(known, key=lambda each: abs(each - slowness), default=math.inf)
+            if abs(nearest - slowness) < SURPRISE and known[nearest] < CONTENDER * self._highest:
+                return known[nearest] * nearest / slowness  # It has no chance, so roughly will do.
+            known[slowness] = self._find_limit(candidate, slowness)
+        return known[slowness]
+
+    @property
+    def _highest(self) -> float:
+        """Of the limits that were found on the table as it is now calibrated."""
+        current = (known for (each, added), known in self._limits.items() if added == self.added_ms(each))
+        return max((min(known.values(), default=0.0) for known in current), default=0.0)
+
+    def _find_limit(self, candidate: Candidate, slowness: float) -> float:
+        capacity = self.capacity(candidate, slowness)
+        low, high = 0.0, capacity
         while high - low > TIE / 2 * high:
             middle = (low + high) / 2 if low else 0.75 * high
-            if middle < LIGHT_LOADS[0] ** 2 * self.capacity(candidate, slowness):
+            if middle < LEAST_LOAD * capacity:
                 return 0.0
-            low, high = (middle, high) if self.strain(candidate, middle, slowness) <= 1 else (low, middle)
-        for _ in range(round(1 / TIE)):
+            low, high = (middle, high) if self._meets(candidate, middle, slowness) else (low, middle)
+        step = TIE
+        while low > LEAST_LOAD * capacity:
             if not (missed := self._first_miss(candidate, low, slowness)):
                 return low
-            low = min(missed / LIGHT_LOADS[-1], (1 - TIE) * low)
+            low, step = min(missed / LIGHT_LOADS[-1], low / (1 + step)), 1.5 * step
         return 0.0
 
     def _first_miss(self, candidate: Candidate, limit: float, slowness: float) -> float | None:
-        for share in LIGHT_LOADS:
-            if self.strain(candidate, share * limit, slowness, briefly=share < LIGHT_LOADS[-1]) > LATENCY_MARGIN:
-                return share * limit
-        return None
+        waits = any(each.delay_us or each.preferred for each in candidate.settings.values())
+        is_monotonic = not waits and not any(table.fast_sizes for table in self.tables)
+        rates = (share * limit for share in (LIGHT_LOADS[-1:] if is_monotonic else LIGHT_LOADS))
+        return next((rate for rate in rates if not self._meets(candidate, rate, slowness, LATENCY_MARGIN)), None)
+
+    def _meets(self, candidate: Candidate, rate: float, slowness: float, most: float = 1.0) -> bool:
+        """A brief simulation decides, unless it comes close at a rate that may be the winner's."""
+        strain = self.strain(candidate, rate, slowness, briefly=True)
+        if CONTENDER < strain / most < 1 / CONTENDER and rate > CONTENDER * self._highest:
+            strain = self.strain(candidate, rate, slowness)
+        return strain <= most
 
     def _station(self, name: str, candidate: Candidate, slowness: float) -> Station:
         setting, rows = candidate.settings[name], self.traffic.rows

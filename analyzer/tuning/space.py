@@ -283,7 +283,6 @@ def _complexity(setting: Setting, own: Setting) -> tuple[int, ...]:
         setting != own,
         abs(setting.max_batch_size - own.max_batch_size),
         setting.batching != own.batching,
-        setting.delay_us,
         setting.threads or 0,
     )
 

@@ -49,6 +49,13 @@ def test_the_winner_is_within_5_percent_of_the_best_and_its_rate_holds(seed):
     assert [str(each) for each in every_setting(server) if server.holds_up_to(each, limit / 0.95)] == []
 
 
+def test_a_delay_that_fills_fast_sizes_leaves_room_at_every_lower_rate():
+    server = SimulatedServer(lambda n: 1.5, lambda n: 14 + 0.3 * n if n in (8, 16) else 28 + 1.6 * n)
+    outcome = search(server, space=model_space(Narrowing(instances=[2], max_batch_sizes=[16])))
+    assert outcome.winner.run.rate > 700
+    assert max(server.p95(setting_of(outcome), rate, 2000) for rate in range(40, 700, 40)) < 0.9 * SLO_MS
+
+
 def test_the_sweep_has_one_rate_and_varies_every_setting():
     outcome = search(linear())
     sweep = summarize_sweep(outcome)

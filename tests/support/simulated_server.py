@@ -120,7 +120,9 @@ class SimulatedServer:
         ends = np.unique(self._run(setting, [0.0] * 1500, 0, math.inf)[1], return_counts=True)
         first, last = len(ends[0]) // 3, -1 - setting.instances
         drains = ends[1][first + 1 : last + 1].sum() / (ends[0][last] - ends[0][first])
-        return drains > rate and all(self.p95(setting, share * rate) <= SLO_MS for share in (1, 0.1, 0.3, 0.6))
+        return drains > rate and all(
+            self.p95(setting, share * rate) <= SLO_MS for share in (1, 0.07, 0.15, 0.25, 0.4, 0.6)
+        )
 
     def limit(self, setting):
         low, high = 10.0, 4000.0
