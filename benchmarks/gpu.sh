@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# Everything that needs a card, in one run of a few minutes: the GPU tests, the PyTorch backend beside a bare loop,
-# and `repotool analyze` on a generated TorchScript model. repotool itself need not be installed.
+# Everything that needs a card, in a few minutes: `doctor --run`, the GPU tests, the PyTorch backend beside a bare loop,
+# and `repotool analyze` on TorchScript, ONNX and a plan. It exits 1 if a step failed, and 3 if anything was skipped.
 #
 #   benchmarks/gpu.sh                 run on the GPU
 #   benchmarks/gpu.sh --device cpu    the same steps on the CPU, where the GPU tests skip
 #   benchmarks/gpu.sh --fetch 3.12    download wheels to .whl/, for an x86-64 machine with that Python and no network
 #
-# That machine must have PyTorch, numpy, pandas, onnx, onnxruntime and pytest; the wheels supply the rest.
+# That machine must have PyTorch, numpy, pandas, onnx, onnxruntime and pytest; the wheels supply the rest but for
+# TensorRT. repotool itself need not be installed.
 # PYTHON names the interpreter, and OUT the folder for the log and the report.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -36,6 +37,7 @@ case "${1:-} ${2:-}" in
     *) sed -n '5,7s/^# *//p' benchmarks/gpu.sh >&2; exit 2 ;;
 esac
 
+[[ $device == cuda ]] || export CUDA_VISIBLE_DEVICES=
 out=${OUT:-repotool-results/gpu}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -50,7 +52,7 @@ if ! can_start 2>/dev/null && compgen -G ".whl/*.whl" >/dev/null; then
     PYTHONPATH+=":$scratch/site"
 fi
 if ! can_start; then
-    echo 'A package is missing. Run `pip install ".[torch,dev]"`, or bring wheels: benchmarks/gpu.sh --fetch 3.12' >&2
+    echo 'A package is missing. Run `pip install ".[gpu,torch,dev]"`, or bring wheels: benchmarks/gpu.sh --fetch 3.12' >&2
     exit 2
 fi
 # Without this, every GPU test would skip and the run would look like a pass.
@@ -66,22 +68,42 @@ step() {
     local name=$1 result=passed
     shift
     printf '\n== %s\n' "$name" | tee -a "$out/gpu.log"
-    "$python" "$@" 2>&1 | tee -a "$out/gpu.log" || { result="FAILED (exit status $?)"; status=1; }
+    "$python" "$@" 2>&1 | tee -a "$out/gpu.log" "$scratch/step.log" || { result="FAILED (exit status $?)"; status=1; }
+    if [[ $result == passed ]] && grep -qE '^(SKIPPED|skipped|not installed) ' "$scratch/step.log"; then
+        result="INCOMPLETE (the log says what was skipped)"
+        ((status)) || status=3
+    fi
+    rm "$scratch/step.log"
     summary+=("$name: $result")
 }
 
+skip() {
+    summary+=("$1: SKIPPED ($2)")
+    ((status)) || status=3
+}
+
+analyze() {
+    step "analyze, $1" -m repotool analyze "$2" --slo-p95 100ms --budget 60s --out "$out/$1"
+}
+
 : >"$out/gpu.log"
+if [[ $device == cuda ]]; then step "doctor" -m repotool doctor --run; else skip "doctor" "no card"; fi
 # Only the files that have such tests: the others may import packages that this machine lacks.
 mapfile -t gpu_tests < <(grep -rl --include='test_*.py' 'mark\.gpu' tests)
-step "GPU tests$([[ $device == cpu ]] && echo ' (collected, and skipped without a card)')" \
-    -m pytest -m gpu -q -rsfE --timeout 240 -p no:cacheprovider "${gpu_tests[@]}"
+step "GPU tests" -m pytest -m gpu -q -rsfE --timeout 240 -p no:cacheprovider "${gpu_tests[@]}"
 step "PyTorch backend" -m benchmarks.pytorch_backend --device "$device" --repo "$scratch/models"
 if [[ $device == cuda ]]; then
     step "PyTorch backend with CUDA graphs" -m benchmarks.pytorch_backend --graphs --rounds 1
 fi
-step "analyze" -m repotool analyze "$scratch/models" --slo-p95 100ms --budget 60s --out "$scratch/analyze"
-if [[ -d $scratch/analyze ]]; then
-    cp "$scratch"/analyze/{result.json,report.html,best/config.pbtxt} "$out" || status=1
+analyze pytorch "$scratch/models"
+"$python" -c "import onnx, sys; from sample_repos.dense import *; onnx.save(dense_network(LAYER_WIDTHS['ranker']), sys.argv[1])" \
+    "$scratch/ranker.onnx"
+analyze onnx "$scratch/ranker.onnx"
+if [[ $device == cuda ]] && "$python" -c "import tensorrt" 2>/dev/null; then
+    step "build-engine" -m repotool build-engine "$scratch/ranker.onnx" --fp16 --repo "$scratch/plans"
+    analyze tensorrt "$scratch/plans"
+else
+    skip "build-engine, and analyze on its plan" "needs TensorRT and a card"
 fi
 
 printf '\n' && printf '%s\n' "${summary[@]}" "The log and the report are in $out." | tee -a "$out/gpu.log"

@@ -166,7 +166,8 @@ def _open_session(ort: Any, model: Path | bytes, options: OnnxOptions) -> Any:
         # It would otherwise fall back to the CPU, and a measurement made so would mislead.
         session = ort.InferenceSession(source, _session_options(ort, options), providers=providers, enable_fallback=0)
     except Exception as error:
-        raise ModelLoadError(f"ONNX Runtime could not load {label}: {error}") from error
+        help = install_advice("gpu") if "RegisterTensorRTPlugins" in str(error) else ""  # TensorRT 10 is not there.
+        raise ModelLoadError(f"ONNX Runtime could not load {label}: {error}", help) from error
     wanted = providers[0][0]
     if wanted not in session.get_providers():  # Where a library is missing, it still does.
         raise GpuSetupError(f"ONNX Runtime could not start its {wanted}{unloaded}.", install_advice("gpu"))

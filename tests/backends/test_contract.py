@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import shutil
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -131,11 +132,12 @@ def case(write, placement=CPU, marks=()):
 
 
 ON_THE_CPU = (write_onnx, write_torchscript, write_export, write_openvino, write_forest, write_python)
-ON_A_GPU = (write_onnx, write_torchscript, write_torchscript_with_graphs, write_export, write_aoti, write_plan)
+ON_A_GPU = (write_onnx, write_torchscript, write_torchscript_with_graphs, write_export, write_plan)
 CASES = [
     *(case(write) for write in ON_THE_CPU),
     case(write_aoti, marks=[pytest.mark.integration]),  # It needs a C++ compiler, and half a minute.
     *(case(write, GPU) for write in ON_A_GPU),
+    case(write_aoti, GPU, [pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")]),
 ]
 
 

@@ -1,6 +1,7 @@
 """The TensorRT runtime's own logic, and the server's, on stand-ins. This is no test of TensorRT."""
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from perf.clients.base import InferRequest
 from perf.endpoint import Protocol
 from repotool.config import parse_config
 from repotool.errors import RepotoolError
+from repotool.formats.reading import read_signature
+from repotool.formats.tensorrt_log import shared_logger
 from repotool.runtimes import tensorrt
 from tests.support.cli import stand_in_gpu
 
@@ -42,7 +45,7 @@ def test_buffers_are_allocated_at_load_and_freed_if_memory_runs_out(rig):
     assert not rig.driver.allocated
 
 
-@pytest.mark.parametrize("protocol", list(Protocol))
+@pytest.mark.parametrize("protocol", [Protocol.HTTP, pytest.param(Protocol.GRPC, marks=pytest.mark.integration)])
 def test_a_lasting_fault_makes_the_server_not_live_and_it_is_restarted(tmp_path, monkeypatch, protocol):
     (version := tmp_path / "models" / "m" / "1").mkdir(parents=True)
     (version / "model.plan").write_bytes(b"vtrt")
@@ -74,6 +77,18 @@ def test_an_instance_on_a_gpu_sleeps_while_it_waits(rig, tmp_path, monkeypatch):
     backend = native.NativeBackend(lambda *_: tensorrt.TensorRtRuntime(rig.plan))
     backend.load(ModelSource(parse_config(""), tmp_path, 1), Placement("m_0", "GPU"), None).close()
     assert rig.driver.flags == rig.driver.CUctx_flags.CU_CTX_SCHED_BLOCKING_SYNC.value
+
+
+def test_reading_a_plan_uses_the_logger_that_lasts_and_gives_tensorrts_reason(rig, monkeypatch):
+    def refusing(logger):
+        assert logger is shared_logger(trt)
+        logger.log(trt.ILogger.Severity.ERROR, "Built for another GPU.")
+        return SimpleNamespace(deserialize_cuda_engine=lambda _: None)
+
+    monkeypatch.setattr(trt, "Runtime", refusing)
+    monkeypatch.setattr("repotool.gpus.visible_gpus", lambda: ["a stand-in"])
+    with pytest.raises(RepotoolError, match="Built for another GPU"):
+        read_signature(rig.plan)
 
 
 def test_buffers_grow_are_reused_and_are_all_freed(rig):

@@ -3,6 +3,7 @@ import json
 import signal
 import subprocess
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import onnx
@@ -10,12 +11,14 @@ import psutil
 import pytest
 
 from repotool.config import parse_config
+from repotool.doctor.probe_worker import check_build
 from repotool.engine.toolchain import Toolchain
 from repotool.errors import RepotoolError
 from repotool.formats.reading import read_signature
 from repotool.formats.sidecar import PlanRuntime, SidecarError, read_sidecar, sidecar_path
 from repotool.formats.signature import ShapeRange
 from repotool.gpus import Gpu
+from repotool.precision import Precision
 from repotool.quantize.graph_files import load_graph
 from repotool.quantize.widen import Widener
 from tests.support import engine_models as models
@@ -297,3 +300,20 @@ def test_a_graph_with_tensorrts_own_operators_is_installed_unchecked(build_on_a_
     outcome = build_on_a_card(path)
     assert (outcome["status"], outcome["engine_ran"]) == ("installed", False)
     assert "ONNX Runtime can't load" in outcome["unchecked"]
+
+
+@pytest.mark.parametrize("factor", [1, -1])
+def test_doctors_build_passes_only_an_engine_that_agrees_with_the_cpu(build_on_a_card, monkeypatch, tmp_path, factor):
+    def open_engine(*_, **__):
+        engine = load_graph(tmp_path / "probe.onnx", tmp_path / "engine").open()
+        compute = engine.run
+        engine.run = lambda inputs, *_: {"y": factor * compute(inputs)["y"]}
+        return engine
+
+    (tmp_path / "engine").mkdir()
+    monkeypatch.setattr("repotool.engine.build.TensorRtRuntime", open_engine)
+    monkeypatch.setattr("repotool.engine.engine_check._SECONDS", 0)
+    with nullcontext() if factor == 1 else pytest.raises(RepotoolError, match="cosine of -1"):
+        assert "cosine of 1.0" in check_build(
+            PlanRuntime.RTX, Precision.FP8 if factor == 1 else Precision.FP16, tmp_path
+        )

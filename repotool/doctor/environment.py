@@ -1,32 +1,21 @@
 """What is installed on this machine, and so which device each backend will use."""
 
 import importlib.metadata
+import platform
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
 from enum import StrEnum
 
+from repotool.doctor.probes import Outcome, probe
 from repotool.extras import install_command
-from repotool.gpus import visible_gpus
+from repotool.gpus import installed_driver, visible_gpus
 from repotool.processes import usable_cores
 from repotool.units import format_size
 
-_PROBE_TIMEOUT_S = 120
-# onnxruntime-gpu lists CUDA even where it can't load it, so only a real session tells.
-_ONNX_PROBE = """
-import onnx.parser, onnxruntime
-model = onnx.parser.parse_model('<ir_version: 9, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Relu(x)}')
-if %(gpu)s and hasattr(onnxruntime, "preload_dlls"):
-    onnxruntime.preload_dlls()
-providers = ["CUDAExecutionProvider", "CPUExecutionProvider"] if %(gpu)s else ["CPUExecutionProvider"]
-session = onnxruntime.InferenceSession(model.SerializeToString(), providers=providers)
-print(session.get_providers()[0] == "CUDAExecutionProvider")
-"""
-_TORCH_PROBE = "import torch; print(torch.cuda.is_available())"
+_TENSORRT = ("tensorrt", "tensorrt-cu13", "tensorrt-cu12")
 # The distributions that would each do, the extra that installs one, and what it allows.
 _OPTIONAL = [
-    (("tensorrt", "tensorrt-cu13", "tensorrt-cu12"), "gpu", "building and serving TensorRT engines"),
     (("tensorrt-rtx",), "rtx", "building engines without a GPU (build-engine --runtime rtx)"),
     (("openvino",), "openvino", "serving OpenVINO models"),
     (("treelite",), "fil", "serving XGBoost and LightGBM models"),
@@ -50,13 +39,21 @@ EnvironmentCheck = tuple[str, State, str]  # What was looked for, its state, and
 
 def check_environment() -> Iterator[EnvironmentCheck]:
     gpus = visible_gpus()
-    yield "Python", State.OK, f"{sys.version.split()[0]}, with {usable_cores()} usable cores"
+    yield "Python", State.OK, f"{sys.version.split()[0]} on {platform.platform()}, with {usable_cores()} usable cores"
     for gpu in gpus:
         yield "GPU", State.OK, f"{gpu.name}, {format_size(gpu.memory_bytes)}, SM {gpu.compute_capability}"
+    if driver := installed_driver():
+        too_old = driver.cuda[0] < 12
+        yield (
+            "driver",
+            State.WARNING if too_old else State.OK,
+            f"{driver}{'; 525 or later is needed' if too_old else ''}",
+        )
     if not gpus:
         yield "GPU", State.MISSING, "NVML sees none, so models run on the CPU, and GPU memory is not measured"
     yield _onnx_runtime(bool(gpus))
     yield _pytorch(bool(gpus))
+    yield _tensorrt(bool(gpus))
     for distributions, extra, purpose in _OPTIONAL:
         version = next(filter(None, map(_version, distributions)), None)
         name = distributions[0]
@@ -84,29 +81,35 @@ def _onnx_runtime(has_gpu: bool) -> EnvironmentCheck:
         fault = "onnxruntime and onnxruntime-gpu overwrite each other's files" if versions else "it is not installed"
         return "onnxruntime", State.BROKEN, f"{fault}; run: {reinstall}"
     ((name, version),) = versions.items()
-    help = 'pip install "onnxruntime-gpu[cuda,cudnn]"' if name.endswith("gpu") else reinstall
-    return _device_check(name, version, "ONNX", _ONNX_PROBE % {"gpu": has_gpu}, has_gpu, help)
+    return _device_check(name, version, "ONNX", "onnx", has_gpu)
 
 
 def _pytorch(has_gpu: bool) -> EnvironmentCheck:
     version = _version("torch")
     if version is None:
         return _missing("torch", "torch", "serving and converting TorchScript and .pt2 models")
-    return _device_check("torch", version, "PyTorch", _TORCH_PROBE, has_gpu, "install a CUDA build of torch")
+    return _device_check("torch", version, "PyTorch", "pytorch", has_gpu)
 
 
-def _device_check(name: str, version: str, models: str, probe: str, has_gpu: bool, help: str) -> EnvironmentCheck:
-    """The probe runs in its own process, since a broken CUDA install can crash the one that loads it."""
-    try:
-        run = subprocess.run(
-            [sys.executable, "-P", "-c", probe], capture_output=True, text=True, timeout=_PROBE_TIMEOUT_S
-        )
-    except subprocess.TimeoutExpired:
-        return name, State.BROKEN, f"{version} hangs as it loads"
-    if run.returncode:
-        last_words = run.stderr.strip().rpartition("\n")[2] or f"exit status {run.returncode}"
-        return name, State.BROKEN, f"{version} fails to load: {last_words}"
-    on_gpu = run.stdout.split()[-1:] == ["True"]
-    if has_gpu and not on_gpu:
-        return name, State.WARNING, f"{version} can't use the GPU, so {models} models need --device cpu; {help}"
-    return name, State.OK, f"{version}; {models} models run on the {'GPU' if on_gpu else 'CPU'}"
+def _tensorrt(has_gpu: bool) -> EnvironmentCheck:
+    version = next(filter(None, map(_version, _TENSORRT)), None)
+    if version is None:
+        return _missing("tensorrt", "gpu", "building and serving TensorRT engines")
+    if not has_gpu:  # Without a driver, its builder can crash.
+        return "tensorrt", State.OK, f"{version}, which needs a GPU"
+    outcome, detail = probe("tensorrt")
+    return "tensorrt", State.OK if outcome is Outcome.PASSED else State.WARNING, f"{version}: {detail}"
+
+
+def tensorrt_cuda() -> str:
+    """The major version that pip's TensorRT is built for, or nothing if it came another way."""
+    return next((major for major in ("12", "13") if _version(f"tensorrt-cu{major}")), "")
+
+
+def _device_check(name: str, version: str, models: str, probe_name: str, has_gpu: bool) -> EnvironmentCheck:
+    outcome, detail = probe(probe_name)
+    if outcome is Outcome.PASSED:
+        return name, State.OK, f"{version}; {models} models run on the {'GPU' if has_gpu else 'CPU'}"
+    if has_gpu and probe(probe_name, on_cpu=True)[0] is Outcome.PASSED:
+        return name, State.WARNING, f"{version} can't use the GPU: {detail}"
+    return name, State.BROKEN, f"{version} fails: {detail}"
