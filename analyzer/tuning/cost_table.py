@@ -35,7 +35,9 @@ class CostTable(BatchCosts):
     @property
     def fast_sizes(self) -> list[int]:
         """Those where one more row makes every row dearer: a captured graph, a tile's end, the edge of a cliff."""
-        return self._before_rises(SURPRISE)
+        *_, before, largest = [1, *sorted(self.batch_ms)]
+        ends_fast = self.batch_ms[largest] < (1 - SURPRISE) * self.batch_ms.get(before, 0.0)
+        return [*self._before_rises(SURPRISE), *([largest] if ends_fast else [])]
 
     @property
     def peaks(self) -> list[int]:

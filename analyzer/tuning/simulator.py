@@ -197,7 +197,21 @@ class Simulator:
         waits = any(each.delay_us or each.preferred for each in candidate.settings.values())
         is_monotonic = not waits and not any(table.fast_sizes for table in self.tables)
         rates = (share * limit for share in (LIGHT_LOADS[-1:] if is_monotonic else LIGHT_LOADS))
-        return next((rate for rate in rates if not self._meets(candidate, rate, slowness, LATENCY_MARGIN)), None)
+        missed = next((rate for rate in rates if not self._meets(candidate, rate, slowness, LATENCY_MARGIN)), None)
+        heavy = LIGHT_LOADS[-1] * limit
+        return missed or (None if is_monotonic or self._recovers(candidate, heavy, slowness) else heavy)
+
+    def _recovers(self, candidate: Candidate, rate: float, slowness: float) -> bool:
+        """From a stall. Its backlog can lock a batcher into slow sizes, which keep that backlog up."""
+        stall = min(each.limit_ms for each in self.question.objectives) / 1e3
+        seconds = max(SIMULATED_REQUESTS / 4 / rate, 2 * stall / (1 - LIGHT_LOADS[-1]) + stall)
+        if seconds * rate > SIMULATED_REQUESTS:
+            stall, seconds = stall * SIMULATED_REQUESTS / rate / seconds, SIMULATED_REQUESTS / rate
+        return all(
+            self.replay(candidate, np.maximum(poisson(rate, seconds, seed), stall), 0.6 * seconds, slowness)[0]
+            < 1 / CONTENDER
+            for seed in range(3)
+        )
 
     def _meets(self, candidate: Candidate, rate: float, slowness: float, most: float = 1.0) -> bool:
         """A brief simulation decides, unless it comes close at a rate that may be the winner's."""
