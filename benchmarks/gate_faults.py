@@ -27,12 +27,13 @@ _PARTS = ("", "_tokenizer", "_network")
 _COPIES_IN_A_RUN = 8  # Each has its own checks, and they share the start of a server.
 
 
-def changed_answers(before, after, rule):
+def changed_answers(before, after, rules):
     """How many sentences get, from some version or in some size of request, an answer beyond the tolerance."""
     counts = [0]
     for key, expected in before.items():
         if key not in after or after[key].dtype != expected.dtype:
             return len(expected)
+        rule = rules["" if key[0] == "newest" else "_network"]  # Only the network's own clients can name a version.
         is_within = np.abs(after[key] - expected) <= rule["atol"] + rule["rtol"] * np.abs(expected)
         counts.append(int((~is_within).any(axis=1).sum()))
     return max(counts)
@@ -43,7 +44,9 @@ def seed_faults(scratch, seeds):
     original.write(recorded := scratch / "recorded", "p")
     (data := scratch / "sentences.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     run_repotool("golden", "record", recorded, "--input-data", data, check=True)
-    rule, before = json.loads((recorded / "p/golden.json").read_text())["compare"]["logits"], original.answers(texts)
+    files = {part: json.loads((recorded / f"p{part}/golden.json").read_text()) for part in ("", "_network")}
+    rules, before = {part: file["compare"]["logits"] for part, file in files.items()}, original.answers(texts)
+    print(f"The ensemble's tolerance is {rules['']}, and the network's {rules['_network']}.")
     outcomes = Counter()
     for start in range(0, len(seeds), _COPIES_IN_A_RUN):
         repository, faults = scratch / "faulty", {}
@@ -55,7 +58,7 @@ def seed_faults(scratch, seeds):
                 for file in (recorded / f"p{part}").glob("golden.*"):
                     shutil.copy(file, repository / f"p{seed}{part}")
             is_retyped = (pipeline.labels, pipeline.ids_type) != (original.labels, original.ids_type)
-            changed = len(texts) if is_retyped else changed_answers(before, pipeline.answers(texts), rule)
+            changed = len(texts) if is_retyped else changed_answers(before, pipeline.answers(texts), rules)
             faults[seed] = kind, what, changed
         checks = run_for_json("gate", repository)[1]
         for seed, (kind, what, changed) in faults.items():

@@ -34,7 +34,8 @@ def main():
             print(f"{count} models: {seconds[count]:.1f} s", flush=True)
     one, few, many = seconds[1], seconds[fewest], seconds[10 * fewest]
     beyond = (many - one) / (10 * fewest - 1) / ((few - one) / (fewest - 1))
-    print(f"Ten times the models take {many / few:.1f} times the CPU. Each further one costs {beyond:.2f} times that.")
+    print(f"Ten times the models take {many / few:.1f} times the CPU.")
+    print(f"Without the start-up, a model costs {beyond:.2f} times as much in the larger repository.")
 
 
 if __name__ == "__main__":

@@ -47,8 +47,8 @@ class MeterOptions:
     shared_memory: bool = False
     gpu_probe: GpuProbe | None = None
     on_tick: Callable[[float], None] = lambda fraction_done: None
-    trial_timeout: float = CONTROL_TIMEOUT_S
     percentile: int | None = None  # One more to report.
+    trial_timeout: float | None = None
     sampled_answers: int = 0  # After each run, up to this many from each process go to `on_sample`.
     on_sample: Callable[[InferRequest, Answer], None] = lambda request, answer: None
 
@@ -137,7 +137,7 @@ class Meter:
                 lists = request_lists(workload, lanes, takes_binary(client, workload.model))
                 if options.shared_memory:
                     lists = resources.enter_context(in_shared_memory(client, workload, lists))
-                send_trial_request(client, lists[0][0], workload, options.trial_timeout)
+                send_trial_request(client, lists[0][0], workload, options.trial_timeout or CONTROL_TIMEOUT_S)
                 scripts.append([])
                 for requests in lists:
                     scripts[-1].append(encode_script(client, requests, len(self._requests)))

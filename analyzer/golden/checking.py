@@ -140,9 +140,12 @@ def _check_answers(server: ModelServer, served: Served, goldens: Goldens, judge:
         return
     doubts = [*_gaps(served, cases), *toothless_rules(judge.rules, expected)]
     doubts += [f"version {each} has no goldens, and its answers differ; `golden record` adds them" for each in other]
-    left_out = [spec.name for spec in served.interface.outputs if spec.name not in compared]
-    notes = [f"Not compared: the values of {', '.join(left_out)}."] if left_out else []
-    figures = {"cases": len(cases), "versions": served.versions, "not_compared": left_out}
+    uncompared = [spec.name for spec in served.interface.outputs if spec.name not in compared]
+    notes = [f"Not compared: the values of {', '.join(uncompared)}."] if uncompared else []
+    sent = {key for case in cases for step in case.steps for key in step.inputs}
+    if unsent := [spec.name for spec in served.interface.inputs if spec.name not in sent]:
+        notes.append(f"Not covered: no case sends {', '.join(unsent)}.")
+    figures = {"cases": len(cases), "versions": served.versions, "not_compared": uncompared}
     if doubts:
         differences = describe_mismatches(each for found in other.values() for each in found)
         yield Check(name, ALONE, CheckStatus.INCONCLUSIVE, doubts[0], [*doubts[1:], *differences, *notes], figures)

@@ -73,8 +73,6 @@ def record(
     cases += _of_differing_versions(served, cases, given)
     expected = expected_tensors(cases)
     rules, notes = complete_rules(given, expected), []
-    if toothless := next(toothless_rules(rules, expected), None):
-        raise RepotoolError(f"In {served.name!r}, {toothless}.", "Choose a stricter comparison with --compare.")
     every_case = [*cases, *for_older_versions(served, cases)]
     repeats = [(case, play_alone(served, case)) for case in every_case * _REPEATS]
     batched = play_in_batches(server, served, every_case, Judge(served.interface, rules))
@@ -85,6 +83,8 @@ def record(
             default = replace(default, exact=False, text=True)
         rules[spec.name], note = fit_to_noise(spec.name, default, repeats, together)
         notes += [note] if note else []
+    if toothless := next(toothless_rules(rules, expected), None):
+        raise RepotoolError(f"In {served.name!r}, {toothless}.", "Choose a stricter comparison with --compare.")
     empty = [name for name, arrays in expected.items() if not has_values(arrays)]
     notes += [f"{name!r} has no values in any case, so only its shape is compared." for name in empty]
     if all(rules[name].ignore or name in empty for name in expected):

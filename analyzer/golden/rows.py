@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,6 +17,8 @@ from perf.workload import ModelInterface, Tensors
 from repotool.tensors.wire import Array
 
 _MOST_BYTES = 48 << 20  # Of a request with its answer. Triton takes 64 MiB over HTTP.
+# A server, or a proxy before it, may be set to take less. The result then says that these sizes were not covered.
+_TOO_LARGE = re.compile(r"^HTTP 413|max-request-size|http-max-input-size|message larger than max", re.IGNORECASE)
 
 
 def most_rows(model: ModelInterface) -> int:
@@ -45,6 +48,8 @@ def _play_stacked(served: Served, rows: Sequence[Case]) -> Iterator[tuple[int, C
     first = rows[0].steps[0]
     inputs = {name: np.concatenate([row.steps[0].inputs[name] for row in rows]) for name in first.inputs}
     (answer,) = play_alone(served, Case("", [CaseStep(inputs, None, first.parameters)], rows[0].version))
+    if _TOO_LARGE.search(answer.error or ""):
+        return
     outputs = answer.responses[0] if answer.responses else {}
     if name := next((name for name, array in outputs.items() if array.shape[:1] != (len(rows),)), None):
         answer = Answer(error=f"{name} has shape {list(outputs[name].shape)}, and the request had {len(rows)} rows")

@@ -22,6 +22,9 @@ class StreamReader(typing.Protocol):
         """The error, if the answer ended where it should not have."""
 
 
+TIMED_OUT = "no whole answer came in"
+
+
 class StreamSender:
     def __init__(self, endpoint: Endpoint, form: StreamFormat, on_answer: OnAnswer) -> None:
         self._format = form
@@ -71,7 +74,7 @@ def generate_once(endpoint: Endpoint, form: StreamFormat, payload: bytes, timeou
             sender.send(0, payload)
             await asyncio.wait_for(answered.wait(), timeout)
         except TimeoutError:
-            return Generation(error=f"no whole answer came in {timeout:g} s")
+            return Generation(error=f"{TIMED_OUT} {timeout:g} s")
         finally:
             await sender.close()
         return sender.generations[0]

@@ -9,12 +9,12 @@ from typing import Any
 import orjson
 
 from perf.clients import open_client
-from perf.clients.base import UNREACHABLE, InferRequest, RefusedError, UnreachableError
+from perf.clients.base import UNREACHABLE, InferRequest, RefusedError, StuckModelError, UnreachableError
 from perf.clients.http_client import encode_post, model_path
 from perf.endpoint import Endpoint, Protocol
 from perf.generator.generation import Generation, StreamFormat
 from perf.generator.messages import Script
-from perf.generator.stream_sender import generate_once
+from perf.generator.stream_sender import TIMED_OUT, generate_once
 from perf.streams.prompts import Prompts
 from perf.workload import ModelInterface
 from repotool.errors import RepotoolError
@@ -47,7 +47,9 @@ class AcceptedRequests:
     fixes_length: bool
 
 
-def negotiate(endpoint: Endpoint, model: ModelInterface | OpenAiModel, prompts: Prompts) -> AcceptedRequests:
+def negotiate(
+    endpoint: Endpoint, model: ModelInterface | OpenAiModel, prompts: Prompts, timeout: float | None = None
+) -> AcceptedRequests:
     """One short request goes first, so that a wrong name or option gives one message and not a run of errors."""
     longest = max(prompts.requests, key=lambda request: len(request.prompt))
     request = replace(longest, max_tokens=min(longest.max_tokens, _TRIAL_TOKENS))
@@ -60,9 +62,9 @@ def negotiate(endpoint: Endpoint, model: ModelInterface | OpenAiModel, prompts: 
         names = {spec.name for spec in model.inputs}
         form = replace(form, repeats_text=repeats_text(names))
         encoders = [(partial(_triton_request, endpoint, model), can_fix_length(names))]
-    error = ""
+    error, timeout = "", timeout or _TRIAL_TIMEOUT_S
     for encode, fixes_length in encoders:
-        trial = generate_once(endpoint, form, encode(request), _TRIAL_TIMEOUT_S)
+        trial = generate_once(endpoint, form, encode(request), timeout)
         # A stream that began was understood. If it then broke, the run shows how often that happens.
         if trial.error is None or trial.first_at is not None:
             payloads = [encode(each) for each in prompts.requests]
@@ -70,6 +72,8 @@ def negotiate(endpoint: Endpoint, model: ModelInterface | OpenAiModel, prompts: 
         error = trial.error
         if not error.startswith(("HTTP 400", "HTTP 422")):
             break
+    if error.startswith(TIMED_OUT):
+        raise StuckModelError(model.name, timeout)
     if error.startswith(UNREACHABLE):
         raise UnreachableError(endpoint.address, "gRPC" if endpoint.protocol is Protocol.GRPC else "HTTP", error)
     raise RefusedError(

@@ -32,7 +32,7 @@ class StreamMeter:
         self.objectives = objectives
         self._tokenizer = Tokenizer(choice.tokenizer) if choice.tokenizer else None
         self.prompts = build_prompts(choice, self._tokenizer)
-        self._accepted = negotiate(endpoint, model, self.prompts)
+        self._accepted = negotiate(endpoint, model, self.prompts, options.trial_timeout)
         self._streams = isinstance(model, OpenAiModel) or model.decoupled
         self._sent = 0
         if any(objective.metric is Metric.ITL for objective in objectives):
