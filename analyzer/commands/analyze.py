@@ -1,5 +1,6 @@
 """`repotool analyze`: sweep configs, and find the one with the highest rate within an SLO."""
 
+import math
 import tempfile
 import time
 from collections.abc import Sequence
@@ -14,7 +15,9 @@ from typer import Argument, Option
 from analyzer.analysis import run_analysis, run_variant
 from analyzer.apply import apply_best
 from analyzer.commands import analyze_options as reading
+from analyzer.commands.analyze_job import Job
 from analyzer.commands.analyze_subjects import check_use, choose_out, is_of_tokens, open_subjects
+from analyzer.commands.model_analyzer import read_jobs
 from analyzer.commands.progress import showing_progress
 from analyzer.experiment import Experiment
 from analyzer.reports.folder import BEST_FOLDER, REPORT_FILE, claim_folder, write_folder
@@ -23,10 +26,11 @@ from analyzer.result import RESULTS_FOLDER, Outcome, Result
 from analyzer.targets.choice import parse_target
 from perf.commands import options
 from perf.endpoint import Tls
+from perf.figures import figure
 from repotool.cloud import local_repository, refuse_url
-from repotool.errors import ExitStatus
+from repotool.errors import ExitStatus, RepotoolError
 from repotool.gpus import Device
-from repotool.output.console import show, stdout
+from repotool.output.console import show, stderr, stdout
 from repotool.settings import read_settings
 
 _STATUS = {
@@ -43,7 +47,9 @@ def _option(group: str, metavar: str | None, help: str) -> Any:
 
 def analyze(
     context: typer.Context,
-    source: Annotated[str, Argument(metavar="REPO_OR_MODEL_FILE", help="A repository, a model's folder or its file.")],
+    source: Annotated[
+        str | None, Argument(metavar="REPO_OR_MODEL_FILE", help="A repository, a model's folder or its file.")
+    ] = None,
     slo_p95: options.SloP95 = None,
     rate: Annotated[
         float | None, Option(help="Sweep at these requests/s. With an SLO, find the cheapest config.")
@@ -56,9 +62,15 @@ def analyze(
         str | None, Option(metavar="DURATION", help="[default: 2min; for tokens 10min; none for a grid]")
     ] = None,
     out: Annotated[Path | None, Option(help=f"For the results. [default: {RESULTS_FOLDER}/MODEL]")] = None,
+    file: Annotated[
+        Path | None, Option("--config-file", "-f", help="Model Analyzer's YAML. Flags override it.")
+    ] = None,
     shape: options.Shapes = None,
     input_data: Annotated[list[str] | None, _option(options.INPUTS, "[NAME=]FILE", "Real inputs, as for perf.")] = None,
-    batch_size: options.BatchSize = 1,
+    batch_size: Annotated[
+        int | None,
+        Option("--batch-size", "-b", min=1, help="Rows in each request. [default: 1]", rich_help_panel=options.INPUTS),
+    ] = None,
     queue_delays: Annotated[str | None, _option(_SWEEP, "0,2ms", "Try only these queue delays.")] = None,
     preferred_sizes: Annotated[
         list[str] | None, _option(_SWEEP, "4,8|none", "Try only this list of preferred sizes. Repeat it for others.")
@@ -70,8 +82,8 @@ def analyze(
         list[str] | None, _option(_SWEEP, "[NAME:]FIELD=A,B", "Measure these values of any config field. Repeat it.")
     ] = None,
     search: Annotated[
-        Literal["guided", "exhaustive"], _option(_SWEEP, None, "Exhaustive measures the whole grid.")
-    ] = "guided",
+        Literal["guided", "exhaustive"] | None, _option(_SWEEP, None, "Exhaustive measures the whole grid.")
+    ] = None,
     slo_p50: options.SloP50 = None,
     slo_p99: options.SloP99 = None,
     headroom: Annotated[
@@ -80,11 +92,13 @@ def analyze(
     max_gpu_memory: Annotated[
         str | None, _option(options.LIMITS, "SIZE", "Rule out configs that use more of a card.")
     ] = None,
-    target: Annotated[str, _option(options.SERVER, "embedded|triton|URL", "The server to measure.")] = "embedded",
+    target: Annotated[
+        str | None, _option(options.SERVER, "embedded|triton|URL", "The server to measure. [default: embedded]")
+    ] = None,
     protocol: options.ProtocolOption = None,
     device: Annotated[
-        Device, _option(options.SERVER, None, "cpu runs a KIND_GPU repository without a GPU.")
-    ] = Device.AUTO,
+        Device | None, _option(options.SERVER, None, "cpu runs a KIND_GPU repository without a GPU.")
+    ] = None,
     force: Annotated[
         bool, Option("--force", help="Replace your files under --out, and use CPU figures for a GPU config.")
     ] = False,
@@ -125,65 +139,109 @@ def analyze(
     Examples:
       repotool analyze model.onnx --slo-p95 50ms
       repotool analyze models --model ranker --rate 150 --queue-delays 0,5ms --instances 1,2
+      repotool analyze -f search.yaml
     """
     started = time.monotonic() - (time.time() - psutil.Process().create_time())  # The budget covers our own start.
-    choice = parse_target(target, protocol, device, header or [], Tls(tls_ca, tls_cert, tls_key), metrics_url)
-    if apply:
-        refuse_url(source, "--apply")
+    settings = {
+        "slo_p50": slo_p50,
+        "slo_p95": slo_p95,
+        "slo_p99": slo_p99,
+        "headroom": headroom,
+        "max_gpu_memory": max_gpu_memory,
+        "budget": budget,
+        "shapes": shape,
+        "input_data": input_data,
+        "instances": instances,
+        "threads": threads,
+        "max_batch_sizes": max_batch_sizes,
+        "queue_delays": queue_delays,
+        "preferred_sizes": preferred_sizes,
+        "slo_ttft_p95": slo_ttft_p95,
+        "slo_ttft_p99": slo_ttft_p99,
+        "slo_itl_p95": slo_itl_p95,
+        "slo_itl_p99": slo_itl_p99,
+        "prompt_tokens": prompt_tokens,
+        "output_tokens": output_tokens,
+        "tokenizer": tokenizer,
+        "extra": extra,
+        "max_sequences": max_sequences,
+        "max_batched_tokens": max_batched_tokens,
+    }
+    typed = Job(
+        source=source,
+        models=model or [],
+        settings={key: value for key, value in settings.items() if value},
+        rate=rate,
+        rows=batch_size,
+        search=search,
+        sweeps=sweep or [],
+        shares=share or [],
+        variants=variant or [],
+        target=target,
+        protocol=protocol,
+        device=device,
+        headers=header or [],
+        tls=Tls(tls_ca, tls_cert, tls_key),
+        metrics_url=metrics_url,
+        out=out,
+        apply=apply,
+        force=force,
+        seed=seed,
+        storage=storage,
+    )
+    jobs, notes = read_jobs(file, typed) if file else ([typed], [])
+    for note in notes:
+        stderr.print(f"note: {note}")
+    statuses = set()
+    for number, job in enumerate(jobs, 1):
+        if jobs[1:]:
+            stderr.print(f"Analysis {number} of {len(jobs)}: {Path('+'.join(job.models), job.subfolder)}")
+        statuses.add(_analyze(job, reading.typed_command(context), started))
+        started = time.monotonic()
+    raise typer.Exit(ExitStatus.FAILED if ExitStatus.FAILED in statuses else max(statuses))
+
+
+def _analyze(job: Job, command: str, started: float) -> ExitStatus:
+    if job.source is None:
+        raise RepotoolError("There is nothing to analyze.", "Give a repository or a model's file, or -f FILE.")
+    choice = parse_target(
+        job.target or "embedded", job.protocol, job.device or Device.AUTO, job.headers, job.tls, job.metrics_url
+    )
+    if job.apply:
+        refuse_url(job.source, "--apply")
     with (
-        local_repository(source, models=[] if variant else model or []) as path,
+        local_repository(job.source, models=[] if job.variants else job.models) as path,
         tempfile.TemporaryDirectory(prefix="repotool-") as scratch,
     ):
-        subjects = open_subjects(path, model or [], variant or [], Path(scratch))
-        check_use(subjects, choice.on_cpu and not force, apply, rate)
-        of_tokens = is_of_tokens(subjects, {"--batch-size": batch_size > 1, "--sweep": sweep})
-        settings = read_settings(
-            subjects[0].entries[0].folder.parent,
-            "analyze",
-            slo_p50=slo_p50,
-            slo_p95=slo_p95,
-            slo_p99=slo_p99,
-            headroom=headroom,
-            max_gpu_memory=max_gpu_memory,
-            budget=budget,
-            shapes=shape,
-            input_data=input_data,
-            instances=instances,
-            threads=threads,
-            max_batch_sizes=max_batch_sizes,
-            queue_delays=queue_delays,
-            preferred_sizes=preferred_sizes,
-            slo_ttft_p95=slo_ttft_p95,
-            slo_ttft_p99=slo_ttft_p99,
-            slo_itl_p95=slo_itl_p95,
-            slo_itl_p99=slo_itl_p99,
-            prompt_tokens=prompt_tokens,
-            output_tokens=output_tokens,
-            tokenizer=tokenizer,
-            extra=extra,
-            max_sequences=max_sequences,
-            max_batched_tokens=max_batched_tokens,
+        subjects = open_subjects(path, job.models, job.variants, Path(scratch))
+        check_use(subjects, choice.on_cpu and not job.force, job.apply, job.rate)
+        tensor_flags = {"--batch-size": (job.rows or 1) > 1, "--sweep": job.sweeps}
+        of_tokens = is_of_tokens(
+            subjects, tensor_flags | {"model_config_parameters": any(map(any, job.choices.values()))}
         )
-        settings, out = reading.for_kind(settings, of_tokens), choose_out(out, path, subjects[0])
-        command, experiments = reading.typed_command(context), list[Experiment]()
+        settings = read_settings(subjects[0].entries[0].folder.parent, "analyze", **job.settings)
+        settings, out = reading.for_kind(settings, of_tokens), choose_out(job.out, path, subjects[0]) / job.subfolder
+        experiments: list[Experiment] = []
         for subject in subjects:
-            question = reading.read_question(settings, [entry.name for entry in subject.entries], share or [], rate)
+            question = reading.read_question(settings, [entry.name for entry in subject.entries], job.shares, job.rate)
             load = (
-                reading.read_stream_options(settings, seed)
+                reading.read_stream_options(settings, subject.entries[0].name, job.seed)
                 if of_tokens
-                else reading.read_tensor_options(settings, subject, batch_size, seed, sweep or [])
+                else reading.read_tensor_options(settings, subject, job)
             )
-            chosen = reading.read_search_options(settings, load, question, search == "exhaustive", seed)
+            chosen = reading.read_search_options(settings, load, question, subject, job)
             whole = reading.read_budget(settings, chosen, of_tokens, started)
             log = f"server-variant-{len(experiments)}.log" if experiments else "server.log"
-            experiments.append(Experiment(subject, question, choice, load, chosen, whole, out, storage, command, log))
-        if not force:
+            experiments.append(
+                Experiment(subject, question, choice, load, chosen, whole, out, job.storage, command, log)
+            )
+        if not job.force:
             models = [model.name for subject in subjects for model in subject.models]
             logs = [] if choice.endpoint else [each.log_name for each in experiments]
-            claim_folder(out, models, logs, of_tokens=of_tokens, has_study=storage is None)
-        result = _run(experiments, force)
+            claim_folder(out, models, logs, of_tokens=of_tokens, has_study=job.storage is None)
+        result = _run(experiments, job.force)
     show(*render_terminal(result), "")
-    for experiment, each in zip(experiments, (result, *result.variants), strict=True) if apply else ():
+    for experiment, each in zip(experiments, (result, *result.variants), strict=True) if job.apply else ():
         _apply(experiment, each)
     if result.best:
         files = (Path(place).name for place in result.best.configs[next(iter(result.question.shares))].files)
@@ -191,7 +249,11 @@ def analyze(
             f"{'Best config' if result.was_tuned else 'Config'}: {out / BEST_FOLDER / next(files, 'config.pbtxt')}"
         )
     stdout.print(f"Report: {(out / REPORT_FILE).resolve()}")
-    raise typer.Exit(_STATUS[result.outcome])
+    answered = result.best.max_rate_rps * (job.rows or 1) if result.best else math.inf
+    if job.least_throughput and round(answered / job.least_throughput, 2) < 1:
+        stdout.print(f"{figure(answered)} inferences/s are under the file's minimum of {job.least_throughput:g}.")
+        return ExitStatus.FAILED
+    return _STATUS[result.outcome]
 
 
 def _run(experiments: Sequence[Experiment], force: bool) -> Result:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import typer
 
 from analyzer.candidate import Fields
+from analyzer.commands.analyze_job import Job
 from analyzer.experiment import StreamOptions, TensorOptions
 from analyzer.fields import combined, parse_sweep
 from analyzer.question import Question
@@ -27,7 +28,8 @@ from repotool.units import parse_duration, parse_percentage, parse_size
 
 _TOKEN_LIMITS = ("slo_ttft_p95", "slo_ttft_p99", "slo_itl_p95", "slo_itl_p99")
 _PROMPT_KEYS = ("prompt_tokens", "output_tokens", "tokenizer", "extra")
-_ONLY_FOR_TENSORS = ("instances", "threads", "max_batch_sizes", "queue_delays", "preferred_sizes", "shapes")
+_SWEPT = ("instances", "threads", "max_batch_sizes", "queue_delays", "preferred_sizes")
+_ONLY_FOR_TENSORS = (*_SWEPT, "shapes")
 _ONLY_FOR_TOKENS = (*_TOKEN_LIMITS, *_PROMPT_KEYS, "max_sequences", "max_batched_tokens")
 
 
@@ -49,11 +51,11 @@ def read_question(settings: Settings, names: Sequence[str], shares: Sequence[str
     return Question(_parse_shares(shares, names), parse_objectives(limits, names), rate, cap_mib)
 
 
-def read_tensor_options(
-    settings: Settings, subject: Subject, rows: int, seed: int, sweeps: Sequence[str]
-) -> TensorOptions:
+def read_tensor_options(settings: Settings, subject: Subject, job: Job) -> TensorOptions:
     """Where several models get traffic, each takes the shapes of its own inputs, and `NAME=FILE` for its data."""
     entries = subject.entries
+    if job.choices or job.bounds != Narrowing():  # A file that was named comes before repotool.toml.
+        settings = replace(settings, stored={key: value for key, value in settings.stored.items() if key not in _SWEPT})
     shapes, names = parse_shape_ranges(settings.as_list("shapes")), [entry.name for entry in entries]
     base, files = settings.folder("input_data"), dict[str, list[str]]()
     for text in settings.as_list("input_data"):
@@ -65,14 +67,14 @@ def read_tensor_options(
     for entry in entries:
         others = known - {tensor.name for tensor in entry.config.input}
         own = {name: shape for name, shape in shapes.items() if name not in others}
-        inputs[entry.name] = InputChoice(None, own, rows, seed=seed).with_sources(
+        inputs[entry.name] = InputChoice(None, own, job.rows or 1, seed=job.seed).with_sources(
             files.get(entry.name) or files.get("", []), base
         )
     delays = [part.strip() for text in settings.as_list("queue_delays") for part in text.split(",")]
     narrowing = Narrowing(
-        instances=_counts(settings, "instances"),
+        instances=_counts(settings, "instances") or job.bounds.instances,
         threads=_counts(settings, "threads"),
-        max_batch_sizes=_counts(settings, "max_batch_sizes"),
+        max_batch_sizes=_counts(settings, "max_batch_sizes") or job.bounds.max_batch_sizes,
         queue_delays_us=[
             0 if text == "0" else round(parse_duration(text, settings.source("queue_delays")) * 1e6) for text in delays
         ],
@@ -81,14 +83,21 @@ def read_tensor_options(
             for sizes in settings.as_list("preferred_sizes")
         ],
     )
-    return TensorOptions(inputs, narrowing, _read_sweeps(sweeps, subject))
+    return TensorOptions(inputs, narrowing, _read_choices(job, subject))
 
 
-def _read_sweeps(texts: Sequence[str], subject: Subject) -> dict[str, list[Fields]]:
+def _read_choices(job: Job, subject: Subject) -> dict[str, list[Fields]]:
     """`NAME:FIELD=...` is for one model, and without a name it is for each."""
     names = [model.name for model in subject.models if not model.is_ensemble]
-    axes: dict[str, dict[str, list[Fields]]] = {}
-    for text in texts:
+    for name in (name for name, choices in job.choices.items() if any(choices) and name not in names):
+        raise RepotoolError(
+            f"model_config_parameters are given for {name!r}, which is not tuned.",
+            f"Give them for {', '.join(names)}; for an ensemble's members, under ensemble_composing_models.",
+        )
+    axes = {name: {"": list(choices)} for name, choices in job.choices.items()}
+    if not axes and job.bounds != Narrowing() and _is_exhaustive(job, subject):
+        axes[names[0]] = {}  # Model Analyzer's brute search varies only what it has bounds for.
+    for text in job.sweeps:
         name, _, path = text.partition("=")[0].rpartition(":")
         if name and name not in names:
             raise RepotoolError(f"--sweep names {name!r}, which is not tuned.", f"Name one of: {', '.join(names)}.")
@@ -97,8 +106,16 @@ def _read_sweeps(texts: Sequence[str], subject: Subject) -> dict[str, list[Field
     return {name: combined(list(own.values()), "--sweep") for name, own in axes.items()}
 
 
-def read_stream_options(settings: Settings, seed: int) -> StreamOptions:
-    path = next((settings.folder("input_data") / text for text in settings.as_list("input_data")), None)
+def _is_exhaustive(job: Job, subject: Subject) -> bool:
+    """As in Model Analyzer, the bounds of several models are searched, since their grid is too large."""
+    is_pipeline = sum(not model.is_ensemble for model in subject.models) > 1
+    return job.search == "exhaustive" and not (is_pipeline and job.bounds != Narrowing() and not job.choices)
+
+
+def read_stream_options(settings: Settings, model: str, seed: int) -> StreamOptions:
+    texts = [text.removeprefix(f"{model}=") for text in settings.as_list("input_data")]
+    refuse_flags({"A second --input-data": texts[1:]}, "prompts come from one file")
+    path = next((settings.folder("input_data") / text for text in texts), None)
     prompt, output, tokenizer, extra = map(settings.get, _PROMPT_KEYS)
     # Real prompts from a flag take the place of the made-up ones of repotool.toml.
     prompt = settings.flags.get("prompt_tokens") if "input_data" in settings.flags else prompt
@@ -107,17 +124,19 @@ def read_stream_options(settings: Settings, seed: int) -> StreamOptions:
 
 
 def read_search_options(
-    settings: Settings, load: TensorOptions | StreamOptions, question: Question, exhaustive: bool, seed: int
+    settings: Settings, load: TensorOptions | StreamOptions, question: Question, subject: Subject, job: Job
 ) -> SearchOptions:
+    exhaustive = _is_exhaustive(job, subject)
     if isinstance(load, TensorOptions):
         only_given = (
-            bool(load.choices)
+            bool(load.choices and job.search != "guided")
             or load.narrowing.is_whole_grid
             or (question.wants_lowest_latency and any(vars(load.narrowing).values()))
         )
     else:
         only_given = bool(load.limits.sequences and load.limits.batched_tokens)
-    options = SearchOptions(exhaustive=exhaustive, only_given=only_given, seed=seed)
+        exhaustive = exhaustive and job.bounds == Narrowing() and not job.choices  # Those say nothing of an engine.
+    options = SearchOptions(exhaustive=exhaustive, only_given=only_given, seed=job.seed, concurrency=job.concurrency)
     if (text := settings.get("headroom")) is None:
         return options
     if (headroom := parse_percentage(text, settings.source("headroom"))) >= 1:

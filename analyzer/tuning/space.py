@@ -184,7 +184,7 @@ class BatchingSpace:
 
     def around(self, lead: Lead, *, only_given: bool) -> list[Candidate]:
         if any(model.listed for model in self.models.values()):
-            return self.grid(lead)
+            return self._listed_around(lead.candidates[0]) if not only_given else self.grid(lead)
         leader, name = lead.candidates[0], lead.bottleneck or next(iter(self.models))
         model, base = self.models[name], leader.settings[name]
         axes: dict[str, Sequence[Any]] = {"placement": self._placements(name, lead, only_given)}
@@ -252,6 +252,13 @@ class BatchingSpace:
 
     def instances(self, candidate: Candidate) -> dict[str, int]:
         return {name: setting.instances * self.models[name].copies for name, setting in candidate.settings.items()}
+
+    def _listed_around(self, leader: Candidate) -> list[Candidate]:
+        def changes(point: tuple[str, Setting]) -> int:
+            return sum(value != vars(leader.settings[point[0]])[key] for key, value in vars(point[1]).items())
+
+        points = [(name, each) for name, model in self.models.items() for each in model.listed]
+        return list(dict.fromkeys(leader.with_setting(*point) for point in sorted(points, key=changes)))
 
     def _placements(self, name: str, lead: Lead, only_given: bool) -> list[InstanceLayout]:
         """The most promising for each value that the user gave; or else for the leader's count, and for one other."""
