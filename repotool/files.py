@@ -1,7 +1,6 @@
 """Users' files: opening text, and the one way to write. docs/files.md gives the rule."""
 
 import errno
-import fcntl
 import hashlib
 import io
 import json
@@ -180,7 +179,9 @@ class FileChange:
 
     def _sweep(self, folder: Path) -> None:
         """Clear what a power cut left. Each change shares a lock on its folders, so that no live one is swept."""
-        with suppress(OSError):  # NFS locks no folders, and nothing is swept there.
+        with suppress(OSError, ImportError):  # NFS and Windows lock no folders, and nothing is swept there.
+            import fcntl
+
             descriptor = os.open(folder, os.O_RDONLY)
             self._locks.callback(os.close, descriptor)
             with suppress(BlockingIOError):
@@ -243,7 +244,7 @@ def _copy_access(old: Path, new: Path) -> None:
     """Only root can give a file away, and some file systems have neither owners nor modes."""
     status = old.stat()
     for owner in ((-1, status.st_gid), (status.st_uid, -1)):
-        with suppress(OSError):
+        with suppress(OSError, AttributeError):  # Windows has no chown.
             os.chown(new, *owner)
     with suppress(PermissionError):
         shutil.copystat(old, new)  # With access control lists.

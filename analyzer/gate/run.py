@@ -20,7 +20,7 @@ from analyzer.golden.checking import (
     GoldenOptions,
     check_callee,
     check_goldens,
-    judge_for,
+    checker_for,
     left_out,
     no_goldens,
     try_to_serve,
@@ -116,7 +116,7 @@ class GateRun:
             yield check
         if is_right:
             goldens = file.read(served.interface)
-            self._loaded[name] = LoadedAnswers(served, goldens.for_load, judge_for(goldens, served, wanted))
+            self._loaded[name] = LoadedAnswers(served, goldens.for_load, checker_for(goldens, served, wanted))
 
     def _check_slo(self, served: Served) -> Check:
         name, options = served.name, self.options.models[served.name]

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from analyzer.checks.result import Check, CheckStatus
 from analyzer.checks.server import Served
+from analyzer.golden.answers import AnswerChecker
 from analyzer.golden.cases import Case, CaseStep
 from analyzer.golden.comparing import Mismatch, describe_mismatches
-from analyzer.golden.judging import Judge
 from analyzer.golden.playing import play_alone
 from perf.clients.base import Answer, InferRequest, UnreachableError
 from repotool.units import counted
@@ -19,8 +19,8 @@ UNDER_LOAD = "goldens under load"
 class LoadedAnswers:
     """An answer to other inputs than the goldens' can only be held to the config, and to having no NaN."""
 
-    def __init__(self, served: Served, cases: Sequence[Case], judge: Judge) -> None:
-        self._served, self._cases, self._judge = served, cases, judge
+    def __init__(self, served: Served, cases: Sequence[Case], checker: AnswerChecker) -> None:
+        self._served, self._cases, self._checker = served, cases, checker
         # The load is made of these very mappings. It leaves out parameters, which may change an answer.
         self._by_inputs = {
             id(step.inputs): replace(case, steps=[step])
@@ -34,7 +34,7 @@ class LoadedAnswers:
 
     def add(self, request: InferRequest, answer: Answer) -> None:
         case = self._by_inputs.get(id(request.inputs))
-        found = self._judge.mismatches(case or Case("a request of the load", [CaseStep(request.inputs)]), [answer])
+        found = self._checker.mismatches(case or Case("a request of the load", [CaseStep(request.inputs)]), [answer])
         self._sampled += 1
         self._compared += case is not None
         self._wrong += bool(found)
@@ -47,7 +47,7 @@ class LoadedAnswers:
                 answers = play_alone(self._served, case)
                 # A queue that an overload has filled may still turn requests away.
                 if all(answer.error is None for answer in answers):
-                    self._afterwards += self._judge.mismatches(case, answers)
+                    self._afterwards += self._checker.mismatches(case, answers)
 
     @property
     def was_loaded(self) -> bool:

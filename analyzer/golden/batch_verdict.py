@@ -4,21 +4,21 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from analyzer.checks.result import Check, CheckStatus
+from analyzer.golden.answers import AnswerChecker
 from analyzer.golden.batches import Batched
 from analyzer.golden.comparing import Mismatch, describe_mismatches
-from analyzer.golden.judging import Judge
 from analyzer.golden.rows import most_rows
 from repotool.units import counted
 
 BATCHED = "goldens in batches"
 
 
-def check_batches(batched: Batched, judge: Judge, cases: int) -> Check:
-    name = judge.model.name
-    if mismatches := [each for pair in batched.answers for each in judge.mismatches(*pair)]:
+def check_batches(batched: Batched, checker: AnswerChecker, cases: int) -> Check:
+    name = checker.model.name
+    if mismatches := [each for pair in batched.answers for each in checker.mismatches(*pair)]:
         return failure(name, BATCHED, mismatches, cases, " beside other requests, and not alone")
     in_rows = {
-        rows: [each for pair in pairs for each in judge.mismatches(*pair)] for rows, pairs in batched.in_rows.items()
+        rows: [each for pair in pairs for each in checker.mismatches(*pair)] for rows, pairs in batched.in_rows.items()
     }
     if wrong := [rows for rows, found in in_rows.items() if found]:
         mismatches = [each for found in in_rows.values() for each in found]
@@ -44,10 +44,10 @@ def check_batches(batched: Batched, judge: Judge, cases: int) -> Check:
             f"in batches of {_ranges(sizes)}" + ("" if each == name else f" in {each}")
             for each, sizes in batched.sizes.items()
         ]
-        unseen = "the server hides its config" if judge.model.max_batch_size is None else "the config has no batcher"
+        unseen = "the server hides its config" if checker.model.max_batch_size is None else "the config has no batcher"
         parts = [", ".join([sent, *sizes]) if batched.batchers else f"{sent}; {unseen}"]
         parts += [f"and requests of {_ranges(in_rows)} rows"] if in_rows else []
-        return Check(name, BATCHED, CheckStatus.PASSED, "; ".join(parts), list(_notes(batched, judge)), figures)
+        return Check(name, BATCHED, CheckStatus.PASSED, "; ".join(parts), list(_notes(batched, checker)), figures)
     return Check(name, BATCHED, CheckStatus.INCONCLUSIVE, doubt, why, figures)
 
 
@@ -58,11 +58,11 @@ def failure(model: str, check: str, mismatches: Sequence[Mismatch], cases: int, 
     return Check(model, check, CheckStatus.FAILED, summary, describe_mismatches(mismatches), figures)
 
 
-def _notes(batched: Batched, judge: Judge) -> Iterator[str]:
+def _notes(batched: Batched, checker: AnswerChecker) -> Iterator[str]:
     for name, limit in batched.batchers.items():
         if (largest := max(batched.sizes.get(name, {1}))) < limit:
             yield f"Not covered: batches of more than {counted(largest, 'request')} in {name}, which takes {limit}."
-    limit = (judge.model.max_batch_size or 1) if judge.model.decoupled else most_rows(judge.model)
+    limit = (checker.model.max_batch_size or 1) if checker.model.decoupled else most_rows(checker.model)
     if (largest := max(batched.in_rows, default=1)) < limit:
         yield f"Not covered: cases stacked to more than {counted(largest, 'row')}, though it takes {limit}."
     if batched.held_open:

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from analyzer.checks.server import ModelServer, Served
+from analyzer.golden.answers import AnswerChecker
 from analyzer.golden.cases import Case
-from analyzer.golden.company import Company, batch_sizes, find_companies, revealing, while_time_lasts
-from analyzer.golden.judging import Judge
+from analyzer.golden.groups import BatchGroup, batch_sizes, find_groups, revealing, while_time_lasts
 from analyzer.golden.playing import play_together
 from analyzer.golden.rows import most_rows, play_in_rows
 from perf.clients.base import Answer
@@ -42,22 +42,22 @@ class Batched:
         return [name for name in self.batchers if name not in self.sizes]
 
 
-def play_in_batches(server: ModelServer, served: Served, cases: Sequence[Case], judge: Judge) -> Batched:
+def play_in_batches(server: ModelServer, served: Served, cases: Sequence[Case], checker: AnswerChecker) -> Batched:
     """As concurrent requests, and as the rows of single ones."""
     batchers = [config for config in served.configs if _can_batch(config, served, cases)]
     result, shuffler = Batched({config.name: config.max_batch_size for config in batchers}), random.Random(0)
-    companies = [Company(cases, False)]
+    groups = [BatchGroup(cases, False)]
     if batchers or most_rows(served.interface) > 1:
-        companies = find_companies(served, cases, judge)
+        groups = find_groups(served, cases, checker)
         # Sequences that share a state go wrong even where their answers are alike.
-        result.shows_leaks = served.interface.stateful or all(own[0].shows_leaks for own in revealing(companies))
+        result.shows_leaks = served.interface.stateful or all(own[0].shows_leaks for own in revealing(groups))
     # A sequence beyond the slots would wait for others to end, while they wait for it.
     most = min(_LARGEST_BURST, served.interface.sequence_slots or _LARGEST_BURST)
     fullest = min(most, max(result.batchers.values(), default=0))
 
     def play_round(number: int) -> None:
         count = max(_SMALLEST_BURST, 2 * fullest) if batchers else 1
-        order = _shuffled(companies, count, shuffler, mixed=number % 2 == 1)
+        order = _shuffled(groups, count, shuffler, mixed=number % 2 == 1)
         size = min(most, max(_USUAL_BURST, 2 * fullest))
         _play(served, (order[start : start + size] for start in range(0, len(order), size)), result)
 
@@ -70,8 +70,8 @@ def play_in_batches(server: ModelServer, served: Served, cases: Sequence[Case], 
         with server.holding_batches_open(batchers):
             for number in range(2 if result.held_open else 0):
                 play_round(number)
-            _play(served, _bursts_of_each_size(companies, fullest, shuffler), result)
-    for rows, case, answer in play_in_rows(served, companies):
+            _play(served, _bursts_of_each_size(groups, fullest, shuffler), result)
+    for rows, case, answer in play_in_rows(served, groups):
         result.in_rows[rows].append((case, [answer]))
     return result
 
@@ -98,14 +98,14 @@ def _can_batch(config: ModelConfig, served: Served, cases: Sequence[Case]) -> bo
     return bool(has_batcher and config.max_batch_size >= 2 * rows)
 
 
-def _shuffled(companies: Sequence[Company], least: int, shuffler: random.Random, *, mixed: bool) -> list[Case]:
+def _shuffled(groups: Sequence[BatchGroup], least: int, shuffler: random.Random, *, mixed: bool) -> list[Case]:
     """Unless `mixed`, like shapes go side by side, since a batch ends at the first request of another shape."""
-    copies = -(-least // sum(len(company.cases) for company in companies))
-    order = [case for company in companies for case in company.draw(copies * len(company.cases), shuffler)]
+    copies = -(-least // sum(len(group.cases) for group in groups))
+    order = [case for group in groups for case in group.draw(copies * len(group.cases), shuffler)]
     return shuffler.sample(order, len(order)) if mixed else order
 
 
-def _bursts_of_each_size(companies: Sequence[Company], most: int, shuffler: random.Random) -> Iterator[list[Case]]:
-    for own in revealing(companies):
-        for size, company in zip(while_time_lasts(batch_sizes(most)), itertools.cycle(own)):
-            yield company.draw(size, shuffler)
+def _bursts_of_each_size(groups: Sequence[BatchGroup], most: int, shuffler: random.Random) -> Iterator[list[Case]]:
+    for own in revealing(groups):
+        for size, group in zip(while_time_lasts(batch_sizes(most)), itertools.cycle(own)):
+            yield group.draw(size, shuffler)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from analyzer.checks.result import Check, CheckStatus
 from analyzer.checks.selection import GOLDEN_FILE, Selection
 from analyzer.checks.server import ModelServer, NotServedError, Served
+from analyzer.golden.answers import AnswerChecker
 from analyzer.golden.batch_verdict import BATCHED, check_batches, failure
 from analyzer.golden.batches import play_in_batches
 from analyzer.golden.cases import Case, Goldens, expected_tensors
 from analyzer.golden.comparing import Mismatch, describe_mismatches
 from analyzer.golden.contract import as_variant_of, find_breaks, label_changes
-from analyzer.golden.judging import Judge
 from analyzer.golden.playing import fetch_labels, play_alone
 from analyzer.golden.reading import GoldenFile
 from analyzer.golden.rules import OutputRule, applicable, complete_rules, has_values, toothless_rules
@@ -71,7 +71,7 @@ def check_callee(server: ModelServer, model: Model) -> Check:
     return Check(name, ALONE, CheckStatus.SKIPPED, f"it has no {GOLDEN_FILE}, and runs only through its callers")
 
 
-def judge_for(goldens: Goldens, served: Served, options: GoldenOptions) -> Judge:
+def checker_for(goldens: Goldens, served: Served, options: GoldenOptions) -> AnswerChecker:
     given = dict(goldens.rules)
     if options.is_variant:  # What is not compared, or not as numbers, stays so.
         given = {
@@ -79,7 +79,7 @@ def judge_for(goldens: Goldens, served: Served, options: GoldenOptions) -> Judge
         } | dict(goldens.variant_rules)
     given |= applicable(options.rules, served.interface.outputs)
     expected = expected_tensors(goldens.cases)
-    return Judge(served.interface, complete_rules(given, expected, for_variant=options.is_variant))
+    return AnswerChecker(served.interface, complete_rules(given, expected, for_variant=options.is_variant))
 
 
 def check_goldens(server: ModelServer, served: Served, file: GoldenFile, options: GoldenOptions) -> Iterator[Check]:
@@ -94,7 +94,7 @@ def check_goldens(server: ModelServer, served: Served, file: GoldenFile, options
                 yield Check(served.name, ALONE, CheckStatus.SKIPPED, "not sent, since the contract is broken")
                 return
         if options.check_answers:
-            yield from _check_answers(server, served, goldens, judge_for(goldens, served, options))
+            yield from _check_answers(server, served, goldens, checker_for(goldens, served, options))
     except UnreachableError as error:
         if not server.is_ours and not isinstance(error, StuckModelError):
             raise
@@ -118,13 +118,13 @@ def _check_contract(served: Served, goldens: Goldens, is_variant: bool) -> tuple
     return False, Check(served.name, CONTRACT, CheckStatus.SKIPPED, "none is recorded; `golden record` adds it")
 
 
-def _check_answers(server: ModelServer, served: Served, goldens: Goldens, judge: Judge) -> Iterator[Check]:
+def _check_answers(server: ModelServer, served: Served, goldens: Goldens, checker: AnswerChecker) -> Iterator[Check]:
     name, cases = served.name, [*goldens.cases, *for_older_versions(served, goldens.cases)]
     recorded = {"", *goldens.versions, *(case.version for case in goldens.cases)}
     wrong: list[Mismatch] = []
     other: dict[str, list[Mismatch]] = {}  # From each version that was not recorded, and may have its own answers.
     for case in cases:
-        for each in judge.mismatches(case, play_alone(served, case)):
+        for each in checker.mismatches(case, play_alone(served, case)):
             if case.version in recorded or each.test in _BROKEN:
                 wrong.append(each)
             else:
@@ -134,11 +134,11 @@ def _check_answers(server: ModelServer, served: Served, goldens: Goldens, judge:
         yield Check(name, BATCHED, CheckStatus.SKIPPED, "not sent, since the answers are wrong already")
         return
     expected = expected_tensors(cases)
-    compared = [key for key, arrays in expected.items() if not judge.rules[key].ignore and has_values(arrays)]
+    compared = [key for key, arrays in expected.items() if not checker.rules[key].ignore and has_values(arrays)]
     if not compared:
         yield Check(name, ALONE, CheckStatus.INCONCLUSIVE, f"{GOLDEN_FILE} holds no output to compare")
         return
-    doubts = [*_gaps(served, cases), *toothless_rules(judge.rules, expected)]
+    doubts = [*_gaps(served, cases), *toothless_rules(checker.rules, expected)]
     doubts += [f"version {each} has no goldens, and its answers differ; `golden record` adds them" for each in other]
     uncompared = [spec.name for spec in served.interface.outputs if spec.name not in compared]
     notes = [f"Not compared: the values of {', '.join(uncompared)}."] if uncompared else []
@@ -150,12 +150,12 @@ def _check_answers(server: ModelServer, served: Served, goldens: Goldens, judge:
         differences = describe_mismatches(each for found in other.values() for each in found)
         yield Check(name, ALONE, CheckStatus.INCONCLUSIVE, doubts[0], [*doubts[1:], *differences, *notes], figures)
     else:
-        by_rule = "; ".join(f"{output}: {judge.rules[output]}" for output in compared)
+        by_rule = "; ".join(f"{output}: {checker.rules[output]}" for output in compared)
         versions = f" on versions {', '.join(served.versions)}" if len(served.versions) > 1 else ""
         summary = f"{counted(len(cases), 'case')} as recorded{versions} ({by_rule})"
         yield Check(name, ALONE, CheckStatus.PASSED, summary, notes, figures)
     cases = [case for case in cases if case.version not in other]
-    yield check_batches(play_in_batches(server, served, cases, judge), judge, len(cases))
+    yield check_batches(play_in_batches(server, served, cases, checker), checker, len(cases))
 
 
 def _gaps(served: Served, cases: Sequence[Case]) -> Iterator[str]:

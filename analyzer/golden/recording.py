@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 from analyzer.checks.result import Check
 from analyzer.checks.server import ModelServer, Served
+from analyzer.golden.answers import AnswerChecker, has_nan
 from analyzer.golden.batch_verdict import check_batches
 from analyzer.golden.batches import play_in_batches
 from analyzer.golden.cases import Case, Goldens, encoded_size, expected_tensors
 from analyzer.golden.choosing import choose_cases
 from analyzer.golden.comparing import describe_mismatches
-from analyzer.golden.judging import Judge, has_nan
 from analyzer.golden.noise import fit_to_noise
 from analyzer.golden.playing import fetch_labels, play_alone
 from analyzer.golden.requests import (
@@ -75,7 +75,7 @@ def record(
     rules, notes = complete_rules(given, expected), []
     every_case = [*cases, *for_older_versions(served, cases)]
     repeats = [(case, play_alone(served, case)) for case in every_case * _REPEATS]
-    batched = play_in_batches(server, served, every_case, Judge(served.interface, rules))
+    batched = play_in_batches(server, served, every_case, AnswerChecker(served.interface, rules))
     together = [*batched.answers, *itertools.chain(*batched.in_rows.values())]
     for spec in (spec for spec in outputs if spec.name in expected and given.get(spec.name, OutputRule()).is_blank):
         default = rules[spec.name]
@@ -96,14 +96,14 @@ def record(
     variant_rules = _suitable(old.variant_rules, served) if old else {}
     labels = fetch_labels(served, cases[0])
     goldens = Goldens(cases, served.interface, labels, rules, variant_rules, server.describe(), served.versions)
-    return Recording(goldens, notes, check_batches(batched, Judge(served.interface, rules), len(every_case)))
+    return Recording(goldens, notes, check_batches(batched, AnswerChecker(served.interface, rules), len(every_case)))
 
 
 def _of_differing_versions(served: Served, cases: Sequence[Case], given: Mapping[str, OutputRule]) -> list[Case]:
     """An older version that answers as the newest does needs no cases of its own."""
-    judge = Judge(served.interface, complete_rules(given, expected_tensors(cases)))
+    checker = AnswerChecker(served.interface, complete_rules(given, expected_tensors(cases)))
     copies = for_older_versions(served, cases)
-    differing = {case.version for case in copies if judge.mismatches(case, play_alone(served, case))}
+    differing = {case.version for case in copies if checker.mismatches(case, play_alone(served, case))}
     help = "Mend that version, or stop serving it with version_policy."
     return [_answered(served, case, given, help) for case in copies if case.version in differing]
 
@@ -178,7 +178,7 @@ def _answered(served: Served, case: Case, rules: Mapping[str, OutputRule], help:
     answers = play_alone(served, case)
     if error := next((answer.error for answer in answers if answer.error is not None), None):
         raise UnrecordableError(f"{served.name!r} refused {case.name!r}: {error}", help)
-    if faults := describe_mismatches(Judge(served.interface, rules).contradictions(case, answers)):
+    if faults := describe_mismatches(AnswerChecker(served.interface, rules).contradictions(case, answers)):
         raise _ContradictionError(
             f"{served.name!r} does not answer as its config says. {' '.join(faults)}", "Mend the model or the config."
         )

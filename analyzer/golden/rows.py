@@ -9,7 +9,7 @@ import numpy as np
 
 from analyzer.checks.server import Served
 from analyzer.golden.cases import Case, CaseStep, encoded_size
-from analyzer.golden.company import Company, batch_sizes, revealing, while_time_lasts
+from analyzer.golden.groups import BatchGroup, batch_sizes, revealing, while_time_lasts
 from analyzer.golden.playing import play_alone
 from analyzer.golden.prompts import is_language_model
 from perf.clients.base import Answer
@@ -26,15 +26,15 @@ def most_rows(model: ModelInterface) -> int:
     return 1 if model.stateful or model.decoupled or is_language_model(model) else model.max_batch_size or 1
 
 
-def play_in_rows(served: Served, companies: Sequence[Company]) -> Iterator[tuple[int, Case, Answer]]:
+def play_in_rows(served: Served, groups: Sequence[BatchGroup]) -> Iterator[tuple[int, Case, Answer]]:
     """For each row of each request: how many rows that had, the row's case, and its part of the answer."""
     most, shuffler = most_rows(served.interface), random.Random(0)
-    stackable = [each for each in companies if most > 1 and _has_one_row(each.cases[0])]
+    stackable = [each for each in groups if most > 1 and _has_one_row(each.cases[0])]
     for own in revealing(stackable):
-        for size, company in zip(while_time_lasts(batch_sizes(most)), itertools.cycle(own)):
-            yield from _play_stacked(served, company.draw(size, shuffler))
-    for company in stackable:
-        rows = company.draw(max(2, len(company.cases)), shuffler)
+        for size, group in zip(while_time_lasts(batch_sizes(most)), itertools.cycle(own)):
+            yield from _play_stacked(served, group.draw(size, shuffler))
+    for group in stackable:
+        rows = group.draw(max(2, len(group.cases)), shuffler)
         for start in range(0, len(rows), most):
             yield from _play_stacked(served, rows[start : start + most])
 

@@ -57,7 +57,7 @@ def test_the_quickstart_runs_on_the_cpu_and_says_how_to_use_the_card(tmp_path):
     flags = f"--slo-p95 500ms --rate 20 --budget 40s {grid} --out".split()
     environment = os.environ | stand_in_gpu(STAND_IN_CUDA="12040")
     run = run_repotool("analyze", engine_models.chain(tmp_path).model, *flags, tmp_path / "out", env=environment)
-    assert run.returncode in (0, 3), run.stderr
+    assert run.returncode == 0, run.stderr
     assert run.stderr.count("'chain' runs on the CPU") == 1
     assert "[gpu-cu12]" in run.stderr
     assert json.loads((tmp_path / "out" / "result.json").read_text())["setup"]["device"] == "cpu"

@@ -47,7 +47,7 @@ def settings_of(repository, text, **flags):
 def test_an_unchanged_repository_passes_and_is_left_as_it_was(recorded):
     before = sorted(recorded.rglob("*"))
     status, checks = run_for_json("gate", recorded, "--rate", 50, "--slo-p50", "20s", "--duration", "0.5s")
-    assert not having("failed", checks) and status in (0, 3)  # A starved load generator gives no verdict.
+    assert not having("failed", checks) and status == 0
     assert {("", "validate"), ("topic", "contract"), ("topic", "goldens in batches")} <= having("passed", checks)
     assert checks["topic", "slo"]["figures"]["runs"][0]["errors"] == 0
     assert sorted(recorded.rglob("*")) == before

@@ -1,4 +1,4 @@
-"""Which cases can share a batch, and made-up company for those among which a leak would not show."""
+"""Which cases can share a batch, and made-up cases for those among which a leak would not show."""
 
 import random
 import time
@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from analyzer.checks.server import Served
+from analyzer.golden.answers import AnswerChecker
 from analyzer.golden.cases import Case, CaseStep
-from analyzer.golden.judging import Judge
 from analyzer.golden.playing import play_alone
 from perf.clients.base import Answer
 from perf.workload import shape_key
@@ -24,7 +24,7 @@ _OTHER_TEXTS = (b"A fine, moving film.", b"The worst service ever.", b"7", b"Wha
 
 
 @dataclass(frozen=True)
-class Company:
+class BatchGroup:
     """Cases of one version and shape. One without a name is made up, and its answers are not judged."""
 
     cases: Sequence[Case]
@@ -36,19 +36,19 @@ class Company:
         return [case for _ in range(rounds) for case in shuffler.sample(self.cases, len(self.cases))][:count]
 
 
-def find_companies(served: Served, cases: Sequence[Case], judge: Judge) -> list[Company]:
+def find_groups(served: Served, cases: Sequence[Case], checker: AnswerChecker) -> list[BatchGroup]:
     alike = defaultdict(list)
     for case in cases:
         step = case.steps[0]
         alike[case.version, frozenset(shape_key(step.inputs)), tuple(step.parameters.items())].append(case)
-    return [_company(served, group, judge) for group in alike.values()]
+    return [_group(served, group, checker) for group in alike.values()]
 
 
-def revealing(companies: Sequence[Company]) -> list[list[Company]]:
-    """For each version, its companies that show leaks, or else all of them."""
+def revealing(groups: Sequence[BatchGroup]) -> list[list[BatchGroup]]:
+    """For each version, its groups that show leaks, or else all of them."""
     versions = defaultdict(list)
-    for company in companies:
-        versions[company.cases[0].version].append(company)
+    for group in groups:
+        versions[group.cases[0].version].append(group)
     return [[each for each in own if each.shows_leaks] or own for own in versions.values()]
 
 
@@ -70,17 +70,17 @@ def while_time_lasts(sizes: Iterable[int]) -> Iterator[int]:
             seconds_a_row = (time.monotonic() - started) / size
 
 
-def _company(served: Served, cases: list[Case], judge: Judge) -> Company:
+def _group(served: Served, cases: list[Case], checker: AnswerChecker) -> BatchGroup:
     def differs(answers: Sequence[Answer]) -> bool:
         steps = min(len(answers), len(first.steps))
-        return bool(judge.mismatches(replace(first, steps=first.steps[:steps]), answers[:steps]))
+        return bool(checker.mismatches(replace(first, steps=first.steps[:steps]), answers[:steps]))
 
     answered = [case for case in cases if all(step.responses is not None for step in case.steps)]
     if not answered:
-        return Company(cases, False)
+        return BatchGroup(cases, False)
     first = answered[0]
     if any(differs([Answer(step.responses or ()) for step in case.steps]) for case in answered[1:]):
-        return Company(cases, True)
+        return BatchGroup(cases, True)
     for attempt in range(_ATTEMPTS):
         steps = [
             CaseStep({name: _altered(array, attempt) for name, array in step.inputs.items()}, None, step.parameters)
@@ -89,8 +89,8 @@ def _company(served: Served, cases: list[Case], judge: Judge) -> Company:
         answers = play_alone(served, decoy := Case("", steps, first.version))
         # One that the model refuses could fail the rest of its batch.
         if all(answer.error is None for answer in answers) and differs(answers):
-            return Company([*cases, decoy], True)
-    return Company(cases, False)
+            return BatchGroup([*cases, decoy], True)
+    return BatchGroup(cases, False)
 
 
 def _altered(array: Array, attempt: int) -> Array:

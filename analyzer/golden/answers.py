@@ -17,7 +17,7 @@ from repotool.tensors.wire import Array
 
 
 @dataclass(frozen=True)
-class Judge:
+class AnswerChecker:
     model: ModelInterface
     rules: Mapping[str, OutputRule]
 
