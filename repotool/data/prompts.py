@@ -77,7 +77,7 @@ def _prompt(row: Any, where: str) -> Prompt:
 
 def _settings(fields: dict[str, Any], key: str, where: str) -> dict[str, Any]:
     """A JSON object, which perf_analyzer's files may hold as text."""
-    value = fields.get(key) or {}
+    value: Any = fields.get(key) or {}
     with suppress(TypeError, ValueError, RecursionError):
         value = json.loads(value)
     if not isinstance(value, dict):

@@ -40,7 +40,9 @@ def use_during(probe, work=lambda: None):
     return gpu_use(samples)
 
 
-@pytest.mark.parametrize(("pid", "source"), [(SERVER, OWN), (ON_THE_HOST, CHANGE), (None, CHANGE)])
+@pytest.mark.parametrize(
+    ("pid", "source"), [(SERVER, OWN), (ON_THE_HOST, CHANGE), (None, CHANGE)], ids=["own", "host", "none"]
+)
 def test_stand_in_figures_are_of_the_cards_that_the_server_uses(cards, pid, source):
     probe = NvmlProbe(os.getpid)
     allocate(cards[0], 300, pid)
@@ -48,7 +50,7 @@ def test_stand_in_figures_are_of_the_cards_that_the_server_uses(cards, pid, sour
     assert use_during(probe) == GpuUse(300, source, 0.4, 240)
 
 
-@pytest.mark.parametrize(("pid", "source"), [(SERVER, OWN), (ON_THE_HOST, CHANGE)])
+@pytest.mark.parametrize(("pid", "source"), [(SERVER, OWN), (ON_THE_HOST, CHANGE)], ids=["own", "host"])
 def test_stand_in_tenant_that_grows_on_another_card_is_not_counted(cards, pid, source):
     allocate(cards[2], 1, ON_THE_HOST + 1)
     probe = NvmlProbe(os.getpid)
