@@ -9,7 +9,9 @@ TEST_EXTRAS := dev,torch,rtx,openvino,fil,llm,s3,postgres,bench
 demo: $(VENV)/.has-demo
 	@$(BIN)/python -m sample_repos.demo
 
+# The tests start hundreds of processes, and where PYTHONDONTWRITEBYTECODE is set each would compile the source anew.
 test: $(VENV)/.has-tests
+	@$(BIN)/python -m compileall -q repotool embedded_server perf analyzer
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 test-integration: $(VENV)/.has-tests

@@ -14,14 +14,16 @@ from analyzer.result import ConfigChange, Setup, unified_diff
 from analyzer.subject import Subject, table_sizes
 from analyzer.targets.base import Target
 from analyzer.targets.choice import TargetChoice, open_target
+from analyzer.tuning.batching_space import BatchingSpace
 from analyzer.tuning.budget import Budget
 from analyzer.tuning.context import SearchOptions
 from analyzer.tuning.engine import EngineSpace, LimitChoices, find_engine
 from analyzer.tuning.harness import BatchingHarness, EngineHarness, Harness
+from analyzer.tuning.model_space import ModelSpace, listed_space, model_space
 from analyzer.tuning.routes import route_of
 from analyzer.tuning.search import SimulatorFactory
 from analyzer.tuning.simulator import Traffic
-from analyzer.tuning.space import BatchingSpace, ModelSpace, Narrowing, Space, listed_space, model_space
+from analyzer.tuning.space import Narrowing, Space
 from analyzer.tuning.timing import build_simulator
 from analyzer.tuning.tunable import Tunable
 from perf.hardware import describe_hardware

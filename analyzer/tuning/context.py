@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 
 from analyzer.candidate import Candidate
 from analyzer.question import Question
+from analyzer.tuning.batching_space import BatchingSpace
 from analyzer.tuning.budget import Budget
 from analyzer.tuning.constants import MOST_CONCURRENCY, POINT_S
 from analyzer.tuning.estimator import Estimator
 from analyzer.tuning.leaders import GridSimulation
 from analyzer.tuning.ranking import rank
-from analyzer.tuning.space import BatchingSpace, Space
+from analyzer.tuning.space import Space
 from analyzer.tuning.trials import Observer, Trials
 from perf.meter import Load
 from perf.rate_search import HEADROOM, LatencyScale

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from analyzer.candidate import Candidate
 from analyzer.result import Best, Outcome, Result, SweepPoint
+from analyzer.tuning.batching_space import BatchingSpace
 from analyzer.tuning.context import SearchContext
 from analyzer.tuning.engine import EngineSpace
 from analyzer.tuning.search import SearchOutcome
-from analyzer.tuning.space import BatchingSpace
 from analyzer.tuning.summary import busy_shares
 from perf.figures import figure
 from perf.measurement import Measurement

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from analyzer.candidate import Candidate, InstanceLayout
+from analyzer.tuning.batching_space import BatchingSpace
 from analyzer.tuning.constants import CONTENDER, LEAST_LOAD, LIGHT_LOADS, TIE
 from analyzer.tuning.ranking import rank
 from analyzer.tuning.simulator import Simulator
-from analyzer.tuning.space import BatchingSpace
 
 
 @dataclass(frozen=True)

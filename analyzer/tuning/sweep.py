@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 from analyzer.candidate import Candidate, InstanceLayout, describe_placement
 from analyzer.result import Origin
+from analyzer.tuning.batching_space import BatchingSpace
 from analyzer.tuning.calibration import approach_limit
 from analyzer.tuning.constants import CONTENDER, MOST_RUNS_OF_A_POINT, OPTUNA_POINTS, POINT_S, TIE
 from analyzer.tuning.context import SearchContext
 from analyzer.tuning.ranking import rank
-from analyzer.tuning.space import BatchingSpace, Lead
+from analyzer.tuning.space import Lead
 from analyzer.tuning.study import suggest
 from perf.figures import figure
 from perf.measurement import Measurement

@@ -7,12 +7,12 @@ from dataclasses import replace
 from analyzer.candidate import Candidate
 from analyzer.question import Question
 from analyzer.result import Origin
+from analyzer.tuning.batching_space import BatchingSpace
 from analyzer.tuning.constants import POINT_S, SURPRISE
 from analyzer.tuning.cost_table import CostTable, time_overlap, time_sizes
 from analyzer.tuning.harness import TimingHarness
 from analyzer.tuning.routes import longest_path
 from analyzer.tuning.simulator import Simulator, Traffic
-from analyzer.tuning.space import BatchingSpace
 from analyzer.tuning.trials import Trials
 from perf.rate_search import LatencyScale
 from repotool.errors import RepotoolError

@@ -115,4 +115,4 @@ def where_taken(name: str) -> str:
         return "It is newer than the vLLM in any of Triton's images."
     if name in newest_in_triton().takes:
         return f"Triton {releases[0]} and later take it."
-    return f"Older releases took it, up to Triton {releases[-1]}."
+    return f"Older releases took it, up to Triton {releases[-1]}. Remove it for any later one."

@@ -1,14 +1,19 @@
 """The other things that `analyze` can be asked, and what it refuses."""
 
 import math
+from pathlib import Path
 
 import onnx
 import pytest
 
+from analyzer.reports.folder import write_folder
+from analyzer.result import load_result
 from repotool.gpus import visible_gpus
 from sample_repos.dense import dense_network
 from tests.support.cli import program_or_skip, run_repotool
 from tests.support.sleepy_models import write_chain, write_sleepy
+
+RELEASED = Path(__file__).parents[1] / "compatibility" / "released"
 
 
 @pytest.fixture
@@ -45,9 +50,9 @@ def test_what_cannot_run_gets_one_message(files, arguments, said):
     assert said in run.stderr
 
 
-def test_an_slo_that_nothing_meets_fails_with_the_reason(analyze, files):
-    (files / "out" / "best").mkdir(parents=True)
-    (files / "out" / "best" / "config.pbtxt").write_text("an earlier winner")
+def test_an_slo_that_nothing_meets_fails_with_the_reason_and_leaves_no_earlier_winner(analyze, files):
+    write_folder(load_result(RELEASED / "tensor_analysis" / "result.json"), files / "out")
+    assert (files / "out" / "best" / "config.pbtxt").exists()
     analysis = analyze(
         files / "model.onnx", files / "out", "--slo-p95", "5us", "--budget", "20s", "--device", "cpu", status=1
     )

@@ -8,13 +8,15 @@ import pytest
 
 from analyzer.candidate import Candidate, Setting
 from analyzer.subject import open_subject
+from analyzer.tuning.batching_space import BatchingSpace
 from analyzer.tuning.context import SearchOptions
 from analyzer.tuning.cost_table import CostTable, time_overlap, time_sizes
 from analyzer.tuning.digest import fingerprint
+from analyzer.tuning.model_space import model_space
 from analyzer.tuning.ranking import rank
 from analyzer.tuning.routes import longest_path, route_of
 from analyzer.tuning.simulator import Station
-from analyzer.tuning.space import BatchingSpace, Narrowing, model_space
+from analyzer.tuning.space import Narrowing
 from analyzer.tuning.tunable import Tunable
 from benchmarks.workloads import write_workload
 from embedded_server.scheduling.settings import BatchSettings

@@ -93,7 +93,8 @@ def test_serve_shows_the_download_and_the_loading_on_a_terminal(url, scratch):
 
 def test_export_points_triton_at_the_store(url, scratch):
     line = run_repotool("export", f"{url}/chain", "--format", "docker").stdout
-    assert f"--model-repository={url} --model-control-mode=explicit --load-model=chain --load-model=one" in line
+    at_endpoint = url.replace("s3://", f"s3://{os.environ['AWS_ENDPOINT_URL']}/")
+    assert f"--model-repository={at_endpoint} --model-control-mode=explicit --load-model=chain --load-model=one" in line
     assert "--env AWS_SECRET_ACCESS_KEY" in line
     assert os.environ["AWS_SECRET_ACCESS_KEY"] not in line
 

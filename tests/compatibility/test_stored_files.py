@@ -1,6 +1,7 @@
 """What users stored with the release still opens."""
 
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -65,7 +66,7 @@ def test_a_result_sizes_an_export(tmp_path, analysis):
         flags = ["--analysis", RELEASED / analysis, "--rate", rate, "--format=kubernetes", device]
         process = run_repotool("export", models, *flags, cwd=tmp_path)
         assert process.returncode == 0, process.stderr
-        replicas.append(int(process.stdout.partition("minReplicas: ")[2].split()[0]))
+        replicas.append(int(re.search(r"(?:minReplicas|replicas): (\d+)", process.stdout)[1]))
     assert replicas[0] <= 2 and replicas[1] >= 10
 
 

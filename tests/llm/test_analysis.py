@@ -52,7 +52,7 @@ def test_applying_writes_the_engines_file_unless_it_was_edited_meanwhile(tmp_pat
     file = find_engine([model]).file
     text = file.with_counts({"max_num_seqs": 8})
     change = ConfigChange(model.text, unified_diff(file.text, text, "chat/1/model.json"), {"1/model.json": text})
-    best = SimpleNamespace(configs={"chat": change})
+    best = SimpleNamespace(configs={"chat": change}, settings={})
     assert apply_best(best, [model]) == [file.path]
     assert json.loads(file.path.read_text()) == {"model": "org/name", "max_num_seqs": 8}
     file.path.write_text('{"model": "org/other"}')

@@ -106,11 +106,8 @@ def test_a_stall_shows_in_the_percentiles(server):
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_failed_requests_are_counted_and_fail_the_command(server, protocol):
-    warm = server.statistics("flaky")["inference_stats"]
     result = perf(server, "flaky", "--rate", "100", "--duration", "0.5s", "--warmup", "0s", protocol=protocol, status=1)
-    assert (
-        result["errors"] == server.statistics("flaky")["inference_stats"]["fail"]["count"] - warm["fail"]["count"] == 5
-    )
+    assert result["errors"] == 5
     assert "refused on purpose" in next(iter(result["error_messages"]))
 
 

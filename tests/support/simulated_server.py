@@ -15,12 +15,14 @@ import optuna
 
 from analyzer.candidate import Setting
 from analyzer.question import Question
+from analyzer.tuning.batching_space import BatchingSpace
 from analyzer.tuning.budget import Budget
 from analyzer.tuning.context import SearchOptions
+from analyzer.tuning.model_space import ModelSpace
 from analyzer.tuning.routes import Stop
 from analyzer.tuning.search import run_search
 from analyzer.tuning.simulator import Traffic
-from analyzer.tuning.space import BatchingSpace, ModelSpace, Narrowing
+from analyzer.tuning.space import Narrowing
 from analyzer.tuning.study import Study
 from analyzer.tuning.timing import build_simulator
 from analyzer.tuning.trials import Observer, Trials

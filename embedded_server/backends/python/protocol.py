@@ -18,7 +18,7 @@ SEQUENCE_END = 2
 
 # Request id, correlation id, flags, timeout in microseconds, parameters, requested outputs.
 RequestFields = tuple[str, int | str, int, int, Parameters, tuple[str, ...]]
-# Error, final, parameters.
+# Error, final, parameters, whether the model itself returned the error.
 ResponseFields = tuple[ServerError | None, bool, Parameters | None, bool]
 
 

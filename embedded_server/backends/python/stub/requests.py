@@ -173,7 +173,7 @@ class ResponseIterator:
             if self._finished:
                 raise StopIteration
             reply = self._replies.get()
-            _, self._finished, _ = reply.body
+            self._finished = reply.body[1]
             self._seen.append(from_reply(reply.body, reply.tensors[0]))
         self._position += 1
         return self._seen[self._position - 1]

@@ -120,4 +120,5 @@ class InferenceResponseSender:
         if not self._closed:
             error = ServerError(ErrorStatus.INTERNAL, "The model neither returned a response nor sent one.")
             link().request_closed(self._token)
-            link().send_later("response", (self._token, (None if self._decoupled else error, True, None)), [{}])
+            last = Response(error=None if self._decoupled else error)
+            link().send_later("response", (self._token, response_fields(last)), [{}])
