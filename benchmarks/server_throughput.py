@@ -1,6 +1,7 @@
 """Throughput of `repotool serve` beside Triton's, under perf_analyzer at concurrency 32, the two taking turns.
 
-Needs `tritonserver` and `perf_analyzer` on PATH. Triton runs each model through its Python backend.
+Needs `tritonserver` and `perf_analyzer` on PATH. Triton runs each model on its ONNX Runtime backend if it has that, and
+otherwise on its Python backend; the first line says which.
 Usage: python -m benchmarks.server_throughput [--rounds N] [--seconds S] [CASE ...]
 """
 
@@ -9,29 +10,21 @@ import re
 import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
+from benchmarks.triton_process import running_triton
 from benchmarks.workloads import write_workload
 from sample_repos.dense import LAYER_WIDTHS
-from tests.support.cli import free_port
 from tests.support.server import RunningServer, running_server
 
-# A workload and protocol, and the comparisons made on it: ours, the reference, and the ratio aimed at.
-_RANKER = [("native", "triton", 1.1), ("wrapped", "triton", 0.9)]
-CASES = {
-    "tiny-http": [("native", "triton", 1.25)],
-    "tiny-grpc": [("native", "bare", 0.85), ("native", "triton", None)],
-    "ranker-http": _RANKER,
-    "ranker-grpc": _RANKER,
-}
+# A workload and protocol, and the ratio aimed at against Triton's ONNX Runtime backend.
+CASES = {"ranker-http": 1.0, "ranker-grpc": 1.0, "tiny-http": 1.0, "tiny-grpc": 0.6}
 _MAX_BATCH = 32
 
 
@@ -46,35 +39,27 @@ def throughput(model: str, protocol: str, url: str, seconds: float, concurrency:
     return float(found[1])
 
 
-@contextmanager
-def bare_grpc_server() -> Iterator[str]:
-    port = free_port()
-    with subprocess.Popen([sys.executable, "-m", "benchmarks.bare_grpc", str(port)], stdout=subprocess.PIPE) as process:
-        try:
-            process.stdout.readline()
-            yield f"127.0.0.1:{port}"
-        finally:
-            process.kill()
+def has_onnx_backend(repository: Path) -> bool:
+    with running_triton(repository, "--model-control-mode=explicit") as triton:
+        return triton.refusal("tiny") is None
 
 
-def report(label: str, ours: list[float], reference: list[float], target: float | None) -> None:
+def report(label: str, ours: list[float], reference: list[float], target: float) -> None:
     ratios = [one / other for one, other in zip(ours, reference, strict=True)]
     print(
         f"{label:38} {statistics.median(ours):7.0f}/s against {statistics.median(reference):7.0f}/s  "
-        f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        + (f"  target {target}x" if target else ""),
+        f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})  target {target}x",
         flush=True,
     )
 
 
-def compare(case: str, urls: dict[str, dict[str, str]], rounds: int, seconds: float) -> None:
+def compare(case: str, ours: RunningServer, triton: RunningServer, rounds: int, seconds: float) -> None:
     model, protocol = case.split("-")
-    rates = {server: [] for comparison in CASES[case] for server in comparison[:2]}
+    rates = {getattr(server, protocol): [] for server in (ours, triton)}
     for number in range(rounds):
-        for server in list(rates)[:: -1 if number % 2 else 1]:
-            rates[server].append(throughput(model, protocol, urls[server][protocol], seconds))
-    for ours, reference, target in CASES[case]:
-        report(f"{case}: {ours} / {reference}", rates[ours], rates[reference], target)
+        for url in list(rates)[:: -1 if number % 2 else 1]:
+            rates[url].append(throughput(model, protocol, url, seconds))
+    report(f"{case}: serve / Triton", *rates.values(), CASES[case])
 
 
 def saturation(server: RunningServer, rounds: int, seconds: float) -> None:
@@ -117,15 +102,15 @@ def main() -> None:
         for name in LAYER_WIDTHS:
             write_workload(scratch / "native", name)
             write_workload(scratch / "wrapped", name, wrapped=True)
-        servers = {kind: stack.enter_context(running_server(scratch / kind)) for kind in ("native", "wrapped")}
-        servers["triton"] = stack.enter_context(running_server(scratch / "wrapped", command=["tritonserver"]))
-        urls = {name: {"http": server.http, "grpc": server.grpc} for name, server in servers.items()}
-        urls["bare"] = {"grpc": stack.enter_context(bare_grpc_server())}
+        kind = "native" if has_onnx_backend(scratch / "native") else "wrapped"
+        print(f"Triton's backend: {'onnxruntime' if kind == 'native' else 'python, which calls ONNX Runtime'}")
+        ours = stack.enter_context(running_server(scratch / "native"))
+        triton = stack.enter_context(running_server(scratch / kind, command=["tritonserver"]))
         for case in arguments.cases:
             if case == "saturated":
-                saturation(servers["native"], arguments.rounds, arguments.seconds)
+                saturation(ours, arguments.rounds, arguments.seconds)
             else:
-                compare(case, urls, arguments.rounds, arguments.seconds)
+                compare(case, ours, triton, arguments.rounds, arguments.seconds)
 
 
 if __name__ == "__main__":
