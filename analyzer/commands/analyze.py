@@ -17,7 +17,7 @@ from analyzer.apply import apply_best
 from analyzer.commands import analyze_options as reading
 from analyzer.commands.analyze_job import Job
 from analyzer.commands.analyze_subjects import check_use, choose_out, is_of_tokens, open_subjects
-from analyzer.commands.model_analyzer import read_jobs
+from analyzer.commands.model_analyzer.jobs import read_jobs
 from analyzer.commands.progress import showing_progress
 from analyzer.experiment import Experiment
 from analyzer.reports.folder import BEST_FOLDER, REPORT_FILE, claim_folder, write_folder

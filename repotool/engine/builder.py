@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NoReturn
@@ -48,8 +49,8 @@ class Builder:
         ):
             assert worker.stdin and worker.stdout
             try:
-                pickle.dump((self, onnx, plan), worker.stdin)
-                worker.stdin.close()
+                with suppress(BrokenPipeError), worker.stdin:  # A worker that is already dead has crashed too.
+                    pickle.dump((self, onnx, plan), worker.stdin)
                 return _follow(worker.stdout, progress) or self._raise_crash(worker.wait(), log)
             finally:
                 worker.kill()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from analyzer.commands.analyze_job import Job
-from analyzer.commands.model_analyzer import read_jobs
+from analyzer.commands.model_analyzer.jobs import read_jobs
 from analyzer.tuning.space import Narrowing
 from repotool.errors import RepotoolError
 from tests.support.cli import run_repotool

@@ -91,6 +91,7 @@ def test_an_ensemble_and_its_neighbour_are_tuned_together_for_a_rate(analyze, tm
     }
 
 
+@pytest.mark.integration
 def test_variants_are_compared_by_throughput_where_there_is_no_slo(analyze, tmp_path):
     write_sleepy(tmp_path / "models", "slow", 160)
     write_sleepy(tmp_path / "models", "fast", 5)

@@ -179,6 +179,7 @@ def test_a_plain_export_must_be_compiled(init, files):
     assert "--compile" in init(files / "exported.pt2", status=2)
 
 
+@pytest.mark.integration
 def test_a_compiled_export_validates_clean_and_has_the_same_signature(init, repository, files):
     if not shutil.which("g++"):
         pytest.skip("g++ is not on PATH")

@@ -70,7 +70,8 @@ def test_large_typed_contents_are_read(server, grpc):
 
 def test_a_reader_that_is_killed_is_replaced(server):
     server.json(INFER, request(LARGE))
-    (reader,) = psutil.Process(server.process.pid).children()
+    children = psutil.Process(server.process.pid).children()
+    (reader,) = (each for each in children if "embedded_server.frontends.reader" in each.cmdline())
     reader.kill()
     wait_until(lambda: reader.status() == psutil.STATUS_ZOMBIE and reader.num_threads() == 1)
     assert server.json(INFER, request(LARGE))["outputs"][0]["data"][0] == 1

@@ -1,0 +1,1 @@
+"""Model Analyzer's YAML file, as `analyze -f` reads it."""
