@@ -33,6 +33,7 @@ from repotool.gpus import Device
 from repotool.output.console import show, stderr, stdout
 from repotool.settings import read_settings
 
+_WORST_FIRST = (ExitStatus.COULD_NOT_RUN, ExitStatus.FAILED, ExitStatus.INCONCLUSIVE, ExitStatus.OK)
 _STATUS = {
     Outcome.CONFIRMED: ExitStatus.OK,
     Outcome.NOT_MET: ExitStatus.FAILED,
@@ -196,9 +197,15 @@ def analyze(
     for number, job in enumerate(jobs, 1):
         if jobs[1:]:
             stderr.print(f"Analysis {number} of {len(jobs)}: {Path('+'.join(job.models), job.subfolder)}")
-        statuses.add(_analyze(job, reading.typed_command(context), started))
+        try:
+            statuses.add(_analyze(job, reading.typed_command(context), started))
+        except RepotoolError as error:
+            if not jobs[1:]:
+                raise
+            stderr.print(f"error: {error}")  # The others may still run, and nobody watches a long file to its end.
+            statuses.add(ExitStatus.COULD_NOT_RUN)
         started = time.monotonic()
-    raise typer.Exit(ExitStatus.FAILED if ExitStatus.FAILED in statuses else max(statuses))
+    raise typer.Exit(min(statuses, key=_WORST_FIRST.index))
 
 
 def _analyze(job: Job, command: str, started: float) -> ExitStatus:

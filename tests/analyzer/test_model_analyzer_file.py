@@ -117,6 +117,14 @@ def swept(tmp_path, text, status):
     return run, json.loads((tmp_path / "out" / "result.json").read_text())
 
 
+def test_an_analysis_that_cannot_run_does_not_stop_the_next(tmp_path):
+    write_sleepy(tmp_path / "models")
+    (tmp_path / "search.yaml").write_text("model_repository: models\nprofile_models: absent, missing")
+    run = run_repotool("analyze", "-f", "search.yaml", cwd=tmp_path)
+    assert (run.returncode, run.stderr.count("error:")) == (2, 2)
+    assert "Analysis 2 of 2: missing" in run.stderr
+
+
 @pytest.mark.integration
 def test_just_the_listed_configs_are_measured_and_a_minimum_can_fail(tmp_path):
     write_sleepy(tmp_path / "models")
