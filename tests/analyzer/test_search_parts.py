@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from analyzer.candidate import Candidate, Setting
+from analyzer.question import Question
 from analyzer.subject import open_subject
 from analyzer.tuning.batching_space import BatchingSpace
 from analyzer.tuning.context import SearchOptions
@@ -14,13 +15,14 @@ from analyzer.tuning.cost_table import CostTable, time_overlap, time_sizes
 from analyzer.tuning.digest import fingerprint
 from analyzer.tuning.model_space import model_space
 from analyzer.tuning.ranking import rank
-from analyzer.tuning.routes import longest_path, route_of
-from analyzer.tuning.simulator import Station
+from analyzer.tuning.routes import Stop, longest_path, route_of
+from analyzer.tuning.simulator import Simulator, Station, Traffic
 from analyzer.tuning.space import Narrowing
 from analyzer.tuning.tunable import Tunable
 from benchmarks.workloads import write_workload
 from embedded_server.scheduling.settings import BatchSettings
 from perf.arrivals import poisson
+from perf.slo import Objective
 from repotool.repository import with_instance_groups
 from repotool.validate import load_model
 from tests.support.simulated_server import SimulatedServer
@@ -70,6 +72,15 @@ def test_the_cost_table_finds_fast_sizes_and_cliffs_wherever_they_are(cost, fast
     table = table_of(SimulatedServer(lambda n: 0, cost))
     assert table.fast_sizes == fast
     assert table.costs(128)[1:] == pytest.approx([cost(n) for n in range(1, 129)])
+
+
+def test_a_rate_at_which_a_stall_locks_the_batcher_into_slow_sizes_is_above_the_limit():
+    table = table_of(SimulatedServer(lambda n: 0, lambda n: 14 + 0.3 * n if n in (8, 16) else 28 + 1.6 * n), 32)
+    traffic = Traffic({"m": [Stop("m")]}, {"m": [0]}, 1, {"m": 1})
+    simulator = Simulator(Question({"m": 1.0}, [Objective("m", "p95", 100)]), traffic, [table], 1.0)
+    candidate = Candidate({"m": Setting(2, None, 24, True, 40_000, (8, 16))})
+    assert simulator.strain(candidate, 700) < 1, "Without a stall it holds."
+    assert simulator.limit(candidate) < 650
 
 
 def test_a_slow_spell_does_not_put_a_false_cliff_in_the_table():
