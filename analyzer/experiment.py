@@ -26,6 +26,7 @@ from analyzer.tuning.simulator import Traffic
 from analyzer.tuning.space import Narrowing, Space
 from analyzer.tuning.timing import build_simulator
 from analyzer.tuning.tunable import Tunable
+from embedded_server.scheduling.settings import has_fixed_shapes
 from perf.hardware import describe_hardware
 from perf.measurement import Measurement
 from perf.meter import Load, Meter, MeterOptions
@@ -132,7 +133,8 @@ def _set_up_tensors(experiment: Experiment, load: TensorOptions, stack: ExitStac
     harness = BatchingHarness(target, meter.measure, configs, on_gpu, tunables, workloads, routes, rows)
     space = BatchingSpace({name: _model_space(each, experiment, load, rows) for name, each in tunables.items()}, rows)
     shape_keys = {workload.model.name: _shape_keys(workload) for workload in workloads}
-    traffic = Traffic(routes, shape_keys, rows, {name: each.copies for name, each in tunables.items()})
+    fixed_shapes = {name for name, each in tunables.items() if has_fixed_shapes(each.model.config)}
+    traffic = Traffic(routes, shape_keys, rows, {name: each.copies for name, each in tunables.items()}, fixed_shapes)
 
     def config_changes(candidate: Candidate) -> dict[str, ConfigChange]:
         changes = {}

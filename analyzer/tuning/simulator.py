@@ -5,7 +5,7 @@ Each model is a station with a queue. In an ensemble, a request reaches a statio
 
 import heapq
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -81,6 +81,7 @@ class Traffic:
     shape_keys: Mapping[str, Sequence[Hashable]]  # Of each entry's requests, in the order that they are sent.
     rows: int
     copies: Mapping[str, int]  # Of each model's instances: one for each group, and for each of its GPUs.
+    fixed_shapes: Collection[str] = ()  # The models that have them.
 
 
 @dataclass
@@ -229,5 +230,6 @@ class Simulator:
         serial = np.array(table.costs(most)) - overlapping + np.arange(most + 1) / rows * self.added_ms(candidate)
         settings = BatchSettings(instances=instances)
         if setting.batching:
-            settings = BatchSettings(setting.max_batch_size, setting.preferred, setting.delay_us / 1e6, instances)
+            delay, fixed = setting.delay_us / 1e6, name in self.traffic.fixed_shapes
+            settings = BatchSettings(setting.max_batch_size, setting.preferred, delay, instances, fixed_shapes=fixed)
         return Station(settings, (overlapping * slowness / 1e3).tolist(), (serial * slowness / 1e3).tolist())

@@ -19,6 +19,9 @@ Like Triton, the policy forms up to two batches for each instance ahead of time.
 growing, until it is sealed or started. So the batches that a busy server runs depend on when requests arrived, not only
 on what is queued when an instance frees up. Priorities, timeouts and queue limits turn this prefetching off.
 
+With a delay and inputs of fixed shape, Triton's batcher sleeps beside the open batch until enough is queued for the next
+preferred size, or a batch starts. Later arrivals then miss that batch, so even a short delay can cost a whole batch's time.
+
 It differs from Triton in being punctual: Triton notices a timeout up to a second late, and without prefetching can
 leave a backlog waiting for its half-second fallback timer.
 """
@@ -33,6 +36,7 @@ from embedded_server.scheduling.queue import T, Ticket, TicketQueue
 from embedded_server.scheduling.settings import BatchSettings
 
 _PREFETCHED_PER_INSTANCE = 2
+_LONGEST_SLEEP_S = 0.5
 
 
 @dataclass(slots=True, eq=False)
@@ -58,6 +62,10 @@ class BatchingPolicy(Generic[T]):
         self._held_rows = 0
         self._held_key: Hashable = None
         self.wake_at = math.inf
+        self._sleeps = settings.fixed_shapes and bool(self._delay and self._slots)
+        # While `_asleep_until` is finite, arrivals stay queued until `_held_rows` reaches `_waking_rows`.
+        self._waking_rows = 0
+        self._asleep_until = math.inf
 
     def add(self, ticket: Ticket[T], now: float) -> bool:
         """False if the queue is full, and the ticket is refused."""
@@ -67,14 +75,16 @@ class BatchingPolicy(Generic[T]):
         if not self._slots:
             self._rejected += self._queue.expire(now)
             return self._queue.push(ticket)
-        if self.wake_at <= now:
+        if self.wake_at <= now or self._asleep_until <= now:
             self._catch_up(now)
-        if self._open and not self._queue.size and self._grow(self._open, ticket):
+        if self._open and not (self._queue.size or self._sleeps) and self._grow(self._open, ticket):
             return True
         self._queue.push(ticket)
         rows = self._held_rows + ticket.rows
         holding = self.wake_at != math.inf and ticket.shape_key == self._held_key
-        if holding and rows < self._largest and rows not in self._preferred:
+        if self._asleep_until != math.inf and rows < self._waking_rows:
+            self._held_rows = rows
+        elif holding and rows < self._largest and rows not in self._preferred:
             self._held_rows = rows  # Another scan would decide the same.
         else:
             self._form(now, self._slots)
@@ -89,13 +99,13 @@ class BatchingPolicy(Generic[T]):
         if not self._slots:
             self._rejected += self._queue.expire(now)
             self._form(now, 1)
-        elif self.wake_at <= now:
+        elif self.wake_at <= now or self._asleep_until <= now:
             self._catch_up(now)
         if not self._formed:
             return None
         batch = self._formed.popleft()
         if batch is self._open:
-            self._open = None
+            self._seal()
         if self._delay and batch.mergeable:
             self._merge_overdue(batch, now)
         if self._queue.size:
@@ -126,13 +136,13 @@ class BatchingPolicy(Generic[T]):
             if not batch.tickets:
                 self._formed.remove(batch)
                 if batch is self._open:
-                    self._open = None
+                    self._seal()
         self._form(now, self._slots)
         return True
 
     def stop_waiting(self, now: float) -> None:
         """No more tickets are expected, so hold none back."""
-        self._delay = 0.0
+        self._delay, self._sleeps = 0.0, False
         self._form(now, self._slots)
 
     def _grow(self, batch: _Batch[T], ticket: Ticket[T]) -> bool:
@@ -147,13 +157,18 @@ class BatchingPolicy(Generic[T]):
         return True
 
     def _catch_up(self, now: float) -> None:
-        while self.wake_at <= now:
-            self._form(self.wake_at, self._slots)
+        while (due := min(self.wake_at, self._asleep_until)) <= now:
+            self._form(due, self._slots)
+
+    def _seal(self) -> None:
+        self._open, self._waking_rows, self._asleep_until = None, 0, math.inf
 
     def _form(self, now: float, slots: int) -> None:
-        self.wake_at = math.inf
+        self.wake_at = self._asleep_until = math.inf
         while self._queue.size and len(self._formed) < slots and self._decide(now):
             pass
+        if self._sleeps and self._open and not self._queue.size:
+            self._asleep_until, self._held_rows = now + _LONGEST_SLEEP_S, 0
 
     def _decide(self, now: float) -> bool:
         """Scan the queue once. Either move some of it into a batch, or seal the open one, or wait and return False."""
@@ -187,11 +202,14 @@ class BatchingPolicy(Generic[T]):
             count, rows, seal = cut, cut_rows, overshot or not self._delay
         elif blocked or rows >= self._largest:
             seal = True
-        elif now >= due or (open_rows and open_rows not in self._preferred):
+        elif now >= due:
             seal = False
         else:
-            self.wake_at, self._held_rows, self._held_key = due, rows, key
-            return False
+            self._waking_rows = min(size for size in self._preferred if size > rows) - open_rows
+            if not open_rows or open_rows in self._preferred:
+                self.wake_at, self._held_rows, self._held_key = due, rows, key
+                return False
+            seal = False
 
         if batch is None:
             batch = _Batch([], key)
@@ -200,7 +218,9 @@ class BatchingPolicy(Generic[T]):
         batch.rows = rows
         if other_shape:
             batch.mergeable = False
-        self._open = None if seal else batch
+        self._open = batch
+        if seal:
+            self._seal()
         return True
 
     def _merge_overdue(self, batch: _Batch[T], now: float) -> None:
@@ -209,7 +229,7 @@ class BatchingPolicy(Generic[T]):
             if not following.mergeable or now <= following.tickets[0].arrival + self._delay:
                 return
             if following is self._open:
-                self._open = None  # Triton seals it even if it then turns out not to fit.
+                self._seal()  # Triton seals it even if it then turns out not to fit.
             if batch.rows + following.rows > self._max_rows or following.shape_key != batch.shape_key:
                 return
             batch.tickets += self._formed.popleft().tickets

@@ -25,6 +25,11 @@ class QueuePolicy:
         )
 
 
+def has_fixed_shapes(config: ModelConfig) -> bool:
+    """Whether any two requests may share a batch, so that Triton need not look at each as it arrives."""
+    return not any(each.is_shape_tensor or (-1 in each.dims and not each.allow_ragged_batch) for each in config.input)
+
+
 @dataclass(frozen=True)
 class BatchSettings:
     max_rows: int = 0  # Zero where there is no batcher: each request runs alone.
@@ -35,10 +40,10 @@ class BatchSettings:
     default_priority: int = 0
     queue: QueuePolicy = QueuePolicy()
     level_queues: Mapping[int, QueuePolicy] = field(default_factory=dict)
+    fixed_shapes: bool = False
 
     @classmethod
     def from_config(cls, config: ModelConfig, instances: int) -> "BatchSettings":
-        """`config` is a `ModelConfig`."""
         if not config.HasField("dynamic_batching"):
             return cls(instances=instances)
         batching = config.dynamic_batching
@@ -51,6 +56,7 @@ class BatchSettings:
             default_priority=batching.default_priority_level,
             queue=QueuePolicy.from_config(batching.default_queue_policy),
             level_queues={level: QueuePolicy.from_config(own) for level, own in batching.priority_queue_policy.items()},
+            fixed_shapes=has_fixed_shapes(config),
         )
 
     @property

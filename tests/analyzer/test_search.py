@@ -40,7 +40,7 @@ def every_setting(server):
 
 @pytest.mark.parametrize("seed", [*range(5), *(pytest.param(n, marks=pytest.mark.integration) for n in range(5, 40))])
 def test_the_winner_is_within_5_percent_of_the_best_and_its_rate_holds(seed):
-    server = SimulatedServer(*random_costs(seed))
+    server = SimulatedServer(*random_costs(seed), fixed_shapes=seed % 2 == 1)
     outcome = search(server)
     assert server.now < 120
     assert outcome.winner.confirmed

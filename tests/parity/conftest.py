@@ -75,6 +75,7 @@ PROBES = {
     "greedy": "dynamic_batching { }",
     "pairs": "dynamic_batching { preferred_batch_size: 2 }",
     "patient": "dynamic_batching { preferred_batch_size: [2, 4] max_queue_delay_microseconds: 1500000 }",
+    "delayed": "dynamic_batching { max_queue_delay_microseconds: 5000 }",
     "ranked": """dynamic_batching { preferred_batch_size: 1 priority_levels: 2 default_priority_level: 2
         default_queue_policy { max_queue_size: 3 } }""",
     "hasty": "dynamic_batching { default_queue_policy { default_timeout_microseconds: 300000 } }",
@@ -89,6 +90,7 @@ def write_model(repository, name, methods, config, head=""):
 def write_repository(repository):
     for name, settings in PROBES.items():
         write_probe(repository, name, settings)
+    write_probe(repository, "delayed_fixed", PROBES["delayed"], length=1)
     every_type = "".join(
         f'input {{ name: "{each}" data_type: {each.config_name} dims: -1 optional: true }} '
         f'output {{ name: "out_{each}" data_type: {each.config_name} dims: -1 label_filename: "labels.txt" }} '

@@ -55,6 +55,9 @@ BACKLOGS = {
     "greedy": ("greedy", [ones(1)] * 5, [[0, 1, 2, 3, 4]]),
     "requests are never split": ("greedy", [ones(3), ones(3), ones(3), ones(1)], [[0, 1], [2, 3]]),
     "shapes": ("greedy", [ones(1, n) for n in (1, 2, 1, 1, 2, 2)], [[0], [1], [2, 3], [4, 5]]),
+    "a delay": ("delayed", [ones(1)] * 3, [[0, 1, 2]]),
+    "a delay and a fixed shape": ("delayed_fixed", [ones(1)] * 3, [[0], [1, 2]]),
+    "a delay, a fixed shape and a full batch": ("delayed_fixed", [ones(1), ones(1), ones(7)], [[0, 1], [2]]),
     "a preferred size": ("pairs", [ones(1)] * 6, [[0, 1], [2, 3], [4, 5]]),
 }
 

@@ -74,6 +74,21 @@ def test_batches_formed_while_busy_are_tritons(preferred, delay, shapes, expecte
     assert ["".join(batch) for batch in history.payloads()] == expected
 
 
+@pytest.mark.parametrize(
+    ("fixed_shapes", "arrivals", "busy_until", "expected"),
+    [
+        (False, 3, 0.3, [3]),
+        (True, 3, 0.3, [1, 2]),
+        (True, 3, 0.6, [3]),  # The batcher wakes after half a second,
+        (True, 10, 0.3, [8, 2]),  # or when a full batch is queued.
+    ],
+)
+def test_with_a_delay_and_fixed_shapes_later_arrivals_miss_the_open_batch(fixed_shapes, arrivals, busy_until, expected):
+    config = BatchSettings(8, delay=0.005, fixed_shapes=fixed_shapes)
+    history = drive(config, [(0.02 * n, Ticket(n)) for n in range(arrivals)], cost=1, busy_until=busy_until)
+    assert [len(batch) for batch in history.payloads()] == expected
+
+
 def test_a_preferred_size_goes_at_once_and_the_rest_waits_out_its_own_delay():
     history = drive(BatchSettings(8, (2, 4), 0.3), [(0.05 * n, Ticket(n)) for n in range(3)], cost=0.001)
     assert history.payloads() == [[0, 1], [2]]
@@ -125,6 +140,7 @@ def scenarios(draw):
         levels,
         min(levels, 2),
         draw(st.just(QueuePolicy()) | limits),
+        fixed_shapes=draw(st.booleans()),
     )
     times = st.integers(0, 300).map(lambda tenths: tenths / 1e4)
     tickets = st.builds(

@@ -35,11 +35,11 @@ def execute(self, requests):
 """
 
 
-def write_probe(repository, name, settings=""):
+def write_probe(repository, name, settings="", length=-1):
     """Echoes `x` as `y`. Its `run` is the batch's number, the requests in that batch, and the process."""
     write_python_model(repository / name, _PROBE)
     (repository / name / "config.pbtxt").write_text(
-        'backend: "python" max_batch_size: 8 input { name: "x" data_type: TYPE_INT32 dims: -1 } '
+        f'backend: "python" max_batch_size: 8 input {{ name: "x" data_type: TYPE_INT32 dims: {length} }} '
         'output { name: "y" data_type: TYPE_INT32 dims: -1 } output { name: "run" data_type: TYPE_INT64 dims: 3 } '
         + settings
     )

@@ -66,6 +66,7 @@ class SimulatedServer:
     request_ms: float = 0.0  # For each request of a batch, however many rows it has.
     memory_mib: object = lambda setting: None
     refuses: object = lambda setting: False
+    fixed_shapes: bool = False
     now: float = 0.0
     setting: Setting | None = None
 
@@ -135,7 +136,8 @@ class SimulatedServer:
 
     def _run(self, setting, arrivals, closed_until, patience):
         most = setting.max_batch_size if setting.batching else 0
-        policy = BatchingPolicy(BatchSettings(most, setting.preferred, setting.delay_us / 1e6, setting.instances))
+        delay, fixed = setting.delay_us / 1e6, self.fixed_shapes
+        policy = BatchingPolicy(BatchSettings(most, setting.preferred, delay, setting.instances, fixed_shapes=fixed))
         waiting, running, due, finished = list(arrivals), [], [], {}
         batches, device_free, abandoned = defaultdict(list), 0.0, False
         while waiting or len(finished) < len(due):
@@ -184,7 +186,7 @@ def search(
     budget = Budget(seconds, server.now, not options.get("only_given"), clock=lambda: server.now)
     study = Study(storage or optuna.storages.InMemoryStorage(), "test")
     trials = Trials(server, space, study, budget, observer or Observer(), cap)
-    traffic = Traffic({"m": [Stop("m")]}, {"m": [0]}, 1, {"m": 1})
+    traffic = Traffic({"m": [Stop("m")]}, {"m": [0]}, 1, {"m": 1}, {"m"} if server.fixed_shapes else ())
     return run_search(
         question, SearchOptions(**options), trials, partial(build_simulator, question, space, server, traffic)
     )
