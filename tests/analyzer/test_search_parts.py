@@ -76,11 +76,11 @@ def test_the_cost_table_finds_fast_sizes_and_cliffs_wherever_they_are(cost, fast
 
 def test_a_rate_at_which_a_stall_locks_the_batcher_into_slow_sizes_is_above_the_limit():
     table = table_of(SimulatedServer(lambda n: 0, lambda n: 14 + 0.3 * n if n in (8, 16) else 28 + 1.6 * n), 32)
-    traffic = Traffic({"m": [Stop("m")]}, {"m": [0]}, 1, {"m": 1})
+    traffic = Traffic({"m": [Stop("m")]}, {"m": [0]}, 1, {"m": 1}, fixed_shapes={"m"})
     simulator = Simulator(Question({"m": 1.0}, [Objective("m", "p95", 100)]), traffic, [table], 1.0)
-    candidate = Candidate({"m": Setting(2, None, 24, True, 40_000, (8, 16))})
-    assert simulator.strain(candidate, 700) < 1, "Without a stall it holds."
-    assert simulator.limit(candidate) < 650
+    candidate = Candidate({"m": Setting(2, None, 32, True, 40_000, (8, 16))})
+    assert simulator.strain(candidate, 780) < 1, "Without a stall it holds."
+    assert simulator.limit(candidate) < 700
 
 
 def test_a_slow_spell_does_not_put_a_false_cliff_in_the_table():
