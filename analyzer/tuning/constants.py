@@ -25,7 +25,8 @@ OPTUNA_POINTS = 6  # Where the simulator is blind, this many of its proposals fo
 MOST_CONCURRENCY = 512  # Of a closed loop, which keeps it under the usual limit on open files.
 
 # The simulator
-SIMULATED_REQUESTS = 8000  # Puts a limit within about TIE. A quarter of it compares two configs on the same arrivals.
+SIMULATED_REQUESTS = 8000  # Puts a limit within about TIE.
+BRIEF = 0.25  # This share of them compares two configs on the same arrivals.
 LIGHT_LOADS = (0.05, 0.1, 0.2, 0.3, 0.45, 0.65, 0.9)  # Of the limit. With a delay or fast sizes, latency peaks there.
 LEAST_LOAD = 0.01  # Of the capacity. Requests then have the server to themselves, so a lower rate gains nothing.
 LATENCY_MARGIN = 0.95  # There, headroom on the rate protects nothing, so latency itself keeps some.
@@ -36,7 +37,7 @@ STEP_ENDS = {"cost table": 0.2, "calibration": 0.36, "sweep": 0.7, "confirmation
 DEFAULT_BUDGET_S = 120.0
 STREAM_BUDGET_S = 600.0  # A stream lasts seconds, so a percentile takes minutes.
 SHORTEST_BUDGET_S = 10.0
-CLOSING_S = 2.5  # For stopping the server, and the reports.
+CLOSING_S = 4.0  # For the reports, and stopping the server: Triton takes three seconds over a Python model.
 MOST_RUNS_OF_A_POINT = 3  # A close contender is measured again, until one spoiled run can be outvoted.
 CONFIRMATION_S = 15.0  # Or as long as four verdicts take.
 LIGHT_RUN = 0.3  # Of the reported rate: where the winner is also measured, since traffic is seldom at its peak.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from analyzer.candidate import Candidate, InstanceLayout
 from analyzer.tuning.batching_space import BatchingSpace
@@ -19,7 +19,6 @@ class GridSimulation:
     is_eligible: Callable[[Candidate], bool]
     slowness: Callable[[Candidate], float]
     has_time: Callable[[], bool]
-    _strains: dict[tuple[Candidate, float], float] = field(default_factory=dict)
 
     def leaders(self) -> list[Candidate]:
         """One for each placement of the bottleneck that may win. In a pipeline, the other models get what they need."""
@@ -90,16 +89,15 @@ class GridSimulation:
 
     def _worst_strain(self, candidate: Candidate, limit: float) -> float:
         slowness = self.slowness(candidate)
-        return max(self.simulator.strain(candidate, share * limit, slowness, briefly=True) for share in LIGHT_LOADS)
+        return max(self.simulator.strain(candidate, limit, slowness, briefly=True, load=load) for load in LIGHT_LOADS)
 
     def _may_reach(self, candidate: Candidate, rate: float, best: Candidate) -> bool:
         """One short simulation rules out most configs, where finding a limit takes tens of long ones."""
         if not rate:
             return True
-        if (best, rate) not in self._strains:
-            self._strains[best, rate] = self.simulator.strain(best, rate, self.slowness(best), briefly=True)
+        strain = self.simulator.strain(best, rate, self.slowness(best), briefly=True)
         # The best so far may be held down by its capacity, or by its latency at light loads, and not by this strain.
-        bar = max(1.0, min(self._strains[best, rate], 1 / CONTENDER))
+        bar = max(1.0, min(strain, 1 / CONTENDER))
         slowness = self.slowness(candidate)
         is_promising = self.simulator.strain(candidate, rate, slowness, briefly=True) < bar
         return is_promising and self.simulator.holds_up_to(candidate, rate, slowness)

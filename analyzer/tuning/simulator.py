@@ -4,6 +4,7 @@ Each model is a station with a queue. In an ensemble, a request reaches a statio
 """
 
 import heapq
+import itertools
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import numpy as np
 from analyzer.candidate import Candidate, InstanceLayout
 from analyzer.question import Question
 from analyzer.tuning.constants import (
+    BRIEF,
     CONTENDER,
     LATENCY_MARGIN,
     LEAST_LOAD,
@@ -51,6 +53,7 @@ class Station:
         busy_until: list[float] = []
         instances, device_free = self.settings.instances, 0.0
         upcoming, arrived, unanswered = [*arrivals, math.inf], 0, len(arrivals)
+        tickets = list(map(Ticket, range(len(arrivals)), itertools.repeat(rows), itertools.cycle(shape_keys)))
         while unanswered:
             next_free = busy_until[0] if busy_until else math.inf
             now = min(upcoming[arrived], next_free, policy.wake_at if len(busy_until) < instances else math.inf)
@@ -58,7 +61,7 @@ class Station:
                 # While every instance is busy there is nothing to decide, so those arrivals go in without a turn each.
                 until = next_free if len(busy_until) == instances else now
                 while upcoming[arrived] <= until:
-                    policy.add(Ticket(arrived, rows, shape_keys[arrived % len(shape_keys)]), upcoming[arrived])
+                    policy.add(tickets[arrived], upcoming[arrived])
                     arrived += 1
             elif now == next_free:
                 heapq.heappop(busy_until)
@@ -92,10 +95,12 @@ class Simulator:
     traffic: Traffic
     tables: Sequence[CostTable]
     overhead_ms: float  # The latency that is neither queueing nor a batch's cost.
+    requests: float = SIMULATED_REQUESTS  # Of one simulation at the limit.
     # What each request adds to its batch under load, by placements. Requests of many rows don't show it: it is the
     # front end's work, a backend's loop over requests, and competition for cores.
     request_ms: dict[tuple[InstanceLayout, ...], float] = field(default_factory=dict)
     _limits: dict[tuple[Candidate, float], dict[float, float]] = field(default_factory=dict)  # By slowness.
+    _strains: dict[Hashable, float] = field(default_factory=dict)
 
     @property
     def visits(self) -> dict[str, float]:
@@ -150,12 +155,22 @@ class Simulator:
                     worst = max(worst, percentile(latencies, objective.percentile) / objective.limit_ms)
         return worst, batches
 
-    def strain(self, candidate: Candidate, rate: float, slowness: float = 1.0, *, briefly: bool = False) -> float:
-        """As `replay` gives it, on arrivals that are the same for every config. Infinite above the capacity."""
-        if rate >= self.capacity(candidate, slowness):
-            return math.inf
-        seconds = SIMULATED_REQUESTS / rate / (4 if briefly else 1)
-        return self.replay(candidate, poisson(rate, seconds, seed=0), seconds / 20, slowness)[0]
+    def strain(
+        self, candidate: Candidate, rate: float, slowness: float = 1.0, *, briefly: bool = False, load: float = 1.0
+    ) -> float:
+        """As `replay` gives it, on arrivals that are the same for every config. Infinite above the capacity.
+
+        It is taken at the share `load` of the rate. Queues are shorter there, so fewer requests tell as much.
+        """
+        key = candidate, self.added_ms(candidate), rate, slowness, briefly, load
+        if key not in self._strains:
+            if load * rate >= self.capacity(candidate, slowness):
+                return math.inf
+            seconds = self.requests * max(load, BRIEF) * (BRIEF if briefly else 1) / (load * rate)
+            self._strains[key] = self.replay(candidate, poisson(load * rate, seconds, seed=0), seconds / 20, slowness)[
+                0
+            ]
+        return self._strains[key]
 
     def holds_up_to(self, candidate: Candidate, rate: float, slowness: float = 1.0) -> bool:
         """Whether the SLO is met at this rate, and at lower ones."""
@@ -197,15 +212,15 @@ class Simulator:
     def _first_miss(self, candidate: Candidate, limit: float, slowness: float) -> float | None:
         waits = any(each.delay_us or each.preferred for each in candidate.settings.values())
         is_monotonic = not waits and not any(table.fast_sizes for table in self.tables)
-        rates = (share * limit for share in (LIGHT_LOADS[-1:] if is_monotonic else LIGHT_LOADS))
-        missed = next((rate for rate in rates if not self._meets(candidate, rate, slowness, LATENCY_MARGIN)), None)
+        loads = LIGHT_LOADS[-1:] if is_monotonic else LIGHT_LOADS
+        missed = next((load * limit for load in loads if not self._meets(candidate, limit, slowness, load)), None)
         heavy = LIGHT_LOADS[-1] * limit
         return missed or (None if is_monotonic or self._recovers(candidate, heavy, slowness) else heavy)
 
     def _recovers(self, candidate: Candidate, rate: float, slowness: float) -> bool:
         """From a stall. Its backlog can lock a batcher into slow sizes, which keep that backlog up."""
         stall = min(each.limit_ms for each in self.question.objectives) / 1e3
-        seconds = max(SIMULATED_REQUESTS / 4 / rate, 2 * stall / (1 - LIGHT_LOADS[-1]) + stall)
+        seconds = max(BRIEF * self.requests / rate, 2 * stall / (1 - LIGHT_LOADS[-1]) + stall)
         if seconds * rate > SIMULATED_REQUESTS:
             stall, seconds = stall * SIMULATED_REQUESTS / rate / seconds, SIMULATED_REQUESTS / rate
         return all(
@@ -214,11 +229,12 @@ class Simulator:
             for seed in range(3)
         )
 
-    def _meets(self, candidate: Candidate, rate: float, slowness: float, most: float = 1.0) -> bool:
+    def _meets(self, candidate: Candidate, rate: float, slowness: float, load: float = 1.0) -> bool:
         """A brief simulation decides, unless it comes close at a rate that may be the winner's."""
-        strain = self.strain(candidate, rate, slowness, briefly=True)
-        if CONTENDER < strain / most < 1 / CONTENDER and rate > CONTENDER * self._highest:
-            strain = self.strain(candidate, rate, slowness)
+        most = LATENCY_MARGIN if load < 1 else 1.0
+        strain = self.strain(candidate, rate, slowness, briefly=True, load=load)
+        if CONTENDER < strain / most < 1 / CONTENDER and load * rate > CONTENDER * self._highest:
+            strain = self.strain(candidate, rate, slowness, load=load)
         return strain <= most
 
     def _station(self, name: str, candidate: Candidate, slowness: float) -> Station:

@@ -8,7 +8,7 @@ from analyzer.candidate import Candidate
 from analyzer.question import Question
 from analyzer.result import Origin
 from analyzer.tuning.batching_space import BatchingSpace
-from analyzer.tuning.constants import POINT_S, SURPRISE
+from analyzer.tuning.constants import BRIEF, DEFAULT_BUDGET_S, POINT_S, SIMULATED_REQUESTS, SURPRISE
 from analyzer.tuning.cost_table import CostTable, time_overlap, time_sizes
 from analyzer.tuning.harness import TimingHarness
 from analyzer.tuning.routes import longest_path
@@ -40,7 +40,9 @@ def build_simulator(
         (idle.latency_ms["mean"] or 0.0)
         - _mean_path(traffic, inside, {name: each.samples for name, each in idle.by_model.items()}),
     )
-    simulator = Simulator(question, traffic, tables, outside)
+    # A short analysis has runs too noisy for a precise simulation to help, and no time for one.
+    effort = min(1.0, max(BRIEF, trials.budget.seconds / DEFAULT_BUDGET_S))
+    simulator = Simulator(question, traffic, tables, outside, effort * SIMULATED_REQUESTS)
     return simulator if {table.model for table in tables} >= simulator.visits.keys() else None
 
 
