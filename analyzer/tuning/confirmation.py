@@ -94,9 +94,9 @@ def _confirm(search: SearchContext, candidate: Candidate, seeds: Iterator[int]) 
         search.observer.on_run(candidate, run)
         return run
 
-    # An answer that is not confirmed is worth little, so this step gets half its time even where the others overran.
+    # An answer that is not confirmed is worth little, so there is time for two tries even where other steps overran.
     budget = search.budget
-    deadline = budget.elapsed + max(budget.left_for("confirmation"), budget.length_of("confirmation") / 2)
+    deadline = budget.elapsed + max(budget.left_for("confirmation"), 2 / 3 * budget.length_of("confirmation"))
 
     def seconds_left() -> float:
         return deadline - budget.elapsed - 2 * search.scale.idle_s
@@ -111,7 +111,8 @@ def _confirm(search: SearchContext, candidate: Candidate, seeds: Iterator[int]) 
         if len(light) > 1 and not within_limits(light[-1], question.objectives):
             search.trials.exclude(candidate, "misses the SLO at a light load")
             return None
-        length = max(CONFIRMATION_S, 4 * search.scale.seconds_for_a_verdict(rate))
+        length = min(CONFIRMATION_S, budget.length_of("confirmation"))
+        length = max(length, 4 * search.scale.seconds_for_a_verdict(rate))
         runs = confirm(
             measure, rate, search.scale, lambda run: estimator.implied_limit(candidate, run), length, seconds_left
         )

@@ -39,6 +39,6 @@ STREAM_BUDGET_S = 600.0  # A stream lasts seconds, so a percentile takes minutes
 SHORTEST_BUDGET_S = 10.0
 CLOSING_S = 4.0  # For the reports, and stopping the server: Triton takes three seconds over a Python model.
 MOST_RUNS_OF_A_POINT = 3  # A close contender is measured again, until one spoiled run can be outvoted.
-CONFIRMATION_S = 15.0  # Or as long as four verdicts take.
+CONFIRMATION_S = 15.0  # Less in a short budget, but at least as long as four verdicts take.
 LIGHT_RUN = 0.3  # Of the reported rate: where the winner is also measured, since traffic is seldom at its peak.
 POINT_S = 3.0  # A point of the sweep lasts this long, or as long as two verdicts take, where the budget has room.

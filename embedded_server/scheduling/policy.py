@@ -19,8 +19,8 @@ Like Triton, the policy forms up to two batches for each instance ahead of time.
 growing, until it is sealed or started. So the batches that a busy server runs depend on when requests arrived, not only
 on what is queued when an instance frees up. Priorities, timeouts and queue limits turn this prefetching off.
 
-With a delay and inputs of fixed shape, Triton's batcher sleeps beside the open batch until enough is queued for the next
-preferred size, or a batch starts. Later arrivals then miss that batch, so even a short delay can cost a whole batch's time.
+With a delay and inputs of fixed shape, Triton's batcher sleeps beside the open batch until enough is queued for the
+next preferred size, or a batch starts. Later arrivals then miss that batch, so a short delay can cost a batch's time.
 
 It differs from Triton in being punctual: Triton notices a timeout up to a second late, and without prefetching can
 leave a backlog waiting for its half-second fallback timer.
