@@ -72,9 +72,11 @@ def _against(result: Result, winner: Trial, other: Trial) -> tuple[str, str] | N
     if point and own and result.sweep and result.sweep.rate and not (point.overloaded or own.overloaded):
         if point.tied:
             return "a tie", "in the sweep, within the noise"
-        return f"p95 {figure(own.p95_ms)} against {figure(point.p95_ms, 'ms')}", "in the sweep"
+        return f"{figure(own.p95_ms)} against {figure(point.p95_ms)}", "p95 in ms, in the sweep"
     if point and point.overloaded and point.throughput_rps and result.best:
         gain = result.best.max_rate_rps / point.throughput_rps
+        if gain < 1:  # What an overloaded server answers is no rate within the SLO, so it can only understate the gain.
+            return "overloaded", "it could not carry the sweep's rate"
         return f"{gain:.1f}\N{MULTIPLICATION SIGN}", f"it was overloaded, and answered {figure(point.throughput_rps)}/s"
     if other.interpolated_rate_rps and winner.interpolated_rate_rps:
         return (

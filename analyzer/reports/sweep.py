@@ -47,9 +47,14 @@ class HeatMap:
     rows: list[tuple[str, list[HeatCell]]]
 
     def as_table(self) -> TextTable:
+        """Turned on its side, since the columns' labels are too long to stand abreast in a terminal."""
         marks = {"best": " (best)", "tie": " (tie)"}
-        rows = [[label, *(cell.text + marks.get(cell.state, "") for cell in cells)] for label, cells in self.rows]
-        return TextTable([f"{self.title} by {self.corner}", *self.columns], rows, range(1, len(self.columns) + 1))
+        rows = [
+            [label, *(cells[index].text + marks.get(cells[index].state, "") for _, cells in self.rows)]
+            for index, label in enumerate(self.columns)
+        ]
+        headings = [f"{self.title} by {self.corner}", *(label for label, _ in self.rows)]
+        return TextTable(headings, rows, range(1, len(headings)))
 
 
 def title(result: Result) -> str:
@@ -63,9 +68,13 @@ def legend(result: Result) -> str:
     if result.sweep is None:
         return "Each trial's figures are those of the highest rate that one of its short runs held."
     same = "the same arrivals and inputs" if result.sweep.rate else "the same inputs"
-    return (
-        f"Every config got {same} for {result.sweep.seconds:.1f} s. A tie differs from the best by less than the noise."
-    )
+    parts = [
+        f"Every config got {same} for {result.sweep.seconds:.1f} s.",
+        "A tie differs from the best by less than the noise.",
+    ]
+    if any(setting.threads for point in result.sweep.points for setting in point.settings.values()):
+        parts.append("2\N{MULTIPLICATION SIGN}1t is 2 instances of 1 thread.")
+    return " ".join(parts)
 
 
 def table(result: Result) -> TextTable:

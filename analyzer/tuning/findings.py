@@ -94,7 +94,7 @@ def _why_it_won(result: Result, best: Best, search: SearchContext) -> Iterator[s
         claim = "is the cheapest that carries the rate, by cores and then instances" if carries else measure
     else:
         claim = "has the lowest p95"
-    tied, failing = sum(point.tied for point in others), sum(map(_fails, others))
+    tied, failing = sum(point.tied and not _fails(point) for point in others), sum(map(_fails, others))
     parts = [f"Of the {len(others) + 1} configs in the sweep, the winner {claim}."]
     if failing:
         parts.append(f"{failing} could not carry the rate{' within the SLO' if result.question.objectives else ''}.")

@@ -2,14 +2,20 @@
 
 import csv
 import hashlib
+import io
 import json
 import os
 import re
 import subprocess
+from dataclasses import replace
 
 import pytest
+from rich.console import Console
 
-from analyzer.result import load_result
+from analyzer.reports import terminal
+from analyzer.reports.content import key_figures
+from analyzer.reports.sweep import HeatCell, HeatMap
+from analyzer.result import SweepPoint, load_result
 from repotool.config import parse_config
 from tests.compatibility.surface import RELEASED, json_keys
 from tests.support.cli import program_or_skip, run_repotool
@@ -42,6 +48,25 @@ def test_the_result_has_the_sweep_and_what_is_needed_to_repeat_it(tuned):
         assert point["p50_ms"] < point["p95_ms"] <= 300 and point["host_memory_mib"] > 0
     assert hashlib.sha256((tuned.model / "1" / "model.py").read_bytes()).hexdigest()[:12] in page
     assert "--slo-p95 300ms" in page
+
+
+def test_a_heat_map_in_text_keeps_its_labels_however_many_columns_it_has():
+    columns = [f"{count} inst., pref. none, max 32" for count in range(1, 9)]
+    cells = [HeatCell(str(count), state="best" if count == 2 else "") for count in range(1, 9)]
+    console = Console(width=80, file=io.StringIO())
+    console.print(terminal.table(HeatMap("p95 ms", "delay", columns, [("0", cells), ("2 ms", cells)]).as_table()))
+    lines = [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
+    assert lines[0] == "p95 ms by delay 0 2 ms"
+    assert lines[3] == "2 inst., pref. none, max 32 2 (best) 2 (best)"
+
+
+@pytest.mark.parametrize(("share", "shown"), [(0.25, "4.0\N{MULTIPLICATION SIGN}"), (3, "overloaded")])
+def test_an_overloaded_config_is_never_shown_as_better_than_the_winner(tuned, share, shown):
+    result = load_result(tuned.out)
+    throughput = share * result.best.max_rate_rps
+    overloaded = SweepPoint(1, result.trials[0].settings, None, throughput_rps=throughput, overloaded=True)
+    result = replace(result, sweep=replace(result.sweep, baselines=[overloaded]))
+    assert {label: value for label, value, _ in key_figures(result)}["Against yours"] == shown
 
 
 def test_the_result_has_every_key_of_the_first_release(tuned):
