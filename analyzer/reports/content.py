@@ -72,7 +72,7 @@ def _against(result: Result, winner: Trial, other: Trial) -> tuple[str, str] | N
     if point and own and result.sweep and result.sweep.rate and not (point.overloaded or own.overloaded):
         if point.tied:
             return "a tie", "in the sweep, within the noise"
-        return f"{figure(own.p95_ms)} against {figure(point.p95_ms)}", "p95 in ms, in the sweep"
+        return f"{figure(own.p95_ms)} vs {figure(point.p95_ms)}", "p95 in ms, in the sweep"
     if point and point.overloaded and point.throughput_rps and result.best:
         gain = result.best.max_rate_rps / point.throughput_rps
         if gain < 1:  # What an overloaded server answers is no rate within the SLO, so it can only understate the gain.
