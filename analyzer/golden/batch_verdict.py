@@ -7,7 +7,7 @@ from analyzer.checks.result import Check, CheckStatus
 from analyzer.golden.answers import AnswerChecker
 from analyzer.golden.batches import Batched
 from analyzer.golden.comparing import Mismatch, describe_mismatches
-from analyzer.golden.rows import most_rows
+from analyzer.golden.stacked_rows import most_rows
 from repotool.units import counted
 
 BATCHED = "goldens in batches"

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 
 from analyzer.checks.server import ModelServer, Served
 from analyzer.golden.answers import AnswerChecker
+from analyzer.golden.batch_sizes import batch_sizes, while_time_lasts
 from analyzer.golden.cases import Case
-from analyzer.golden.groups import BatchGroup, batch_sizes, find_groups, revealing, while_time_lasts
+from analyzer.golden.groups import BatchGroup, find_groups, revealing
 from analyzer.golden.playing import play_together
-from analyzer.golden.rows import most_rows, play_in_rows
+from analyzer.golden.stacked_rows import most_rows, play_in_rows
 from perf.clients.base import Answer
 from perf.server_statistics import read_statistics, server_sides
 from repotool.config import ModelConfig

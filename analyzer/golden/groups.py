@@ -1,9 +1,8 @@
 """Which cases can share a batch, and made-up cases for those among which a leak would not show."""
 
 import random
-import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,8 +17,6 @@ from repotool.tensors.datatypes import DataType
 from repotool.tensors.wire import Array
 
 _ATTEMPTS = 6
-_EVERY_SIZE_UP_TO = 32
-_SIZES_BUDGET_S = 30.0
 _OTHER_TEXTS = (b"A fine, moving film.", b"The worst service ever.", b"7", b"What time is it?", b"no")
 
 
@@ -50,24 +47,6 @@ def revealing(groups: Sequence[BatchGroup]) -> list[list[BatchGroup]]:
     for group in groups:
         versions[group.cases[0].version].append(group)
     return [[each for each in own if each.shows_leaks] or own for own in versions.values()]
-
-
-def batch_sizes(most: int) -> list[int]:
-    """The ends first. Kernels change at powers of two, so above a few dozen only those and their neighbours come."""
-    powers = (2**power + step for power in range(most.bit_length()) for step in (0, 1))
-    sizes = dict.fromkeys([2, most, *range(3, _EVERY_SIZE_UP_TO), *powers, most - 1])
-    return [size for size in sizes if 2 <= size <= most]
-
-
-def while_time_lasts(sizes: Iterable[int]) -> Iterator[int]:
-    """Leaves out the sizes that a slow model would take too long over, going by the last one."""
-    deadline, seconds_a_row = time.monotonic() + _SIZES_BUDGET_S, 0.0
-    for number, size in enumerate(sizes):
-        started = time.monotonic()
-        # The first sizes are the ends, which matter most, and a small batch overstates a large one's cost.
-        if started + size * seconds_a_row < deadline + (_SIZES_BUDGET_S * 4 if number < 2 else 0):
-            yield size
-            seconds_a_row = (time.monotonic() - started) / size
 
 
 def _group(served: Served, cases: list[Case], checker: AnswerChecker) -> BatchGroup:

@@ -15,7 +15,7 @@ from repotool.backends.releases import parse_release
 from repotool.cloud import refuse_url
 from repotool.commands import engine_options as shared
 from repotool.commands.engine_display import print_quantization, print_refusal, print_verdict
-from repotool.engine.builder import BuilderSettings
+from repotool.engine.build_process import BuilderSettings
 from repotool.engine.profiles import ShapeOptions, format_profile
 from repotool.engine.toolchain import choose_toolchain
 from repotool.errors import ExitStatus, RepotoolError

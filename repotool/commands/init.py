@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from repotool.authoring import completion
+from repotool.authoring import missing_configs
 from repotool.authoring.adding import Addition, prepare
 from repotool.authoring.drafting import Draft, check_name, default_name
 from repotool.authoring.hints import Hints, parse_tensors
@@ -132,7 +132,7 @@ def init(
         _install(contents_of(draft, repository), draft.notes, repository, force)
     elif path is None:
         raise RepotoolError("init needs a model file, a repository or --scaffold.", "See `repotool init --help`.")
-    elif repo is None and path.is_dir() and not completion.is_model_in_folder_form(path):
+    elif repo is None and path.is_dir() and not missing_configs.is_model_in_folder_form(path):
         _refuse({**file_flags, "--name": name}, "on a repository")
         _complete(path, hints)
     else:
@@ -182,7 +182,7 @@ def _install(contents: Contents, notes: Iterable[str], repository: Path, force: 
 
 
 def _complete(repository: Path, hints: Hints) -> None:
-    folders = completion.visible_models(repository)
+    folders = missing_configs.visible_models(repository)
     lacking = [folder for folder in folders if not (folder / CONFIG_FILE).exists()]
     if lacking[1:]:
         flags = {"--input": hints.inputs, "--output": hints.outputs, "--example": hints.example}
@@ -193,7 +193,7 @@ def _complete(repository: Path, hints: Hints) -> None:
     for folder in lacking:
         try:
             with show_step(f"Reading {printable(folder.name)}"):
-                draft = completion.draft_missing_config(folder, hints, one_of_many=len(folders) > 1)
+                draft = missing_configs.draft_missing_config(folder, hints, one_of_many=len(folders) > 1)
             install({folder / CONFIG_FILE: draft.config_text})
         except RepotoolError as error:
             stderr.print(f"error: {error.cause}\n{error.help}")

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from repotool.authoring.completion import is_model_in_folder_form
+from repotool.authoring.missing_configs import is_model_in_folder_form
 from repotool.cloud import local_repository
 from repotool.formats.reading import read_signature
 from repotool.inspection.files import describe_file, file_lines, printable

@@ -85,7 +85,7 @@ def _tensorrt_builder(folder: Path) -> str:
 
 def check_build(runtime: PlanRuntime, precision: Precision, folder: Path) -> str:
     from repotool.engine.build import BuildOptions, build_and_install
-    from repotool.engine.builder import BuilderSettings
+    from repotool.engine.build_process import BuilderSettings
     from repotool.engine.profiles import ShapeOptions
     from repotool.formats.reading import read_signature
     from repotool.output.progress import Progress

@@ -14,7 +14,7 @@ from repotool.authoring.batch_axis import Batching, choose_batching
 from repotool.authoring.drafting import default_name
 from repotool.authoring.hints import Hints, apply_hints
 from repotool.config.schema import model_dims
-from repotool.engine.builder import Builder, BuilderSettings
+from repotool.engine.build_process import Builder, BuilderSettings
 from repotool.engine.destination import Destination
 from repotool.engine.engine_check import batches_within, check_engine
 from repotool.engine.profiles import KnownShapes, ShapeOptions, choose_profile, with_batch_profiles

@@ -15,7 +15,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from repotool.engine.builder import Builder
+from repotool.engine.build_process import Builder
 from repotool.errors import RepotoolError
 from repotool.files import write_atomically
 from repotool.formats.signature import ModelFormat, ModelTensor, Profile, Signature

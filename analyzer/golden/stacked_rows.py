@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from analyzer.checks.server import Served
+from analyzer.golden.batch_sizes import batch_sizes, while_time_lasts
 from analyzer.golden.cases import Case, CaseStep, encoded_size
-from analyzer.golden.groups import BatchGroup, batch_sizes, revealing, while_time_lasts
+from analyzer.golden.groups import BatchGroup, revealing
 from analyzer.golden.playing import play_alone
 from analyzer.golden.prompts import is_language_model
 from perf.clients.base import Answer
