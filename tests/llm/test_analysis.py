@@ -109,7 +109,7 @@ def test_an_analysis_restarts_the_engine_and_writes_the_usual_folder(tmp_path, t
     assert json.loads((out / "best/model.json").read_text())["max_num_seqs"] == best
     applied = json.loads((model / "1/model.json").read_text())["max_num_seqs"]
     assert applied == best == 32
-    assert "Time to first token" in (out / "report.html").read_text()
+    assert "First token p95" in (out / "report.html").read_text()
     assert "ttft_p95_ms" in run_repotool("report", out, "--format=csv").stdout
     assert f"at most {best} sequences" in run_repotool("compare", out, out).stdout
 

@@ -26,11 +26,11 @@ from repotool import cli
 _EVENTS = {"open", "marshal.dumps"} | {
     f"os.{name}" for name in ("rename", "remove", "rmdir", "mkdir", "link", "symlink", "chmod", "chown", "truncate")
 }
-_MEASURED = re.compile(rb'[-+]?\d[\d.,e+-]*|"files": \{.*?\}', re.DOTALL)
+_MEASURED = re.compile(rb'[-+]?\d[\d.,e+-]*|"(files|batch_sizes)": \{.*?\}', re.DOTALL)
 
 
 def snapshot(folder):
-    """Reports hold times, so their numbers don't count."""
+    """Reports hold times and the batch sizes that happened to form, so their numbers don't count."""
     files = {}
     for path in sorted(folder.rglob("*")):
         content = path.read_bytes() if path.is_file() else b""
