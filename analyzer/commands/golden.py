@@ -89,7 +89,7 @@ def record_command(
     recorder = Recorder(selection, requests, rules, fresh=fresh, force=force)
     outcomes = []
     with workspace(server_log) as (_, log), open_server(choice, selection, log) as server, show_progress() as progress:
-        for each in selection.models:
+        for each in sorted(selection.models, key=lambda each: each.name not in selection.entries):
             with progress.step(f"Recording {each.name!r}"):
                 outcomes.append(recorder.update(server, each))
             _show(each.name, outcomes[-1])

@@ -56,6 +56,7 @@ def record(
     choice: RequestOptions | None,
     old: Goldens | None,
     options: Mapping[str, OutputRule],
+    from_callers: Iterable[Case],
 ) -> Recording:
     """Without a `choice`, the requests of `old` are sent again."""
     outputs = served.interface.outputs
@@ -67,7 +68,12 @@ def record(
             _answered(served, _retyped(each, served), given, help) for each in old.cases if each.version not in lost
         ]
     else:
-        cases = _new_cases(server, served, choice, given)
+        cases = _accepted(served, from_callers, given)
+        try:
+            cases += _new_cases(server, served, choice, given)
+        except UnrecordableError:
+            if not cases:
+                raise
     if not cases:
         raise UnrecordableError(f"There is no request to send to {served.name!r}.", "Record new ones with --fresh.")
     cases += _of_differing_versions(served, cases, given)
@@ -138,6 +144,17 @@ def _retyped(case: Case, served: Served) -> Case:
         }
         steps.append(replace(step, inputs={**step.inputs, **changed, **seeded}))
     return replace(case, steps=steps)
+
+
+def _accepted(served: Served, cases: Iterable[Case], rules: Mapping[str, OutputRule]) -> list[Case]:
+    """Those that the model answers, until they pass the usual size."""
+    taken: list[Case] = []
+    for case in cases:
+        with suppress(UnrecordableError):
+            taken.append(_answered(served, case, rules, ""))
+        if sum(map(encoded_size, taken)) > _USUAL_BYTES:
+            break
+    return taken
 
 
 def _new_cases(

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from tests.support.cli import run_repotool
-from tests.support.gated_models import having, run_for_json, write_formula, write_python
-from tests.support.served_models import write_onnx
+from tests.support.gated_models import having, replace_in, run_for_json, write_formula, write_python
+from tests.support.served_models import write_ensemble, write_onnx
 from tests.support.server import running_server
 
 ALONE, BATCHED, LOADED = "goldens alone", "goldens in batches", "goldens under load"
@@ -118,6 +118,22 @@ def test_every_served_version_is_recorded_and_checked(tmp_path):
     failed = {("changed", ALONE), ("twin", ALONE), ("unbatched", ALONE), ("dropped", "contract")}
     assert (having("failed", checks), having("inconclusive", checks)) == (failed, {("unrecorded", ALONE)})
     assert "on versions 1, 2" in said(checks["kept", ALONE])
+
+
+@pytest.mark.parametrize("usual", ["x", "x + 0 * (1 // int(x.min() > 5000))"], ids=["any-input", "only-its-callers"])
+def test_an_older_version_of_a_member_is_tried_on_what_its_ensemble_would_send(tmp_path, usual):
+    models, types = tmp_path / "models", {"x": "INT32 dims: -1", "y": "INT32 dims: -1"}
+    write_formula(models, "x + 7000", "first", **types)
+    write_formula(models, usual, "last", config=EVERY_VERSION, **types)
+    shutil.copytree(models / "last/1", models / "last/2")
+    write_ensemble(models, "inner", [("last", "x", "y")])
+    write_ensemble(models, "outer", [("inner", "middle", "y"), ("first", "x", "middle")])
+    np.save(tmp_path / "data.npy", np.arange(8, dtype=np.int32).reshape(4, 2))
+    run_repotool("golden", "record", models, "--input-data", tmp_path / "data.npy", check=True)
+    replace_in(models / "last/1/model.py", f"y = {usual}", f"y = {usual} + (x == 7005).astype(x.dtype)")
+    status, checks = run_for_json("golden", "check", models)
+    assert (status, having("failed", checks)) == (1, {("last", ALONE)})
+    assert "outer: data 3 (version 1)" in said(checks["last", ALONE])
 
 
 def test_a_running_server_with_an_older_version_says_nothing_of_the_repository(tmp_path):
