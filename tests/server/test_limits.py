@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+from grpc import insecure_channel
 from tritonclient.grpc import service_pb2
 
 from tests.support.past_limits import INFER, call, in_content, in_size, post
@@ -66,6 +67,17 @@ def test_large_typed_contents_are_read(server, grpc):
     for answer in (stub.ModelInfer(message), next(stub.ModelStreamInfer(iter([message]))).infer_response):
         assert (answer.id, np.frombuffer(answer.raw_output_contents[0], np.int32).tolist()[-1]) == ("a", 100_000)
     assert "Unable to parse" in call("ModelInfer", b"\xff" * 300_000, server)
+
+
+def test_large_raw_tensors_are_read_wherever_they_stand_in_the_message(server):
+    tensor = {"name": "x", "datatype": "INT32", "shape": [1, len(LARGE)]}
+    head = service_pb2.ModelInferRequest(model_name="add", id="a", inputs=[tensor]).SerializeToString()
+    raw = service_pb2.ModelInferRequest(raw_input_contents=[np.int32(LARGE).tobytes(), b"spare"]).SerializeToString()
+    with insecure_channel(server.grpc) as channel:
+        infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        for data in (head + raw, raw + head):
+            answer = service_pb2.ModelInferResponse.FromString(infer(data))
+            assert (answer.id, answer.raw_output_contents[0]) == ("a", (np.int32(LARGE) + 1).tobytes())
 
 
 def test_a_reader_that_is_killed_is_replaced(server):

@@ -1,6 +1,5 @@
 """`ModelInferRequest` to a request, and responses to `ModelInferResponse`."""
 
-import io
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from embedded_server.frontends.inference import KEPT_FORMS, MAX_KEPT_FORM_BYTES,
 from embedded_server.frontends.limits import MAX_ENTRIES, SMALL_BYTES, check_entries
 from embedded_server.frontends.service import Service
 from embedded_server.messages import Parameters, Response, discard
-from repotool.formats.protobuf_wire import ByteRange, WireError
+from repotool.formats.protobuf_wire import ByteRange, WireError, encode_field, in_memory
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import Shape
 from repotool.tensors.wire import Array, encode_tensor
@@ -77,7 +76,7 @@ def is_large(data: bytes) -> bool:
     if len(data) <= SMALL_BYTES:
         return False
     try:
-        fields = ByteRange(io.BytesIO(data), 0, len(data)).fields(most=_MOST_FIELDS_WALKED)
+        fields = in_memory(data).fields(most=_MOST_FIELDS_WALKED)
         raw = sum(value.size for number, value in fields if number == _RAW_FIELD and isinstance(value, ByteRange))
     except WireError:
         return True
@@ -85,6 +84,18 @@ def is_large(data: bytes) -> bool:
 
 
 def parse_request(data: bytes) -> ParsedRequest:
+    if len(data) <= SMALL_BYTES or is_large(data):
+        return _parse_whole(data)
+    # Protobuf would copy each raw tensor twice. Here it is copied once, and not at all for a request that is refused.
+    fields = [(number, value) for number, value in in_memory(data).fields() if isinstance(value, ByteRange)]
+    emptied = (encode_field(number, b"" if number == _RAW_FIELD else value.read()) for number, value in fields)
+    parsed = _parse_whole(b"".join(emptied))
+    if isinstance(parsed.form, ServerError):
+        return parsed
+    return parsed._replace(raw=[value.read() for number, value in fields if number == _RAW_FIELD])
+
+
+def _parse_whole(data: bytes) -> ParsedRequest:
     message = parse(service_pb2.ModelInferRequest, data)
     request_id, raw = message.id, message.raw_input_contents[:MAX_ENTRIES]  # No input could use one beyond.
     message.ClearField("id")
