@@ -1,6 +1,6 @@
 """Whether `gate` fails every random fault that changes an answer and, with --timing, how it judges speed.
 
-python -m benchmarks.gate_faults [--faults 240] [--first 0]
+python -m benchmarks.gate_faults [--faults 240] [--first 0] [--count 16]
 python -m benchmarks.gate_faults --timing [--unchanged 20] [--slower 10]
 
 A fault counts if the libraries, called directly, give any of 480 sentences another answer than the goldens' tolerance
@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
+from analyzer.golden.requests import DEFAULT_COUNT
 from benchmarks.faulty_pipelines import KINDS, fit_pipeline
 from benchmarks.gate_timing import time_gates
 from tests.support.cli import run_repotool
@@ -39,11 +40,11 @@ def changed_answers(before, after, rules):
     return max(counts)
 
 
-def seed_faults(scratch, seeds):
+def seed_faults(scratch, seeds, count):
     original, texts = fit_pipeline()
     original.write(recorded := scratch / "recorded", "p")
     (data := scratch / "sentences.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    run_repotool("golden", "record", recorded, "--input-data", data, check=True)
+    run_repotool("golden", "record", recorded, "--input-data", data, "--count", count, check=True)
     files = {part: json.loads((recorded / f"p{part}/golden.json").read_text()) for part in ("", "_network")}
     rules, before = {part: file["compare"]["logits"] for part, file in files.items()}, original.answers(texts)
     print(f"The ensemble's tolerance is {rules['']}, and the network's {rules['_network']}.")
@@ -83,6 +84,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--faults", type=int, default=240)
     parser.add_argument("--first", type=int, default=0, help="seed")
+    parser.add_argument("--count", type=int, default=DEFAULT_COUNT, help="sentences to record as goldens")
     parser.add_argument("--timing", action="store_true", help="in place of the faults; it needs a quiet machine")
     parser.add_argument("--unchanged", type=int, default=20, help="timed runs of an unchanged copy")
     parser.add_argument("--slower", type=int, default=10, help="timed runs of a slower copy")
@@ -90,7 +92,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         if arguments.timing:
             return time_gates(Path(name), arguments.unchanged, arguments.slower)
-        return seed_faults(Path(name), range(arguments.first, arguments.first + arguments.faults))
+        return seed_faults(Path(name), range(arguments.first, arguments.first + arguments.faults), arguments.count)
 
 
 if __name__ == "__main__":
