@@ -6,6 +6,7 @@ from functools import cache
 from analyzer.checks.server import ModelServer
 from analyzer.golden.cases import Case, CaseStep, Goldens
 from analyzer.golden.playing import play_alone
+from analyzer.subject import steps_in_order
 from perf.workload import Tensors
 
 
@@ -13,16 +14,19 @@ def cases_reaching(server: ModelServer, member: str, callers: Mapping[str, Golde
     """A server shows no tensor between steps, so the steps are run one by one. Streams and sequences are left out."""
     needs, serve = server.selection.needs, cache(server.serve)
 
+    def leads_to_member(name: str) -> bool:
+        return any(each.name == member for each in needs[name])
+
     def follow(name: str, inputs: Tensors) -> Iterator[Tensors]:
         if name == member:
             yield inputs
             return
-        tensors, steps = dict(inputs), list(needs[name][0].config.ensemble_scheduling.step)
-        while any(each.name == member for step in steps for each in needs[step.model_name]):
-            pending = {tensor for step in steps for tensor in step.output_map.values()}
-            steps.remove(step := next(step for step in steps if pending.isdisjoint(step.input_map.values())))
+        tensors, steps = dict(inputs), list(steps_in_order(needs[name][0]))
+        for position, step in enumerate(steps, 1):
             sent = {key: tensors[tensor] for key, tensor in step.input_map.items() if tensor in tensors}
             yield from follow(step.model_name, sent)
+            if not any(leads_to_member(later.model_name) for later in steps[position:]):
+                return
             version = str(step.model_version) if step.model_version > 0 else ""
             [answer] = play_alone(serve(step.model_name), Case("", [CaseStep(sent)], version))
             if not answer.responses:
@@ -31,7 +35,7 @@ def cases_reaching(server: ModelServer, member: str, callers: Mapping[str, Golde
             tensors |= {tensor: response[key] for key, tensor in step.output_map.items() if key in response}
 
     for name, goldens in callers.items():
-        if member not in (each.name for each in needs[name]):
+        if not leads_to_member(name):
             continue
         interfaces = [serve(each.name).interface for each in needs[name] if each.name in needs]
         if len(interfaces) < len(needs[name]) or any(each.stateful or each.decoupled for each in interfaces):

@@ -148,11 +148,12 @@ def _retyped(case: Case, served: Served) -> Case:
 
 def _accepted(served: Served, cases: Iterable[Case], rules: Mapping[str, OutputRule]) -> list[Case]:
     """Those that the model answers, until they pass the usual size."""
-    taken: list[Case] = []
+    taken, size = [], 0
     for case in cases:
         with suppress(UnrecordableError):
             taken.append(_answered(served, case, rules, ""))
-        if sum(map(encoded_size, taken)) > _USUAL_BYTES:
+            size += encoded_size(taken[-1])
+        if size > _USUAL_BYTES:
             break
     return taken
 

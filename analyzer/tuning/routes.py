@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from analyzer.subject import steps_in_order
 from repotool.repository import Model
 
 
@@ -21,12 +22,10 @@ def route_of(model: Model, models: Mapping[str, Model]) -> Route:
 
     def visit(current: Model, after: frozenset[int]) -> frozenset[int]:
         first = len(stops)
-        waiting = list(current.config.ensemble_scheduling.step)
-        if not waiting:
+        if not current.config.ensemble_scheduling.step:
             stops.append(Stop(current.name, after))
         sources = {tensor.name: after for tensor in current.config.input}
-        while step := next((each for each in waiting if sources.keys() >= set(each.input_map.values())), None):
-            waiting.remove(step)
+        for step in steps_in_order(current):
             feeders = frozenset().union(*(sources[tensor] for tensor in step.input_map.values()))
             sources |= dict.fromkeys(step.output_map.values(), visit(models[step.model_name], feeders))
         return frozenset(range(first, len(stops)))

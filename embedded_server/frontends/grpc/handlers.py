@@ -16,6 +16,7 @@ from embedded_server.frontends.grpc.infer import (
     is_large,
     parse,
     parse_request,
+    parse_whole,
     read_parameters,
 )
 from embedded_server.frontends.limits import SMALL_BYTES, TOO_LARGE_FOR_CALL, read_load_parameters
@@ -67,7 +68,7 @@ def _infer(service: Service, data: bytes, reply: Reply) -> Cancel | None:
 async def _infer_large(service: Service, data: bytes, reply: Reply) -> None:
     outcomes: asyncio.Queue[bytes | ServerError] = asyncio.Queue()
     try:
-        cancel = _submit(service, await service.reader.read(parse_request, data), outcomes.put_nowait)
+        cancel = _submit(service, await service.reader.read(parse_whole, data), outcomes.put_nowait)
     except Exception as error:
         reply(_as_reply(error))
         return

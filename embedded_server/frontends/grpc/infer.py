@@ -84,18 +84,19 @@ def is_large(data: bytes) -> bool:
 
 
 def parse_request(data: bytes) -> ParsedRequest:
-    if len(data) <= SMALL_BYTES or is_large(data):
-        return _parse_whole(data)
+    """For one that is not `is_large`."""
+    if len(data) <= SMALL_BYTES:
+        return parse_whole(data)
     # Protobuf would copy each raw tensor twice. Here it is copied once, and not at all for a request that is refused.
     fields = [(number, value) for number, value in in_memory(data).fields() if isinstance(value, ByteRange)]
     emptied = (encode_field(number, b"" if number == _RAW_FIELD else value.read()) for number, value in fields)
-    parsed = _parse_whole(b"".join(emptied))
+    parsed = parse_whole(b"".join(emptied))
     if isinstance(parsed.form, ServerError):
         return parsed
     return parsed._replace(raw=[value.read() for number, value in fields if number == _RAW_FIELD])
 
 
-def _parse_whole(data: bytes) -> ParsedRequest:
+def parse_whole(data: bytes) -> ParsedRequest:
     message = parse(service_pb2.ModelInferRequest, data)
     request_id, raw = message.id, message.raw_input_contents[:MAX_ENTRIES]  # No input could use one beyond.
     message.ClearField("id")

@@ -8,7 +8,7 @@ from typing import Any
 from tritonclient.grpc import service_pb2
 
 from embedded_server.errors import ErrorStatus, ServerError
-from embedded_server.frontends.grpc.infer import Inference, ParsedRequest, is_large, parse_request
+from embedded_server.frontends.grpc.infer import Inference, ParsedRequest, is_large, parse_request, parse_whole
 from embedded_server.frontends.service import Service
 from embedded_server.messages import Request, Response
 from embedded_server.scheduling.ordering import ResponseOrder
@@ -49,7 +49,7 @@ class InferenceStream:
                 if self._ended:
                     break
                 self._submit(
-                    await self._service.reader.read(parse_request, data) if is_large(data) else parse_request(data)
+                    await self._service.reader.read(parse_whole, data) if is_large(data) else parse_request(data)
                 )
         except Exception as error:
             self.end(ServerError.wrap(error))
