@@ -24,6 +24,8 @@ class Addition:
     version: int | None = None  # With this or `new_version`, a config that is there is kept.
     may_compile: bool = False
     force: bool = False
+    ragged: bool = False
+    pad_batch: bool = False
 
 
 def prepare(addition: Addition, scratch: Path) -> tuple[Contents, list[str]]:
@@ -34,6 +36,17 @@ def prepare(addition: Addition, scratch: Path) -> tuple[Contents, list[str]]:
         require_compiled(signature)
     folder = addition.repository / addition.name
     keeps_config = (addition.new_version or addition.version is not None) and (folder / CONFIG_FILE).exists()
+    if addition.ragged or addition.pad_batch:
+        from repotool.authoring.padded_models import padded_copy
+
+        signature, size = padded_copy(signature, addition.ragged, scratch)
+        _require_within(addition.hints.max_batch_size, size, addition.source)
+        if keeps_config:
+            _require_within(versions.written_config(folder).max_batch_size, size, addition.source)
+        elif size:
+            addition = replace(
+                addition, hints=replace(addition.hints, max_batch_size=addition.hints.max_batch_size or size)
+            )
     package = scratch / "model.pt2" if signature.format is ModelFormat.TORCH_EXPORT else None
     contents, notes = (_another_version if keeps_config else _whole_model)(addition, signature, package)
     if package:
@@ -42,6 +55,13 @@ def prepare(addition: Addition, scratch: Path) -> tuple[Contents, list[str]]:
             "Triton needs the same."
         )
     return contents, notes
+
+
+def _require_within(max_batch_size: int | None, size: int | None, source: Path) -> None:
+    if size and (max_batch_size or 0) > size:
+        raise RepotoolError(
+            f"{source} takes {size} rows, and max_batch_size is {max_batch_size}.", f"Use {size} or less."
+        )
 
 
 def _version_number(addition: Addition, files: Mapping[str, Path | str]) -> int:
@@ -55,7 +75,11 @@ def _whole_model(addition: Addition, signature: Signature, package: Path | None)
     draft = draft_from_signature(signature, addition.name, addition.hints)
     if package:
         compile_export(signature.path, package)
-        compiled = replace(signature, path=package, profiles=read_model(package).profiles)  # Often tighter.
+        made = read_model(package)  # Its bounds are often tighter, and its arguments have become keywords.
+        inputs = tuple(
+            replace(each, aliases=own.aliases) for each, own in zip(signature.inputs, made.inputs, strict=True)
+        )
+        compiled = replace(signature, path=package, inputs=inputs, profiles=made.profiles)
         draft = draft_from_signature(compiled, addition.name, addition.hints)
     folder = addition.repository / addition.name
     version = _version_number(addition, draft.files)

@@ -35,6 +35,8 @@ def choose_batching(signature: Signature, requested: int | None = None) -> Batch
         return Batching(0)
     if obstacle := _obstacle(signature):
         remedy = _REEXPORT.get(signature.format, "give every input and output a variable first axis")
+        if fixed_batch_size(signature) and signature.format in (ModelFormat.ONNX, ModelFormat.TORCH_EXPORT):
+            remedy = f"give --pad-batch, or {remedy}"
         if requested:
             raise RepotoolError(
                 f"{signature.path} can't take --max-batch-size {requested}: {obstacle}.",
@@ -53,6 +55,12 @@ def choose_batching(signature: Signature, requested: int | None = None) -> Batch
         )
     advice = f"Batching is on as you asked, but {doubt}. Compare batched answers with single ones." if doubt else ""
     return Batching(requested or _default_size(signature, bound), advice=advice)
+
+
+def fixed_batch_size(signature: Signature) -> int | None:
+    """The size above 1 that every tensor begins with."""
+    sizes = {(tensor.shape or (1,))[0] for _, tensor in labelled_tensors(signature)}
+    return min(sizes) if len(sizes) == 1 and min(sizes) > 1 else None
 
 
 def _default_size(signature: Signature, bound: int | None) -> int:

@@ -6,6 +6,7 @@ from repotool.authoring.batch_axis import Batching
 from repotool.backends import SPECS, backend_spec, fil, onnxruntime, python, pytorch
 from repotool.config import FieldPath, ModelConfig, model_config_pb2, render_config
 from repotool.errors import RepotoolError
+from repotool.formats.ragged import LENGTHS, as_sent, is_ragged, token_outputs
 from repotool.formats.signature import ModelFormat, ModelTensor, Signature
 from repotool.tensors.spec import format_shape
 
@@ -54,6 +55,28 @@ def build_config(
     if kind in fil.SPEC.kinds:
         _describe_forest(config, comments, signature)
     return config, comments
+
+
+def ragged_config_text(signature: Signature, name: str, max_batch_size: int, filename: str = "") -> str:
+    config, comments = build_config(as_sent(signature), name, Batching(max_batch_size), filename)
+    set_ragged(config, signature)
+    comments["batch_input",] = "The model pads each row to the longest, so requests of any lengths share a batch."
+    return render_config(config, comments)
+
+
+def set_ragged(config: ModelConfig, signature: Signature) -> None:
+    """Make an encoder's config suit a file that pads inside itself, or one that doesn't. Clients see no change."""
+    for tensor in config.input:
+        tensor.allow_ragged_batch = is_ragged(signature)
+    config.ClearField("batch_input")
+    config.ClearField("batch_output")
+    if not is_ragged(signature):
+        return
+    # A length for each row. An element count is for a whole request, which may have several.
+    kind, source = model_config_pb2.BatchInput.BATCH_ITEM_SHAPE_FLATTEN, [config.input[0].name]
+    config.batch_input.add(kind=kind, target_name=[LENGTHS], data_type="TYPE_INT32", source_input=source)
+    for name in (each.name for each in config.output if each.name in token_outputs(signature)):
+        config.batch_output.add(kind="BATCH_SCATTER_WITH_INPUT_SHAPE", target_name=[name], source_input=source)
 
 
 def add_tensors(config: ModelConfig, comments: Comments, side: str, tensors: Sequence[ModelTensor]) -> None:

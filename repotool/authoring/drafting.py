@@ -5,20 +5,29 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from repotool.authoring.batch_axis import Batching, choose_batching
-from repotool.authoring.configs import KIND_BY_FORMAT, config_text, require_servable, self_describing_config_text
+from repotool.authoring.batch_axis import DEFAULT_MAX_BATCH_SIZE, Batching, choose_batching
+from repotool.authoring.configs import (
+    KIND_BY_FORMAT,
+    config_text,
+    ragged_config_text,
+    require_servable,
+    self_describing_config_text,
+)
 from repotool.authoring.hints import Hints, apply_hints, require_complete
 from repotool.backends.onnxruntime import BF16_SINCE
+from repotool.backends.pytorch import CALL_PATHS_SINCE
 from repotool.errors import RepotoolError
 from repotool.formats.errors import SignatureUnavailableError
 from repotool.formats.onnx_rows import RowTrial
 from repotool.formats.opening import data_file_faults, open_model_file
 from repotool.formats.python import CLASS_NAME, read_python_model
+from repotool.formats.ragged import is_ragged
 from repotool.formats.reading import read_signature
 from repotool.formats.sidecar import PlanRuntime, SidecarError, sidecar_path
 from repotool.formats.signature import ModelFormat, Signature
 from repotool.formats.tensorflow import CONVERSION_ADVICE
 from repotool.formats.tensorrt_plan import plan_runtime
+from repotool.formats.torch_types import with_call_names
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE
 
@@ -81,6 +90,13 @@ def draft_from_signature(signature: Signature, name: str, hints: Hints, filename
     if _describes_itself(signature, hints):
         text = self_describing_config_text(name, hints.max_batch_size or 0, filename)
         return Draft(name, text, files, ("auto_complete_config in model.py is left to supply the tensors.",))
+    if is_ragged(signature):
+        if hints.inputs or hints.outputs or hints.example or hints.max_batch_size == 0:
+            raise RepotoolError(
+                "A ragged model takes batches of any length.", "Leave out the flags that say otherwise."
+            )
+        size = hints.max_batch_size or DEFAULT_MAX_BATCH_SIZE
+        return Draft(name, ragged_config_text(signature, name, size, filename), files)
     is_unread_plan = signature.format is ModelFormat.TENSORRT and not signature.inputs_known
     if is_unread_plan and hints.max_batch_size is None:
         raise RepotoolError(
@@ -95,6 +111,7 @@ def draft_from_signature(signature: Signature, name: str, hints: Hints, filename
         signature = with_observed_outputs(signature)
     require_complete(signature)
     require_servable(signature)
+    signature = with_call_names(signature)
     batching = choose_batching(signature, hints.max_batch_size)
     return Draft(name, config_text(signature, name, batching, filename), files, _notes(signature, batching))
 
@@ -121,6 +138,11 @@ def default_name(path: Path) -> str:
     path = path.absolute()
     stem = path.parent.parent.name if path.stem == "model" and path.parent.name.isdecimal() else path.stem
     return re.sub(r"[^\w-]+", "_", stem).strip("_-") or "model"
+
+
+def checkpoint_name(source: Path) -> str:
+    """The last part of a folder's path, or of a name on the Hub."""
+    return re.sub(r"[^\w.-]+", "_", (source.resolve() if source.exists() else source).name).strip("._-") or "model"
 
 
 def check_name(name: str) -> None:
@@ -154,6 +176,8 @@ def _notes(signature: Signature, batching: Batching) -> tuple[str, ...]:
         )
     if signature.format is ModelFormat.ONNX:
         notes += _onnx_notes(signature)
+    if any(tensor.name.startswith("KWARGS[") for tensor in signature.inputs):
+        notes.append(f"Triton binds tensors by names such as KWARGS[x] from {CALL_PATHS_SINCE}; before, by INPUT__0.")
     if signature.details.get("runtime") == PlanRuntime.RTX:
         notes.append("This is a TensorRT-RTX plan. `repotool serve` runs it; Triton is not expected to.")
     if signature.format is ModelFormat.PYTHON:

@@ -1,7 +1,11 @@
-"""The two jobs that need PyTorch itself. Both run code from the model file, so each is done only when asked for."""
+"""The jobs that need PyTorch itself. They run code from the model file, so each is done only when asked for."""
 
+import io
+import logging
+import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +20,7 @@ from repotool.tensors.spec import VARIABLE, Shape
 
 # The size of a variable first axis, and of the other variable axes. What differs between the runs is variable.
 _TRIAL_SIZES = ((2, 64), (3, 96))
+_STARRED = re.compile(r"(args|inputs|tensors)_\d+")
 
 
 def compile_export(source: Path, package: Path) -> None:
@@ -23,12 +28,59 @@ def compile_export(source: Path, package: Path) -> None:
     torch = require("torch", "torch", "Compiling a torch.export program")
     try:
         with warnings.catch_warnings(action="ignore"), source.open("rb") as file:
-            torch._inductor.aoti_compile_and_package(torch.export.load(file), package_path=str(package))
+            program = _taking_keywords(torch, torch.export.load(file))
+            torch._inductor.aoti_compile_and_package(program, package_path=str(package))
     except Exception as error:  # The compiler raises anything, down to AssertionError.
         raise RepotoolError(
             f"PyTorch {torch.__version__} could not compile {source}: {_gist(error)}",
             "It needs a C++ compiler on PATH, and the PyTorch version and the kind of device that made the export.",
         ) from error
+
+
+def _taking_keywords(torch: Any, program: Any) -> Any:
+    """A package keeps the names of keyword arguments alone. The tensors' order, and so INPUT__0, stays as it is."""
+    call = program.module_call_graph[0].signature
+    positional, keywords = program.example_inputs or ((), {})
+    names = (call.forward_arg_names or [])[: len(positional)]
+    if positional and len(names) == len(positional) and not any(map(_STARRED.fullmatch, names)):
+        example = (), {**dict(zip(names, positional, strict=True)), **keywords}
+        call.in_spec = torch.utils._pytree.tree_structure(example)
+        program.example_inputs = example
+    return program
+
+
+def export_with_filled_batches(source: Path, size: int, target: Path) -> None:
+    """Export again a program of this fixed batch size, so that it repeats the rows of a smaller batch."""
+    torch = require("torch", "torch", "--pad-batch")
+    trees = torch.utils._pytree
+
+    def forward(module: Any, **tensors: Any) -> Any:
+        rows = trees.tree_leaves(tensors)[0].shape[0]
+        filled = trees.tree_map(lambda each: each[torch.arange(size, device=each.device) % rows], tensors)
+        return trees.tree_map(lambda each: each[torch.arange(rows, device=each.device)], module.inner(**filled))
+
+    try:
+        with without_warnings(), source.open("rb") as file:
+            program = _taking_keywords(torch, torch.export.load(file))
+            module = type("Filled", (torch.nn.Module,), {"forward": forward})()
+            module.inner, example = program.module(), program.example_inputs[1]
+            batch = torch.export.Dim("batch", min=1, max=size)
+            axes = trees.tree_map(lambda each: (batch, *[torch.export.Dim.AUTO] * (each.ndim - 1)), example)
+            torch.export.save(torch.export.export(module, (), example, dynamic_shapes={"tensors": axes}), target)
+    except Exception as error:  # The exporter raises anything.
+        raise RepotoolError(
+            f"PyTorch could not add padding to {source}: {_gist(error)}", "Export it again with a variable first axis."
+        ) from error
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def with_observed_outputs(signature: Signature) -> Signature:

@@ -6,6 +6,7 @@ from repotool.formats.signature import ModelFormat
 from repotool.tensors.datatypes import DataType
 
 TORCHSCRIPT = ModelKind("pytorch", "model.pt", ModelFormat.TORCHSCRIPT, "pytorch_libtorch")
+CALL_PATHS_SINCE = "26.05"
 PACKAGE = ModelKind("pytorch", "model.pt2", ModelFormat.TORCH_AOTI, "torch_aoti", since="26.03")
 NOT_IN_TORCHSCRIPT = (DataType.BF16, DataType.UINT16, DataType.UINT32, DataType.UINT64)
 

@@ -12,8 +12,10 @@ import typer
 
 from repotool.authoring import missing_configs
 from repotool.authoring.adding import Addition, prepare
-from repotool.authoring.drafting import Draft, check_name, default_name
+from repotool.authoring.drafting import Draft, check_name, checkpoint_name, default_name
 from repotool.authoring.hints import Hints, parse_tensors
+from repotool.authoring.hub.download import names_checkpoint
+from repotool.authoring.hub.tasks import Task
 from repotool.authoring.layout import Contents, contents_of, install
 from repotool.authoring.llm.options import LlmOptions, parse_settings
 from repotool.authoring.llm.placeholders import holds_templates
@@ -21,7 +23,7 @@ from repotool.cloud import refuse_url
 from repotool.commands import init_llm
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.output.console import stderr, stdout
-from repotool.output.progress import show_step
+from repotool.output.progress import show_progress, show_step
 from repotool.repository.model import CONFIG_FILE
 from repotool.validate.reports import printable
 
@@ -39,7 +41,10 @@ class Scaffold(StrEnum):
 def init(
     path: Annotated[
         Path | None,
-        typer.Argument(help="A model file to add, or a repository whose missing configs to write.", show_default=False),
+        typer.Argument(
+            help="A model file, a Hugging Face name or folder, or a repository whose missing configs to write.",
+            show_default=False,
+        ),
     ] = None,
     repo: Annotated[
         Path | None, typer.Option(metavar="DIR", help=f"The repository to add to. [default: {DEFAULT_REPOSITORY}]")
@@ -70,6 +75,14 @@ def init(
     may_compile: Annotated[
         bool, typer.Option("--compile", help="Compile a torch.export program for Triton. Runs the file's code.")
     ] = False,
+    ragged: Annotated[
+        bool, typer.Option("--ragged", help="Pad inside an ONNX text encoder, so that any lengths share a batch.")
+    ] = False,
+    pad_batch: Annotated[
+        bool, typer.Option("--pad-batch", help="Let a file of a fixed batch size take smaller batches.")
+    ] = False,
+    task: Annotated[Task | None, typer.Option(help="Of a checkpoint. [default: what its files say]")] = None,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub. [default: main]")] = None,
     scaffold: Annotated[Scaffold | None, typer.Option(help="Write a model to start from, in place of a file.")] = None,
     steps: Annotated[
         list[str] | None, typer.Option("--step", metavar="MODEL", help="A step of an ensemble or BLS model, in order.")
@@ -91,6 +104,7 @@ def init(
     """Lay out a model and write its config.pbtxt.
 
     \b
+    repotool init cross-encoder/ms-marco-MiniLM-L6-v2 --repo models --name rerank
     repotool init model.onnx --repo models
     repotool init retrained.onnx --repo models --name model --new-version
     repotool init models
@@ -103,6 +117,9 @@ def init(
     tensors = parse_tensors(inputs or (), "--input"), parse_tensors(outputs or (), "--output")
     hints = Hints(max_batch_size, *tensors, example, trial_run)
     file_flags = {"--new-version": new_version, "--model-version": model_version is not None, "--compile": may_compile}
+    file_flags |= {"--ragged": ragged, "--pad-batch": pad_batch}
+    if ragged:
+        _refuse({"--pad-batch": pad_batch}, "with --ragged")
     if scaffold not in (Scaffold.BLS, Scaffold.ENSEMBLE):
         _refuse({"--step": steps, "--connect": connections}, "without --scaffold ensemble or --scaffold bls")
     options = LlmOptions(
@@ -115,7 +132,13 @@ def init(
         _refuse({"--engine": engine}, "without a folder of ${...} templates")
     if not (backend or has_templates):
         _refuse({"An option for language models": asked}, "without --backend")
-    if path and has_templates:
+    is_checkpoint = path is not None and not (backend or scaffold or has_templates) and names_checkpoint(path)
+    if not is_checkpoint:
+        _refuse({"--task": task, "--revision": revision}, "except for a pipeline from a Hugging Face name or folder")
+    if path and is_checkpoint:
+        _refuse({**file_flags, **tensor_flags, "--ragged": False}, "on a checkpoint")
+        _add_pipeline(path, repo or DEFAULT_REPOSITORY, name, revision, task, max_batch_size, force)
+    elif path and has_templates:
         _refuse({**file_flags, **tensor_flags, "--name": name, "--checkout": checkout}, "on templates")
         _install(*init_llm.filled_copy(path, repo, options, engine), repo or path, force or repo is None)
     elif path and backend:
@@ -138,7 +161,9 @@ def init(
     else:
         repository = repo or DEFAULT_REPOSITORY
         name = default_name(path) if name is None else name
-        addition = Addition(path, repository, name, hints, new_version, model_version, may_compile, force)
+        addition = Addition(
+            path, repository, name, hints, new_version, model_version, may_compile, force, ragged, pad_batch
+        )
         step = "Compiling, which can take some minutes" if may_compile else "Reading the model"
         with TemporaryDirectory() as scratch:
             with show_step(step, log=may_compile):
@@ -149,6 +174,25 @@ def init(
 def _refuse(flags: dict[str, object], where: str) -> None:
     if given := next((flag for flag, value in flags.items() if value), None):
         raise RepotoolError(f"{given} has no meaning {where}.", "See `repotool init --help`.")
+
+
+def _add_pipeline(
+    path: Path,
+    repository: Path,
+    name: str | None,
+    revision: str | None,
+    task: Task | None,
+    size: int | None,
+    force: bool,
+) -> None:
+    from repotool.authoring.hub.pipeline import PipelineOptions, draft_from_checkpoint
+
+    options = PipelineOptions(checkpoint_name(path) if name is None else name, revision, task, size)
+    with TemporaryDirectory(prefix="repotool-") as scratch:
+        with show_progress() as progress:
+            drafts = draft_from_checkpoint(path, options, Path(scratch), progress)
+        contents = {place: source for draft in drafts for place, source in contents_of(draft, repository).items()}
+        _install(contents, drafts[-1].notes, repository, force)
 
 
 def _draft_scaffold(

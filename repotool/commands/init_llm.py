@@ -1,13 +1,12 @@
 """`repotool init` for language models: its options, and the choice among the layouts."""
 
-import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from repotool.authoring.drafting import Draft, check_name
+from repotool.authoring.drafting import Draft, check_name, checkpoint_name
 from repotool.authoring.layout import contents_of
 from repotool.authoring.llm.engine_pipeline import draft_engine_pipeline, require_as_built
 from repotool.authoring.llm.llm_api import draft_llm_api
@@ -48,8 +47,7 @@ def new_model(
     source: Path, backend: LlmBackend, repository: Path, name: str | None, options: LlmOptions, checkout: Path | None
 ) -> tuple[Files, list[str]]:
     """The files to write, and notes for the user."""
-    last_part = (source.resolve() if source.exists() else source).name
-    name = re.sub(r"[^\w.-]+", "_", last_part).strip("._-") or "model" if name is None else name
+    name = checkpoint_name(source) if name is None else name
     check_name(name)
     drafts = _draft(source, backend, name, options, checkout)
     files = {path: content for draft in drafts for path, content in contents_of(draft, repository).items()}

@@ -1,15 +1,12 @@
 """Exporting TorchScript and `.pt2` programs to ONNX, and checking that the export computes the same."""
 
-import contextlib
-import io
-import logging
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from repotool.authoring.torch_tools import without_warnings
 from repotool.data import synthetic
 from repotool.engine.profiles import ShapeOptions
 from repotool.errors import RepotoolError
@@ -37,7 +34,7 @@ def export_to_onnx(signature: Signature, shapes: ShapeOptions, target: Path) -> 
         )
     torch = require("torch", "torch", "Exporting a PyTorch model")
     try:
-        with _without_warnings():
+        with without_warnings():
             if signature.format is ModelFormat.TORCH_EXPORT:
                 return _export_program(torch, signature, target)
             _export_script(torch, signature, shapes, target)
@@ -50,16 +47,6 @@ def export_to_onnx(signature: Signature, shapes: ShapeOptions, target: Path) -> 
             f"PyTorch could not export {signature.path} to ONNX: {lines[-1][:400]}",
             f"Check the inputs' types and shapes (--input). Or: {_EXPORT_YOURSELF}",
         ) from error
-
-
-@contextlib.contextmanager
-def _without_warnings() -> Iterator[None]:
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _export_program(torch: Any, signature: Signature, target: Path) -> Profile:

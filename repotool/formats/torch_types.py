@@ -1,12 +1,15 @@
 """What PyTorch's formats share: element types, and the names by which Triton binds a `.pt2` model's tensors."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from repotool.formats.signature import ModelTensor
+from repotool.formats.signature import ModelFormat, ModelTensor, Signature
 from repotool.tensors.datatypes import DataType
+
+_KEY = re.compile(r"\[[^\d\]]")
 
 
 def typed_tensor(dtype: str) -> ModelTensor:
@@ -22,6 +25,18 @@ def name_inputs(tensors: Sequence[ModelTensor], call_spec: str) -> tuple[ModelTe
 
 def name_outputs(tensors: Sequence[ModelTensor], call_spec: str) -> tuple[ModelTensor, ...]:
     return _name(tensors, "OUTPUT", list(_leaf_paths(json.loads(call_spec)[1], "RESULT")))
+
+
+def with_call_names(signature: Signature) -> Signature:
+    """A tensor that has a keyword or a key goes by the name that holds it, such as `KWARGS[mask]`."""
+
+    def named(tensor: ModelTensor) -> ModelTensor:
+        path = next((each for each in tensor.aliases if _KEY.search(each)), None)
+        return replace(tensor, name=path, aliases=(tensor.name,)) if path else tensor
+
+    if signature.format not in (ModelFormat.TORCH_EXPORT, ModelFormat.TORCH_AOTI):
+        return signature
+    return replace(signature, inputs=tuple(map(named, signature.inputs)), outputs=tuple(map(named, signature.outputs)))
 
 
 def _name(tensors: Sequence[ModelTensor], prefix: str, paths: Sequence[str]) -> tuple[ModelTensor, ...]:

@@ -74,7 +74,7 @@ def open_checkpoint(location: str, revision: str | None = None) -> Checkpoint:
         raise RepotoolError(f"{location} {fault}.", "Give a Hugging Face model's folder, or its name, as OWNER/MODEL.")
     import huggingface_hub
 
-    with _asking_hub(location):
+    with asking_hub(location):
         file = huggingface_hub.hf_hub_download(location, CONFIG, revision=revision)
     return Checkpoint(location, read_json(Path(file)), revision)
 
@@ -134,7 +134,7 @@ def _hub_tensors(name: str, revision: str | None) -> dict[str, StoredTensor]:
 
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, _WEIGHTS, revision=revision), str):
         return read_header(Path(cached))
-    with _asking_hub(name):
+    with asking_hub(name):
         try:
             files = huggingface_hub.HfApi().get_safetensors_metadata(name, revision=revision).files_metadata
         except huggingface_hub.errors.NotASafetensorsRepoError:
@@ -147,7 +147,7 @@ def _hub_tensors(name: str, revision: str | None) -> dict[str, StoredTensor]:
 
 
 @contextmanager
-def _asking_hub(name: str) -> Iterator[None]:
+def asking_hub(name: str) -> Iterator[None]:
     import huggingface_hub.utils
 
     huggingface_hub.utils.disable_progress_bars()

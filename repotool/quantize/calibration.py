@@ -7,8 +7,8 @@ import numpy as np
 
 from repotool.data.fitting import Sample
 from repotool.errors import RepotoolError
+from repotool.graphs.graph import Graph, attribute
 from repotool.output.progress import Progress
-from repotool.quantize.graph import Graph, attribute
 from repotool.quantize.layers import Layer
 from repotool.quantize.samples import SampleBatch, real_tokens
 from repotool.tensors.wire import Array

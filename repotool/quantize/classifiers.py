@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from onnx import NodeProto
 
 from repotool.errors import RepotoolError
-from repotool.quantize.graph import Graph
+from repotool.graphs.graph import Graph
 
 _SCORES = re.compile(r"logit|prob|score|class", re.IGNORECASE)
 _NOT_SCORES = re.compile(r"embed|hidden|feature|pool|present|past|state|box|audio|wave|latent|image", re.IGNORECASE)

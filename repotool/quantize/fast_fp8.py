@@ -7,7 +7,7 @@ the same values, but within a millionth of a tie. The gate's own run uses the re
 import numpy as np
 from onnx import NodeProto
 
-from repotool.quantize.graph import Graph, make_node
+from repotool.graphs.graph import Graph, make_node
 
 _CONSTANTS = {"fp8/lowest": -448, "fp8/highest": 448, "fp8/floor": 1.5 * 2**-6, "fp8/lift": 2**20}
 

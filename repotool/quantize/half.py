@@ -10,9 +10,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
-from repotool.output.progress import Progress
-from repotool.precision import Precision
-from repotool.quantize.graph import (
+from repotool.graphs.graph import (
     ONNX_DOMAINS,
     Graph,
     attribute,
@@ -22,6 +20,8 @@ from repotool.quantize.graph import (
     subgraphs,
     used_names,
 )
+from repotool.output.progress import Progress
+from repotool.precision import Precision
 from repotool.quantize.samples import SampleBatch
 from repotool.tensors.wire import Array
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from repotool.quantize.graph import ONNX_DOMAINS, Graph, attribute, nested_graphs, used_names
+from repotool.graphs.graph import ONNX_DOMAINS, Graph, attribute, nested_graphs, used_names
 from repotool.tensors.spec import Shape
 from repotool.tensors.wire import Array
 

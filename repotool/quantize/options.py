@@ -78,6 +78,7 @@ class QuantizeOptions:
     min_quantized: float = 0.5
     exclude: tuple[str, ...] = ()
     classifiers: tuple[str, ...] = ()
+    dynamic: bool = False  # INT8 for ONNX Runtime on a CPU, in place of TensorRT's.
 
     def __post_init__(self) -> None:
         _require_finite({"--percentile": self.percentile, "--min-quantized": self.min_quantized})
@@ -89,4 +90,5 @@ class QuantizeOptions:
     def to_json(self) -> dict[str, Any]:
         """The data is known by its hash, wherever it lies."""
         data = self.calibration
-        return {**asdict(self), "calibration": file_sha256(data) if data and data.is_file() else None}
+        fields = {key: value for key, value in asdict(self).items() if key != "dynamic"}  # No file is made with it.
+        return {**fields, "calibration": file_sha256(data) if data and data.is_file() else None}

@@ -9,8 +9,8 @@ from typing import Any
 from repotool import __version__
 from repotool.errors import RepotoolError
 from repotool.files import file_sha256, has_content, refuse_input
-from repotool.quantize.graph import Graph
-from repotool.quantize.graph_files import data_path, needs_data_file, save_graph
+from repotool.graphs.files import data_path, needs_data_file, save_graph
+from repotool.graphs.graph import Graph
 from repotool.quantize.options import QuantizeOptions
 from repotool.quantize.source import Source, model_files
 

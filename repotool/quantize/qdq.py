@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import NodeProto, TensorProto
 
+from repotool.graphs.graph import Graph, copy_node, make_node
 from repotool.output.progress import Progress
 from repotool.precision import Precision
 from repotool.quantize.calibration import Observation
-from repotool.quantize.graph import Graph, copy_node, make_node
 from repotool.quantize.layers import Layer
 from repotool.quantize.options import QuantizeOptions
 from repotool.quantize.rounding import GRIDS, error_feedback, round_weights

@@ -10,13 +10,13 @@ import onnx
 from onnx import TensorProto
 
 from repotool.errors import RepotoolError
+from repotool.graphs.files import load_graph, stored_size, upgrade_opset
+from repotool.graphs.graph import Graph, attribute, nested_graphs, stored_tensors
 from repotool.output.progress import Progress
 from repotool.precision import Precision
-from repotool.quantize import qdq
+from repotool.quantize import dynamic, qdq
 from repotool.quantize.accuracy import Accuracy
 from repotool.quantize.classifiers import find_classifiers
-from repotool.quantize.graph import Graph, attribute, nested_graphs, stored_tensors
-from repotool.quantize.graph_files import load_graph, stored_size, upgrade_opset
 from repotool.quantize.half import HALF_TYPES, soften_masks
 from repotool.quantize.layer_search import choose_layers
 from repotool.quantize.layers import Layer, find_layers
@@ -149,7 +149,7 @@ def _own_float_type(graph: Graph) -> Precision:
 
 def _prepare(graph: Graph, options: QuantizeOptions, path: Path) -> Graph:
     half = HALF_TYPES.get(options.base)
-    opset = max(_QDQ_OPSET if options.precision.is_quantized else 0, half.opset if half else 0)
+    opset = max(_QDQ_OPSET if options.precision.is_quantized and not options.dynamic else 0, half.opset if half else 0)
     graph = upgrade_opset(graph, opset, path)
     return soften_masks(graph, half) if half else graph
 
@@ -157,7 +157,10 @@ def _prepare(graph: Graph, options: QuantizeOptions, path: Path) -> Graph:
 def _reasons_to_leave(layers: list[Layer], options: QuantizeOptions, path: Path) -> dict[Layer, str]:
     reasons = {}
     if options.precision.is_quantized:
-        reasons = {layer: reason for layer in layers if (reason := qdq.obstacle(layer, options))}
+        obstacles = (
+            (each, dynamic.obstacle(each) if options.dynamic else qdq.obstacle(each, options)) for each in layers
+        )
+        reasons = {layer: reason for layer, reason in obstacles if reason}
     for pattern in options.exclude:
         matches = [layer for layer in layers if layer.name == pattern or fnmatchcase(layer.name, pattern)]
         if not matches:

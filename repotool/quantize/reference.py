@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from repotool.errors import RepotoolError
+from repotool.graphs.spool import Spool, SpooledTensors, load_tensors
 from repotool.output.progress import Progress
 from repotool.quantize.accuracy import Accuracy
 from repotool.quantize.output_errors import OutputErrors
 from repotool.quantize.samples import SampleBatch, count_samples, real_tokens
-from repotool.quantize.spool import Spool, SpooledTensors, load_tensors
 from repotool.runtimes.base import Runtime
 from repotool.tensors.wire import Array
 

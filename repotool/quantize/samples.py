@@ -16,10 +16,10 @@ from repotool.data.samples import read_samples
 from repotool.errors import RepotoolError
 from repotool.formats.onnx_indices import index_limits
 from repotool.formats.signature import ShapeRange
+from repotool.graphs.spool import Spool, SpooledTensors, load_tensors
 from repotool.output.progress import Progress
 from repotool.quantize.options import LEAST_SAMPLES, QuantizeOptions
 from repotool.quantize.source import Source
-from repotool.quantize.spool import Spool, SpooledTensors, load_tensors
 from repotool.tensors.spec import VARIABLE, Shape
 from repotool.tensors.wire import Array
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Collection, Sequence
 
+from repotool.graphs.graph import Graph
 from repotool.output.progress import Progress
 from repotool.precision import Precision
+from repotool.quantize import dynamic, qdq
 from repotool.quantize.calibration import observe
 from repotool.quantize.fast_fp8 import with_fast_fp8
-from repotool.quantize.graph import Graph
 from repotool.quantize.half import HALF_TYPES, HalfConverter, find_overflows
 from repotool.quantize.layers import Layer
 from repotool.quantize.options import QuantizeOptions
-from repotool.quantize.qdq import apply_patches, make_patches
+from repotool.quantize.qdq import apply_patches
 from repotool.quantize.samples import SampleBatch
 from repotool.quantize.widen import Widener
 from repotool.runtimes.base import Runtime
@@ -32,6 +33,7 @@ class Variants:
         self._is_fp8 = options.precision is Precision.FP8
         self._patches = {}
         if options.precision.is_quantized:
+            make_patches = dynamic.make_patches if options.dynamic else qdq.make_patches
             self._patches = make_patches(graph, observe(graph, candidates, batches, progress), options, progress)
         self._converter = None
         self._widener = Widener()

@@ -6,7 +6,7 @@ ONNX Runtime's CPU provider has almost no BF16, and computes most FP16 in FP32, 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from repotool.quantize.graph import Graph, attribute, copy_node, nested_graphs, stored_tensors
+from repotool.graphs.graph import Graph, attribute, copy_node, nested_graphs, stored_tensors
 
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 # They make no new value, so their results need no rounding.

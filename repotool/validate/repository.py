@@ -28,7 +28,7 @@ class Repository:
         return [each for model in (self.models | self.dependencies).values() for each in model.diagnostics]
 
     def choose(self, name: str | None) -> Model:
-        """The model that `--model` names. It may be left out where there is one candidate."""
+        """The model that `--model` names. It may be left out where all others are members of one."""
         candidates = {
             key: model for key, model in self.models.items() if all(e.code != STRAY_FOLDER.code for e in model.errors)
         }
@@ -38,6 +38,8 @@ class Repository:
             if name not in (everything := self.models | self.dependencies):
                 raise RepotoolError(f"{self.root} has no model '{name}'.", did_you_mean(name, candidates))
             return everything[name]
+        members = {member for model in candidates.values() for member in model.member_names}
+        candidates = {key: model for key, model in candidates.items() if key not in members} or candidates
         if len(candidates) > 1:
             listed = ", ".join(list(candidates)[:12]) + (" and others" if len(candidates) > 12 else "")
             raise RepotoolError(

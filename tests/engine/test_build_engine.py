@@ -18,8 +18,8 @@ from repotool.formats.reading import read_signature
 from repotool.formats.sidecar import PlanRuntime, SidecarError, read_sidecar, sidecar_path
 from repotool.formats.signature import ShapeRange
 from repotool.gpus import Gpu
+from repotool.graphs.files import load_graph
 from repotool.precision import Precision
-from repotool.quantize.graph_files import load_graph
 from repotool.quantize.widen import Widener
 from tests.support import engine_models as models
 from tests.support.cli import REPOTOOL

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
-from repotool.quantize import graph_files
+from repotool.graphs import files as graph_files
 from repotool.tensors.compare import cosines
 from tests.support import engine_models as models
 from tests.support.engine_models import WIDTH, operators, run_onnx

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from repotool.graphs.files import load_graph
 from repotool.precision import Precision
 from repotool.quantize.fast_fp8 import with_fast_fp8
-from repotool.quantize.graph_files import load_graph
 from repotool.quantize.rounding import GRIDS, error_feedback, round_weights
 from tests.support.engine_models import write_case
 

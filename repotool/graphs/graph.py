@@ -10,7 +10,7 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from repotool.files import naming_write_errors
-from repotool.quantize.spool import Spool
+from repotool.graphs.spool import Spool
 from repotool.runtimes.onnx import OnnxOptions, OnnxRuntime
 from repotool.tensors.wire import Array
 

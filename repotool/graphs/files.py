@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from repotool.errors import RepotoolError
 from repotool.files import changing_files
-from repotool.quantize.graph import (
+from repotool.graphs.graph import (
     ONNX_DOMAINS,
     SMALL_TENSOR_BYTES,
     Graph,
@@ -20,7 +20,7 @@ from repotool.quantize.graph import (
     stored_tensors,
     used_names,
 )
-from repotool.quantize.spool import Spool
+from repotool.graphs.spool import Spool
 
 LARGEST_SINGLE_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph.
 
