@@ -1,14 +1,15 @@
 """Setting up an analysis: the target, the load, and what can be tuned. Only here do language models differ."""
 
-import functools
-import itertools
+import statistics
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from analyzer.candidate import Candidate, Fields
+from analyzer.preprocessing import examples_for
 from analyzer.question import Question
 from analyzer.result import ConfigChange, Setup, unified_diff
 from analyzer.subject import Subject, table_sizes
@@ -16,11 +17,13 @@ from analyzer.targets.base import Target
 from analyzer.targets.choice import TargetChoice, open_target
 from analyzer.tuning.batching_space import BatchingSpace
 from analyzer.tuning.budget import Budget
+from analyzer.tuning.constants import LONG, SHORT
 from analyzer.tuning.context import SearchOptions
 from analyzer.tuning.engine import EngineSpace, LimitChoices, find_engine
 from analyzer.tuning.harness import BatchingHarness, EngineHarness, Harness
+from analyzer.tuning.lengths import Lengths, trace_lengths
 from analyzer.tuning.model_space import ModelSpace, listed_space, model_space
-from analyzer.tuning.routes import route_of
+from analyzer.tuning.routes import Route, route_of
 from analyzer.tuning.search import SimulatorFactory
 from analyzer.tuning.simulator import Traffic
 from analyzer.tuning.space import Narrowing, Space
@@ -29,10 +32,11 @@ from analyzer.tuning.tunable import Tunable
 from embedded_server.scheduling.settings import has_fixed_shapes
 from perf.hardware import describe_hardware
 from perf.measurement import Measurement
+from perf.members import Ensembles
 from perf.meter import Load, Meter, MeterOptions
 from perf.streams.meter import StreamMeter
 from perf.streams.prompts import PromptChoice
-from perf.workload import InputChoice, Workload, build_workload, describe_model, shape_key
+from perf.workload import InputChoice, build_workload, describe_model
 from repotool.config import rewrite_config
 from repotool.config.devices import asks_for_gpu, moved_to_cpu
 from repotool.errors import RepotoolError
@@ -114,7 +118,10 @@ def _set_up_tensors(experiment: Experiment, load: TensorOptions, stack: ExitStac
     workloads = [
         replace(
             build_workload(
-                describe_model(target.client, entry.name), load.inputs[entry.name], table_sizes(entry, models)
+                describe_model(target.client, entry.name),
+                load.inputs[entry.name],
+                table_sizes(entry, models),
+                partial(examples_for, entry.folder),
             ),
             share=question.shares[entry.name],
         )
@@ -128,13 +135,20 @@ def _set_up_tensors(experiment: Experiment, load: TensorOptions, stack: ExitStac
     on_gpu = on_gpu or (
         any(each.chooses_device for each in tunables.values()) and bool(_is_seen_on_gpu(target, meter.measure))
     )
-    rows = max(choice.rows for choice in load.inputs.values())
+    rows = max(statistics.median_low(workload.rows) for workload in workloads)
+    most_rows = max(max(workload.rows) for workload in workloads)
     routes = {entry.name: route_of(entry, {model.name: model for model in models}) for entry in entries}
-    harness = BatchingHarness(target, meter.measure, configs, on_gpu, tunables, workloads, routes, rows)
-    space = BatchingSpace({name: _model_space(each, experiment, load, rows) for name, each in tunables.items()}, rows)
-    shape_keys = {workload.model.name: _shape_keys(workload) for workload in workloads}
-    fixed_shapes = {name for name, each in tunables.items() if has_fixed_shapes(each.model.config)}
-    traffic = Traffic(routes, shape_keys, rows, {name: each.copies for name, each in tunables.items()}, fixed_shapes)
+    lengths = {
+        each.model.name: trace_lengths(
+            each, [tunables[stop.model].served for stop in routes[each.model.name]], Ensembles.on(target.client), rows
+        )
+        for each in workloads
+    }
+    harness = BatchingHarness(target, meter.measure, configs, on_gpu, tunables, workloads, routes, lengths, rows)
+    space = BatchingSpace(
+        {name: _model_space(each, experiment, load, most_rows) for name, each in tunables.items()}, rows
+    )
+    traffic = _traffic(routes, list(lengths.values()), tunables, rows)
 
     def config_changes(candidate: Candidate) -> dict[str, ConfigChange]:
         changes = {}
@@ -158,7 +172,7 @@ def _set_up_tensors(experiment: Experiment, load: TensorOptions, stack: ExitStac
     ]
     # The simulator has no sequence batcher, sees no other fields, and knows a closed loop only when it saturates.
     is_blind = any(workload.model.stateful for workload in workloads) or swept or experiment.options.concurrency
-    simulator = None if is_blind else functools.partial(build_simulator, question, space, harness, traffic)
+    simulator = None if is_blind else partial(build_simulator, question, space, harness, traffic)
     return Rig(harness, space, setup, config_changes, simulator, cautions)
 
 
@@ -234,6 +248,16 @@ def _model_space(tunable: Tunable, experiment: Experiment, load: TensorOptions, 
     return model_space(tunable, load.narrowing, None if experiment.target.endpoint else usable_cores(), least)
 
 
-def _shape_keys(workload: Workload) -> list[int]:
-    numbers: dict[object, int] = {}
-    return [numbers.setdefault(shape_key(request), len(numbers)) for request in itertools.chain(*workload.sequences)]
+def _traffic(
+    routes: Mapping[str, Route], traced: Sequence[Lengths], tunables: Mapping[str, Tunable], rows: int
+) -> Traffic:
+    relative = {name: (each, each.relative(name)) for each in traced for name in each.elements}
+    return Traffic(
+        routes,
+        {name: keys for each in traced for name, keys in each.shape_keys.items()},
+        rows,
+        {name: each.copies for name, each in tunables.items()},
+        {name for name, each in tunables.items() if has_fixed_shapes(each.model.config)},
+        {name: own for name, (_, own) in relative.items()},
+        {name: (own[each.at(SHORT)], own[each.at(LONG)]) for name, (each, own) in relative.items()},
+    )

@@ -74,6 +74,9 @@ class BatchCosts:
     # By the number of instances, and then by rows: the part of a batch that they run side by side. They take turns
     # for the rest, as on one GPU, or on too few cores.
     overlap_ms: dict[int, dict[int, float]] = field(default_factory=dict)
+    # Where requests differ in length, the times are those of the median. By rows: the share that grows with length.
+    length_share: dict[int, float] = field(default_factory=dict)
+    padding_share: float | None = None  # 1 where each row costs as much as its batch's longest, and 0 where its own.
 
 
 @dataclass(frozen=True)

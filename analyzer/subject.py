@@ -8,7 +8,6 @@ from pathlib import Path
 
 from repotool.authoring.drafting import draft_model
 from repotool.authoring.layout import link_model
-from repotool.config import model_config_pb2
 from repotool.errors import RepotoolError
 from repotool.formats.onnx_indices import index_limits
 from repotool.formats.signature import ModelFormat
@@ -76,15 +75,6 @@ def _named_in_code(model: Model, repository: Repository) -> Iterator[Model]:
     for folder in model_folders(model.folder.parent) if calls_models else ():
         if folder.name in texts and folder.name != model.name:
             yield repository.models.get(folder.name) or load_repository(folder).choose(None)
-
-
-def steps_in_order(model: Model) -> Iterator[model_config_pb2.ModelEnsembling.Step]:
-    """An ensemble's steps, each after those that feed it."""
-    waiting, known = list(model.config.ensemble_scheduling.step), {tensor.name for tensor in model.config.input}
-    while step := next((each for each in waiting if known.issuperset(each.input_map.values())), None):
-        waiting.remove(step)
-        known.update(step.output_map.values())
-        yield step
 
 
 def table_sizes(model: Model, models: Sequence[Model]) -> dict[str, int]:

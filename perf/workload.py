@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from perf.clients.base import Client, Json, RefusedError
-from repotool.data.samples import read_samples, read_sequences
+from repotool.data.samples import Preprocess, read_examples, read_sequences
 from repotool.data.synthetic import SampleShapeRange, resolve_shapes, synthetic_samples
 from repotool.errors import RepotoolError
 from repotool.spelling import did_you_mean
@@ -71,6 +71,14 @@ class Workload:
     description: str
     share: float = 1.0
 
+    @property
+    def rows(self) -> list[int]:
+        """Of each request."""
+        return list(map(self.rows_of, itertools.chain(*self.sequences)))
+
+    def rows_of(self, request: Tensors) -> int:
+        return len(next(iter(request.values()), [0])) if self.model.batched else 1
+
 
 def _where_to_look(client: Client, name: str) -> str:
     try:
@@ -121,7 +129,9 @@ def _spec(tensor: Json, optional: bool) -> TensorSpec:
     return TensorSpec(tensor["name"], DataType(tensor["datatype"]), tuple(map(int, tensor["shape"])), optional)
 
 
-def build_workload(model: ModelInterface, choice: InputChoice, index_limits: Mapping[str, int]) -> Workload:
+def build_workload(
+    model: ModelInterface, choice: InputChoice, index_limits: Mapping[str, int], preprocess: Preprocess | None = None
+) -> Workload:
     if model.decoupled:
         raise RepotoolError(
             f"{model.name!r} is decoupled, and only models that answer each request once can be measured."
@@ -147,13 +157,16 @@ def build_workload(model: ModelInterface, choice: InputChoice, index_limits: Map
         )
         sequences = _within_limits([_stack([sample], model) for sample in steps] for steps in read)
     else:
-        samples = (
-            each
+        kept = _within_limits(
+            list(example.rows)
             for path in choice.paths
-            for each in read_samples(path, model.inputs, batched=model.batched, shapes=fixed)
+            for example in read_examples(path, model.inputs, batched=model.batched, shapes=fixed, preprocess=preprocess)
         )
-        kept = [sample for (sample,) in _within_limits([sample] for sample in samples)]
-        sequences = [list(_requests(kept, choice.rows, model))]
+        if choice.rows > 1:
+            sequences = [list(_requests(list(itertools.chain(*kept)), choice.rows, model))]
+        else:
+            _check_file_rows(model, max(map(len, kept)), choice.path)
+            sequences = [[_stack(rows, model) for rows in kept]]
     names = ", ".join(path.name for path in choice.paths)
     return Workload(model, sequences, f"{sum(map(len, sequences)):,} requests from {names}")
 
@@ -174,6 +187,14 @@ def _check_rows(model: ModelInterface, rows: int) -> None:
     if rows > limit:
         raise RepotoolError(
             f"--batch-size {rows} is more than {model.name!r} takes in a request.", f"Use at most {limit}."
+        )
+
+
+def _check_file_rows(model: ModelInterface, rows: int, path: Path) -> None:
+    if model.max_batch_size and rows > model.max_batch_size:
+        raise RepotoolError(
+            f"{path} has a request of {rows} rows, and {model.name!r} takes {model.max_batch_size}.",
+            f"Raise max_batch_size, as with `repotool init --max-batch-size {rows}`, or regroup with --batch-size.",
         )
 
 

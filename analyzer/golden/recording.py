@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from analyzer.checks.result import Check
 from analyzer.checks.server import ModelServer, Served
@@ -25,7 +26,9 @@ from analyzer.golden.requests import (
 )
 from analyzer.golden.rules import OutputRule, applicable, complete_rules, has_values, toothless_rules
 from analyzer.golden.versions import for_older_versions, lost_versions
+from analyzer.preprocessing import examples_for
 from analyzer.subject import table_sizes
+from perf.members import examples_on_server
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
 
@@ -179,7 +182,11 @@ def _new_cases(
         return [*taken[: count - len(extra)], *extra]
 
     if choice.path:
-        chosen = choose_cases(cases_from_file(model, choice), model, count, choice.seed or 0)
+        folder = server.selection.needs[served.name][0].folder
+        preprocess = (
+            partial(examples_for, folder) if server.is_ours else partial(examples_on_server, served.client, served.name)
+        )
+        chosen = choose_cases(cases_from_file(model, choice, preprocess), model, count, choice.seed or 0)
         taken = take(chosen, "Check that the data is meant for this model.")
         return sorted(taken, key=lambda case: (len(case.name), case.name))  # As in the file.
     needed = server.selection.needs[served.name]

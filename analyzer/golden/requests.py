@@ -11,8 +11,8 @@ from analyzer.golden.cases import Case, CaseStep
 from analyzer.golden.prompts import greedy_cases, is_language_model
 from analyzer.golden.seeded import Seeded
 from perf.workload import ModelInterface, Tensors, shape_key
-from repotool.data.samples import read_samples, read_sequences
-from repotool.data.synthetic import SampleShapeRange, resolve_shapes, synthetic_samples
+from repotool.data.samples import Preprocess, read_examples, read_sequences
+from repotool.data.synthetic import SampleShapeRange, resolve_shapes, synthetic_samples, takes_image_files
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE, TensorSpec
 from repotool.tensors.wire import Array
@@ -49,7 +49,9 @@ class RequestOptions:
     seed: int | None = None
 
 
-def cases_from_file(model: ModelInterface, choice: RequestOptions) -> Iterator[Case]:
+def cases_from_file(
+    model: ModelInterface, choice: RequestOptions, preprocess: Preprocess | None = None
+) -> Iterator[Case]:
     assert choice.path is not None
     if is_language_model(model):
         yield from greedy_cases(model, choice.path, choice.count)
@@ -58,7 +60,8 @@ def cases_from_file(model: ModelInterface, choice: RequestOptions) -> Iterator[C
     if model.stateful:
         groups = read_sequences(choice.path, model.inputs, batched=model.batched, shapes=shapes)
     else:
-        groups = ([each] for each in read_samples(choice.path, model.inputs, batched=model.batched, shapes=shapes))
+        examples = read_examples(choice.path, model.inputs, batched=model.batched, shapes=shapes, preprocess=preprocess)
+        groups = ([row] for example in examples for row in example.rows)
     for number, samples in enumerate(groups, 1):
         yield Case(f"{choice.path.stem} {number}", [CaseStep(_as_request(sample, model)) for sample in samples])
 
@@ -82,6 +85,7 @@ def synthetic_cases(
         for length in lengths
     ]
     next_texts, seeds = itertools.cycle(texts), itertools.count(seed * 1_000_000 + 1)
+    images = {spec.name for spec in model.inputs if takes_image_files(spec)}
     for number in itertools.count():
         low, high = (-2.0, 2.0) if signed and number % 2 else (0.0, 1.0)
         steps = []
@@ -89,7 +93,7 @@ def synthetic_cases(
             inputs, seeded = dict(_as_request(sample, model)), {}
             for name, array in inputs.items():
                 datatype = DataType.from_dtype(array.dtype)
-                if datatype is DataType.BYTES:
+                if datatype is DataType.BYTES and name not in images:
                     strings = [_text(next(next_texts), number) for _ in range(array.size)]
                     inputs[name] = np.array(strings, object).reshape(array.shape)
                 elif "mask" not in name.lower() and (datatype.is_float or _is_pixels(array)):

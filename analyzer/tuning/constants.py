@@ -13,6 +13,10 @@ SURPRISE = 0.08  # A cost that is this far from what its neighbours suggest is a
 TIMING_ROUNDS = 5  # As time allows. A GPU may capture a shape's graph only on its fourth use.
 GATHERING_DELAY_US = 20_000  # Where a request can't have many rows, long enough for a burst to become one batch.
 WAVES = 3  # Batches that each instance runs in a row, so that instances which take turns fall into step.
+TRACED_REQUESTS = 1024  # Are followed through a pipeline, to see their lengths, for at most this long:
+TRACING_S = 1.5
+SHORT, LONG = 0.1, 0.95  # The quantiles of length that are timed beside the median.
+LENGTH_BATCH = 4  # Requests. Enough for padding to show, and few enough to be quick.
 
 # The grid
 LARGEST_BATCH = 128

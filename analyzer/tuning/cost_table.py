@@ -3,17 +3,19 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from analyzer.result import BatchCosts
-from analyzer.tuning.constants import EVERY_SIZE_UP_TO, SURPRISE, TIMING_ROUNDS, WAVES
+from analyzer.tuning.constants import EVERY_SIZE_UP_TO, LONG, SHORT, SURPRISE, TIMING_ROUNDS, WAVES
 
 # For each model that ran, the mean milliseconds of its batches by their rows.
 BatchTimes = Mapping[str, Mapping[int, float]]
 # Runs batches of these rows on this many instances at once, each instance running them all in turn.
 TimeBatches = Callable[[Sequence[int], int], BatchTimes]
+# Runs one batch, of the requests at these quantiles of length.
+TimeMix = Callable[[Sequence[float]], BatchTimes]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class CostTable(BatchCosts):
             return costs
         nearest = min(self.overlap_ms, key=lambda count: abs(count - instances))
         return list(np.minimum(costs, _interpolate(self.overlap_ms[nearest], np.arange(most_rows + 1))).tolist())
+
+    def length_shares(self, most_rows: int) -> list[float]:
+        """By rows, from 0."""
+        return list(_interpolate(self.length_share, np.arange(most_rows + 1)).tolist())
 
     @property
     def fast_sizes(self) -> list[int]:
@@ -132,6 +138,38 @@ def time_overlap(time_batches: TimeBatches, tables: Sequence[CostTable], instanc
             if rows in table.batch_ms and (mean_ms := times.get(table.model, {}).get(rows)):
                 alone = table.batch_ms[rows]
                 table.overlap_ms.setdefault(instances, {})[rows] = alone - _serial_ms(alone, mean_ms, instances)
+
+
+def with_lengths(
+    time_mix: TimeMix,
+    tables: Sequence[CostTable],
+    lengths: Mapping[str, tuple[float, float]],
+    requests: int,
+    rounds: int,
+) -> list[CostTable]:
+    """`lengths` are each model's short and long one, against its median. Batches have up to this many requests."""
+    mixes = [[SHORT], [LONG], [SHORT] * requests, [LONG] * requests, [SHORT] * (requests - 1) + [LONG]]
+    runs = [[time_mix(mix) for mix in mixes] for _ in range(rounds)]
+    fitted = []
+    for table in tables:
+        # For each mix: its rows, and its least time.
+        timed = [
+            min((next(iter(run.get(table.model, {}).items()), (0, 0.0)) for run in each), key=lambda pair: pair[1])
+            for each in zip(*runs, strict=True)
+        ]
+        short, long = lengths.get(table.model, (1.0, 1.0))
+        if long <= short or not all(cost for _, cost in timed):
+            fitted.append(table)
+            continue
+        shares = {}
+        for (rows, of_short), (_, of_long) in (timed[:2], timed[2:4]):
+            slope = max(0.0, of_long - of_short) / (long - short)
+            shares[rows] = slope / (of_short + slope * (1 - short))
+        (_, of_short), (_, of_long), (_, mixed) = timed[2:]
+        unpadded = of_short + (of_long - of_short) / requests
+        padding = (mixed - unpadded) / (of_long - unpadded) if of_long > unpadded else 0.0
+        fitted.append(replace(table, length_share=shares, padding_share=min(max(padding, 0.0), 1.0)))
+    return fitted
 
 
 def _serial_ms(alone: float, mean: float, instances: int) -> float:

@@ -171,7 +171,7 @@ def _limit_of(name: str, busy: float, result: Result, best: Best, search: Search
             f"The bottleneck is the handling of requests, and not the model: {outside:.0%} of the latency is spent "
             f"outside it. {where}Send more rows in each request, use shared memory for large tensors, or add servers."
         )
-    shapes = max((len(set(keys)) for keys in simulator.traffic.shape_keys.values()), default=1) if simulator else 1
+    shapes = len(set(simulator.traffic.shape_keys.get(name, ()))) if simulator else 1
     is_hardly_batched = (side.mean_batch_size or 0) < _HARDLY_BATCHED * result.setup.rows_per_request
     if (
         model.config.max_batch_size
@@ -182,7 +182,7 @@ def _limit_of(name: str, busy: float, result: Result, best: Best, search: Search
         return (
             f"The bottleneck is that requests to {name} seldom share a batch: they come in {shapes} shapes, only those "
             f"of one shape can, and the mean batch has {figure(side.mean_batch_size)} rows. "
-            "Pad them to a few fixed lengths."
+            "Pad them to a few fixed lengths; or for an ONNX text encoder, try --variant auto."
         )
     if side.input_ms + side.output_ms > side.compute_ms:
         return (

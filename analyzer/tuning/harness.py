@@ -16,10 +16,11 @@ from analyzer.targets.base import Target
 from analyzer.tuning.constants import GATHERING_DELAY_US, TIMING_ROUNDS
 from analyzer.tuning.cost_table import BatchTimes
 from analyzer.tuning.engine import TunableEngine
+from analyzer.tuning.lengths import Lengths
 from analyzer.tuning.routes import Route
 from analyzer.tuning.tunable import Tunable
 from perf.clients import open_client
-from perf.clients.base import InferRequest
+from perf.clients.base import Client, InferRequest
 from perf.gpu_telemetry import gpu_use, sampling
 from perf.measurement import Measurement
 from perf.meter import Load
@@ -45,6 +46,9 @@ class TimingHarness(Harness, Protocol):
         """Load these placements and maximum batches, in the way that lets `time_batches` choose each batch's size."""
 
     def time_batches(self, sizes: Sequence[int], instances: int) -> BatchTimes: ...
+
+    def time_mix(self, quantiles: Sequence[float]) -> BatchTimes:
+        """One batch, of the requests at these quantiles of length."""
 
 
 @dataclass
@@ -86,6 +90,7 @@ class BatchingHarness(_OnTarget):
     tunables: Mapping[str, Tunable]
     workloads: Sequence[Workload]
     routes: Mapping[str, Route]
+    lengths: Mapping[str, Lengths]  # For each workload.
     rows: int
     _serving: Candidate | None = None
     _memory_mib: float | None = None
@@ -114,16 +119,27 @@ class BatchingHarness(_OnTarget):
     def time_batches(self, sizes: Sequence[int], instances: int) -> BatchTimes:
         if instances > 1 and not self._stacks:
             return {}  # The batcher would gather their requests into one batch.
+        return self._timed(lambda: self._send(sizes, instances), instances * sum(sizes))
+
+    def time_mix(self, quantiles: Sequence[float]) -> BatchTimes:
+        def send() -> None:
+            for workload in self.workloads:
+                chosen = [workload.sequences[0][self.lengths[workload.model.name].at(each)] for each in quantiles]
+                self._exchange(self.target.client, workload, [_joined(chosen)] if self._stacks else chosen)
+
+        return self._timed(send, self.rows * len(quantiles))
+
+    def _timed(self, send: Callable[[], None], rows_sent: int) -> BatchTimes:
         client = self.target.client
         before = read_statistics(client)
-        self._send(sizes, instances)
+        send()
         stations = {stop.model for route in self.routes.values() for stop in route}
         for _ in range(10):  # Triton counts a batch after it has answered.
             sides = {
                 name: side for name, side in server_sides(before, read_statistics(client)).items() if name in stations
             }
             counted = [sum(rows * cost.executions for rows, cost in side.batches.items()) for side in sides.values()]
-            if len(sides) == len(stations) and min(counted) >= instances * sum(sizes):
+            if len(sides) == len(stations) and min(counted) >= rows_sent:
                 break
             time.sleep(0.002)
         return {
@@ -197,25 +213,46 @@ class BatchingHarness(_OnTarget):
                 for workload, rows in itertools.product(self.workloads, sizes):
                     name = workload.model.name
                     at_once = max(1, min(rows, self._most_rows[name]) // self.rows) if self._stacks else 1
-                    requests = [InferRequest(name, _stacked(workload, at_once))] * max(1, rows // self.rows // at_once)
-                    if error := next(filter(None, (answer.error for answer in client.exchange(requests))), None):
-                        raise RepotoolError(self.target.death_notice() or f"A batch of {rows} failed: {error}")
+                    request = _stacked(workload, self.lengths[name], at_once)
+                    self._exchange(client, workload, [request] * max(1, rows // self.rows // at_once))
 
         with ThreadPoolExecutor(instances) as senders:
             for sending in [senders.submit(send_all) for _ in range(instances)]:
                 sending.result()
+
+    def _exchange(self, client: Client, workload: Workload, requests: Sequence[Tensors]) -> None:
+        answers = client.exchange([InferRequest(workload.model.name, each) for each in requests])
+        if error := next(filter(None, (answer.error for answer in answers)), None):
+            rows = sum(map(workload.rows_of, requests))
+            raise RepotoolError(self.target.death_notice() or f"A batch of {rows} failed: {error}")
 
 
 def _full_batches(candidate: Candidate) -> list[Setting]:
     return [replace(each, delay_us=0, preferred=()) for each in candidate.settings.values()]
 
 
-def _stacked(workload: Workload, count: int) -> Tensors:
-    """This many requests as one. Only those of one shape stack, and the shape is one of middling size."""
-    requests = workload.sequences[0][:256]
-    typical = sorted(requests, key=lambda each: sum(array.size for array in each.values()))[len(requests) // 2]
+def _stacked(workload: Workload, lengths: Lengths, count: int) -> Tensors:
+    """This many requests of the median length, as one."""
+    requests, median = workload.sequences[0], lengths.at(0.5)
     if count == 1:
-        return typical
-    alike = [each for each in requests if shape_key(each) == shape_key(typical)]
-    chosen = list(itertools.islice(itertools.cycle(alike), count))
-    return {name: np.concatenate([each[name] for each in chosen]) for name in typical}
+        return requests[median % len(requests)]
+    alike = (
+        requests[each] for each in lengths.like(median) if shape_key(requests[each]) == shape_key(requests[median])
+    )
+    return _joined(list(itertools.islice(itertools.cycle(alike), count)))
+
+
+def _joined(requests: Sequence[Tensors]) -> Tensors:
+    """The shorter ones are padded with zeros, which a mask reads as padding."""
+    if len(requests) == 1:
+        return requests[0]
+    joined = {}
+    for name in (name for name in requests[0] if all(name in each for each in requests)):
+        arrays = [each[name] for each in requests]
+        widest = np.max([array.shape[1:] for array in arrays], axis=0)
+        gaps = ([(0, 0), *((0, gap) for gap in widest - array.shape[1:])] for array in arrays)
+        fill = b"" if arrays[0].dtype == object else 0
+        joined[name] = np.concatenate(
+            [np.pad(a, gap, constant_values=fill) for a, gap in zip(arrays, gaps, strict=True)]
+        )
+    return joined

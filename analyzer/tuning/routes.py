@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from analyzer.subject import steps_in_order
+from perf.members import steps_in_order
 from repotool.repository import Model
 
 
@@ -25,7 +25,7 @@ def route_of(model: Model, models: Mapping[str, Model]) -> Route:
         if not current.config.ensemble_scheduling.step:
             stops.append(Stop(current.name, after))
         sources = {tensor.name: after for tensor in current.config.input}
-        for step in steps_in_order(current):
+        for step in steps_in_order(current.config):
             feeders = frozenset().union(*(sources[tensor] for tensor in step.input_map.values()))
             sources |= dict.fromkeys(step.output_map.values(), visit(models[step.model_name], feeders))
         return frozenset(range(first, len(stops)))

@@ -34,6 +34,7 @@ from perf.percentiles import percentile
 from perf.slo import Objective
 
 Batches = list[tuple[int, float]]  # The rows and the seconds of each.
+_LEAST_STRETCH = 0.1  # Of the median request's cost. A line that was fitted to long ones may pass below zero.
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,22 @@ class Station:
     settings: BatchSettings
     overlapping: Sequence[float]  # Seconds by rows, which instances spend side by side.
     serial: Sequence[float]  # And then one at a time.
+    by_length: Sequence[float] = ()  # Seconds by rows that it would add, were the requests twice the median length.
+    padding_share: float = 0.0
 
-    def throughput(self, rows: int) -> float:
+    def throughput(self, rows: int, length: float = 1.0) -> float:
         """Batches of this size each second, with every instance busy."""
-        return 1 / max(self.serial[rows], (self.overlapping[rows] + self.serial[rows]) / self.settings.instances)
+        turn = max(self.serial[rows], (self.overlapping[rows] + self.serial[rows]) / self.settings.instances)
+        return 1 / turn / self._stretch(rows, length)
 
-    def run(self, arrivals: Sequence[float], shape_keys: Sequence[Hashable], rows: int) -> tuple[list[float], Batches]:
-        """When each request is answered, and the batches that ran. `arrivals` ascend."""
+    def _stretch(self, rows: int, length: float) -> float:
+        added = self.by_length[rows] * (length - 1) if self.by_length else 0.0
+        return max(_LEAST_STRETCH, 1 + added / (self.overlapping[rows] + self.serial[rows])) if added else 1.0
+
+    def run(
+        self, arrivals: Sequence[float], shape_keys: Sequence[Hashable], rows: int, lengths: Sequence[float] = ()
+    ) -> tuple[list[float], Batches]:
+        """When each request is answered, and the batches that ran. `arrivals` ascend, and `lengths` are theirs."""
         policy: BatchingPolicy[int] = BatchingPolicy(self.settings)
         finished, batches = [math.nan] * len(arrivals), []
         busy_until: list[float] = []
@@ -66,8 +76,12 @@ class Station:
             elif now == next_free:
                 heapq.heappop(busy_until)
             while len(busy_until) < instances and (batch := policy.take(now)):
-                size = rows * len(batch)
-                device_free = max(device_free, now + self.overlapping[size]) + self.serial[size]
+                size, stretch = rows * len(batch), 1.0
+                if lengths:
+                    stretch = self._stretch(
+                        size, _length_of([lengths[each.payload] for each in batch], self.padding_share)
+                    )
+                device_free = max(device_free, now + stretch * self.overlapping[size]) + stretch * self.serial[size]
                 heapq.heappush(busy_until, device_free)
                 batches.append((size, device_free - now))
                 unanswered -= len(batch)
@@ -76,15 +90,23 @@ class Station:
         return finished, batches
 
 
+def _length_of(batch: Sequence[float], padding_share: float) -> float:
+    """The length at which a batch of equals would cost as much."""
+    return padding_share * max(batch) + (1 - padding_share) * sum(batch) / len(batch)
+
+
 @dataclass(frozen=True)
 class Traffic:
     """What the simulator must know of the requests, and of the way that they take."""
 
     routes: Mapping[str, Route]
-    shape_keys: Mapping[str, Sequence[Hashable]]  # Of each entry's requests, in the order that they are sent.
+    shape_keys: Mapping[str, Sequence[int]]  # Of each model's requests, in the order that they are sent.
     rows: int
     copies: Mapping[str, int]  # Of each model's instances: one for each group, and for each of its GPUs.
     fixed_shapes: Collection[str] = ()  # The models that have them.
+    # Against the median, where a model's requests differ: of each, and of the short and the long one that are timed.
+    lengths: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    timed_lengths: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
 
 @dataclass
@@ -101,6 +123,7 @@ class Simulator:
     request_ms: dict[tuple[InstanceLayout, ...], float] = field(default_factory=dict)
     _limits: dict[tuple[Candidate, float], dict[float, float]] = field(default_factory=dict)  # By slowness.
     _strains: dict[Hashable, float] = field(default_factory=dict)
+    _backlog_lengths: dict[tuple[str, int, float], float] = field(default_factory=dict)
 
     @property
     def visits(self) -> dict[str, float]:
@@ -126,8 +149,18 @@ class Simulator:
         rows, capacities = self.traffic.rows, {}
         for name, visits in self.visits.items():
             requests = max(1, candidate.settings[name].backlog_batch // rows)
-            capacities[name] = requests * self._station(name, candidate, slowness).throughput(requests * rows) / visits
+            station = self._station(name, candidate, slowness)
+            length = self._backlog_length(name, requests, station.padding_share) if station.by_length else 1.0
+            capacities[name] = requests * station.throughput(requests * rows, length) / visits
         return capacities
+
+    def _backlog_length(self, name: str, requests: int, padding_share: float) -> float:
+        """Of the mean batch of this many requests. Those of unlike shapes share none, so they bring no padding."""
+        if (key := (name, requests, padding_share)) not in self._backlog_lengths:
+            lengths = np.resize(self.traffic.lengths[name], (SIMULATED_REQUESTS // requests + 1, requests))
+            share = padding_share if len(set(self.traffic.shape_keys[name])) == 1 else 0.0
+            self._backlog_lengths[key] = float(share * lengths.max(axis=1).mean() + (1 - share) * lengths.mean())
+        return self._backlog_lengths[key]
 
     def capacity(self, candidate: Candidate, slowness: float = 1.0) -> float:
         return min(self.capacities(candidate, slowness).values())
@@ -144,9 +177,12 @@ class Simulator:
             for stop in self.traffic.routes[entry]:
                 ready = np.max([own, *(done[position] for position in stop.after)], axis=0)
                 order = np.argsort(ready, kind="stable")
-                ready[order], ran = self._station(stop.model, candidate, slowness).run(
-                    ready[order].tolist(), self.traffic.shape_keys[entry], self.traffic.rows
+                station = self._station(stop.model, candidate, slowness)
+                keys = np.take(self.traffic.shape_keys[stop.model], order, mode="wrap").tolist()
+                lengths = (
+                    np.take(self.traffic.lengths[stop.model], order, mode="wrap").tolist() if station.by_length else ()
                 )
+                ready[order], ran = station.run(ready[order].tolist(), keys, self.traffic.rows, lengths)
                 batches.setdefault(stop.model, []).extend(ran)
                 done.append(ready)
             latencies = (np.max(done, axis=0) - own)[own >= warmup] * 1e3 + self.overhead_ms
@@ -248,4 +284,7 @@ class Simulator:
         if setting.batching:
             delay, fixed = setting.delay_us / 1e6, name in self.traffic.fixed_shapes
             settings = BatchSettings(setting.max_batch_size, setting.preferred, delay, instances, fixed_shapes=fixed)
-        return Station(settings, (overlapping * slowness / 1e3).tolist(), (serial * slowness / 1e3).tolist())
+        varies = table.length_share and name in self.traffic.lengths
+        by_length = np.multiply(table.costs(most), table.length_shares(most)) if varies else np.empty(0)
+        side_by_side, in_turn, added = ((part * slowness / 1e3).tolist() for part in (overlapping, serial, by_length))
+        return Station(settings, side_by_side, in_turn, added, table.padding_share or 0.0)

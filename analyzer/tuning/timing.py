@@ -8,8 +8,16 @@ from analyzer.candidate import Candidate
 from analyzer.question import Question
 from analyzer.result import Origin
 from analyzer.tuning.batching_space import BatchingSpace
-from analyzer.tuning.constants import BRIEF, DEFAULT_BUDGET_S, POINT_S, SIMULATED_REQUESTS, SURPRISE
-from analyzer.tuning.cost_table import CostTable, time_overlap, time_sizes
+from analyzer.tuning.constants import (
+    BRIEF,
+    DEFAULT_BUDGET_S,
+    LENGTH_BATCH,
+    POINT_S,
+    SIMULATED_REQUESTS,
+    SURPRISE,
+    TIMING_ROUNDS,
+)
+from analyzer.tuning.cost_table import CostTable, time_overlap, time_sizes, with_lengths
 from analyzer.tuning.harness import TimingHarness
 from analyzer.tuning.routes import longest_path
 from analyzer.tuning.simulator import Simulator, Traffic
@@ -30,7 +38,9 @@ def build_simulator(
     tables = trials.study.load("cost_tables", list[CostTable])
     if tables is None:
         most_ms = 1e3 * (scale.allowed_s if scale.objectives else max(scale.allowed_s, POINT_S / 4))
-        tables = trials.study.save("cost_tables", list[CostTable], list(_tables(space, harness, trials, most_ms)))
+        tables = trials.study.save(
+            "cost_tables", list[CostTable], list(_tables(space, harness, traffic, trials, most_ms))
+        )
     idle = scale.idle
     inside = {
         name: side.queue_ms + side.input_ms + side.compute_ms + side.output_ms for name, side in idle.server.items()
@@ -52,7 +62,9 @@ def _mean_path(traffic: Traffic, times: dict[str, float], requests: dict[str, in
     )
 
 
-def _tables(space: BatchingSpace, harness: TimingHarness, trials: Trials, most_ms: float) -> Iterator[CostTable]:
+def _tables(
+    space: BatchingSpace, harness: TimingHarness, traffic: Traffic, trials: Trials, most_ms: float
+) -> Iterator[CostTable]:
     """All the models of a pipeline are timed at once: first each with its likeliest threads, then with its next."""
     threads = {name: list(dict.fromkeys(each for _, each in model.placements)) for name, model in space.models.items()}
     turns, budget, took = max(map(len, threads.values())), trials.budget, 0.0
@@ -63,8 +75,22 @@ def _tables(space: BatchingSpace, harness: TimingHarness, trials: Trials, most_m
         chosen = {name: own[min(turn, len(own) - 1)] for name, own in threads.items()}
         started, share = budget.elapsed, max(budget.left_for("cost table"), 0.0) / (min(turns - turn, 3) + 1)
         tables = _time_threads(space, harness, trials, chosen, most_ms, max(share, POINT_S / 2))
+        if traffic.lengths and tables:
+            tables = _with_lengths(space, harness, traffic, tables, share)
         yield from (table for table in tables if turn < len(threads[table.model]))
         took = budget.elapsed - started
+
+
+def _with_lengths(
+    space: BatchingSpace, harness: TimingHarness, traffic: Traffic, tables: list[CostTable], seconds: float
+) -> list[CostTable]:
+    requests = max(1, min(LENGTH_BATCH, *(max(table.batch_ms) // space.rows for table in tables)))
+    round_s = (3 * requests + 2) * sum(min(table.batch_ms.values()) for table in tables) / 1e3
+    rounds = max(1, min(TIMING_ROUNDS, int(seconds / 3 / round_s)))
+    try:
+        return with_lengths(harness.time_mix, tables, traffic.timed_lengths, requests, rounds)
+    except RepotoolError:  # The model refuses padded rows. The runs will correct a table that is blind to length.
+        return tables
 
 
 def _time_threads(

@@ -26,6 +26,7 @@ from perf.endpoint import Endpoint, Protocol, Tls, parse_endpoint
 from perf.generator.driver import MAX_IN_FLIGHT
 from perf.gpu_telemetry import probe_for
 from perf.measurement import Measurement
+from perf.members import examples_on_server
 from perf.meter import Load, Meter, MeterOptions
 from perf.rate_search import find_highest_rate
 from perf.slo import Metric, Objective, Verdict, parse_objectives, verdict
@@ -169,7 +170,9 @@ def perf(
             token_limit = any(each.metric is not Metric.LATENCY for each in objectives)
             reason = f"{model!r} is no language model, which would take 'text_input'"
             refuse_flags({**token_flags, "--extra": extra, "A limit on tokens": token_limit}, reason)
-            workload = build_workload(subject, inputs, index_limits(model_file) if model_file else {})
+            with closing(open_client(endpoint)) as client:
+                tables = index_limits(model_file) if model_file else {}
+                workload = build_workload(subject, inputs, tables, partial(examples_on_server, client, model))
             with Meter(endpoint, [workload], settings) as meter:
                 held, runs = _measure(meter, *plans[False], objectives, theirs)
             description = workload.description

@@ -2,12 +2,13 @@
 
 import difflib
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from repotool.data.text_columns import PAIR, TEXT, folded, label_title, text_aliases
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE, Shape, TensorSpec, format_shape, shape_fits
@@ -23,6 +24,22 @@ class Record:
     place: str  # "data.csv, line 7"
     values: Mapping[str, Any]  # By the model's names.
     sequence: int = 0
+    label: Any = None  # The right answer, or a list of them for the rows.
+
+
+@dataclass(frozen=True)
+class Example:
+    """The samples of one request: most often one, but also a query with each of its passages."""
+
+    rows: Sequence[Sample]
+    labels: Sequence[str | None]
+    query: bytes | None = None  # The first text of a pair, where the rows no longer show it.
+
+    def parts(self, most_rows: int) -> Iterator["Example"]:
+        for start in range(0, len(self.rows), most_rows):
+            yield replace(
+                self, rows=self.rows[start : start + most_rows], labels=self.labels[start : start + most_rows]
+            )
 
 
 @dataclass(frozen=True)
@@ -33,6 +50,7 @@ class Expectation:
     batched: bool
     shapes: Mapping[str, Shape]
     strict: bool
+    aliases: Mapping[str, str] = field(default_factory=dict)  # The inputs that a file's own titles stand for.
 
     @classmethod
     def of(
@@ -47,6 +65,23 @@ class Expectation:
         required = [spec for spec in self.specs.values() if not spec.optional] or list(self.specs.values())
         return required[0] if len(required) == 1 else None
 
+    @property
+    def text_inputs(self) -> list[str]:
+        """`text`, and perhaps `text_pair`, if the model takes those and nothing else."""
+        names = [name for name in (TEXT, PAIR) if name in self.specs and self.specs[name].datatype is DataType.BYTES]
+        return names if TEXT in names and len(names) == len(self.specs) else []
+
+    @property
+    def needs_pairs(self) -> bool:
+        return PAIR in self.text_inputs and not self.specs[PAIR].optional
+
+    def under_titles(self, titles: Iterable[str]) -> "Expectation":
+        """With `query` and `passage`, say, taken for `text` and `text_pair`."""
+        return replace(self, aliases=text_aliases(titles, PAIR in self.text_inputs)) if self.text_inputs else self
+
+    def label_among(self, titles: Iterable[str]) -> str | None:
+        return label_title(title for title in titles if not self.find_input(title))
+
     def require_sole_input(self, place: str, help: str) -> TensorSpec:
         if self.sole_input is None:
             raise RepotoolError(f"{place}: the data names no input, and the model has {_listed(self.specs)}.", help)
@@ -54,6 +89,8 @@ class Expectation:
 
     def find_input(self, name: str) -> str | None:
         """The model's spelling of a name, whatever its letter case and the spaces around it."""
+        if folded(name) in self.aliases:
+            return self.aliases[folded(name)]
         if name in self.specs:
             return name
         matches = [known for known in self.specs if folded(known) == folded(name)]
@@ -79,6 +116,25 @@ class Expectation:
                     f"{help} The model's inputs are {_listed(self.specs)}.",
                 )
         return matched
+
+    def example(self, record: Record) -> Example:
+        """Several texts, for an input that takes one in each row, make as many rows. A lone text is repeated."""
+        lists = {
+            name: value
+            for name, value in record.values.items()
+            if self.batched and _takes_one_text(self.specs[name]) and isinstance(value, list) and len(value) > 1
+        }
+        count = max(map(len, lists.values()), default=1)
+        if any(len(value) != count for value in lists.values()):
+            lengths = " and ".join(f"{len(value)} for {name!r}" for name, value in lists.items())
+            raise RepotoolError(f"{record.place}: there are {lengths}.", "Give as many texts for each, or just one.")
+        rows = ({**record.values, **{name: value[n] for name, value in lists.items()}} for n in range(count))
+        given = record.label if isinstance(record.label, list) else [record.label]
+        labels = [None if each in (None, "") else str(each).strip() for each in given]
+        return Example(
+            [self.conform(replace(record, values=row)) for row in rows],
+            labels if len(labels) == count else [None] * count,
+        )
 
     def conform(self, record: Record) -> Sample:
         sample = {}
@@ -178,8 +234,8 @@ def _check_numbers(array: Array, subject: str) -> None:
             raise RepotoolError(f"{subject} holds {label}, at {where}.", "Remove or fix that sample.")
 
 
-def folded(name: str) -> str:
-    return "_".join(name.casefold().split())
+def _takes_one_text(spec: TensorSpec) -> bool:
+    return spec.datatype is DataType.BYTES and spec.shape == (1,)
 
 
 def _listed(names: Iterable[str]) -> str:

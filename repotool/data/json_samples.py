@@ -22,13 +22,14 @@ def read_json(file: InputFile, expectation: Expectation) -> Iterator[Record]:
                 step_place = f"{place}, step {number}"
                 yield Record(step_place, _values(step, step_place, expectation), sequence=index + 1)
         else:
-            yield Record(place, _values(entry, place, expectation))
+            title = expectation.label_among(entry) if isinstance(entry, dict) else None
+            yield Record(place, _values(entry, place, expectation), label=entry[title] if title else None)
 
 
 def _is_one_sample(value: Any, expectation: Expectation) -> bool:
     """A list is one if it has the shape of one, unless it is a plain list of texts."""
     if isinstance(value, dict):
-        return any(map(expectation.find_input, value))
+        return any(map(expectation.under_titles(value).find_input, value))
     spec = expectation.sole_input
     if spec is None or (spec.datatype is DataType.BYTES and spec.shape == (VARIABLE,)):
         return False
@@ -40,11 +41,13 @@ def _is_one_sample(value: Any, expectation: Expectation) -> bool:
 
 
 def _values(entry: Any, place: str, expectation: Expectation) -> dict[str, Any]:
+    if isinstance(entry, list) and len(entry) == 2 and expectation.needs_pairs:
+        return dict(zip(expectation.text_inputs, entry, strict=True))
     if not isinstance(entry, dict):
         spec = expectation.require_sole_input(place, 'Write each sample as {"NAME": [...], ...}.')
         return {spec.name: entry}
     values = {}
-    for name, key in expectation.match_names(entry, place).items():
+    for name, key in expectation.under_titles(entry).match_names(entry, place).items():
         value = entry[key]
         if isinstance(value, dict):
             value = _described_tensor(value, expectation.specs[name], f"{place}: input {name!r}", expectation)

@@ -7,8 +7,10 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import chain, repeat
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -33,7 +35,19 @@ def read_npz(file: InputFile, expectation: Expectation) -> Iterator[Record]:
         else:
             names = expectation.match_names(members, str(path))
         streams = {name: stack.enter_context(archive.open(members[key])) for name, key in names.items()}
-        yield from _read_records(file, streams, expectation)
+        title = expectation.label_among(members)
+        labels = _labels(stack.enter_context(archive.open(members[title]))) if title else []
+        for record, label in zip(_read_records(file, streams, expectation), chain(labels, repeat(None)), strict=False):
+            yield replace(record, label=label)
+
+
+def _labels(stream: IO[bytes]) -> list[Any]:
+    """None of them where they are pickled, since no input needs them."""
+    try:
+        array = npy.read_array(stream, allow_pickle=False)
+    except ValueError:
+        return []
+    return list(array.tolist()) if array.shape[1:] in ((), (1,)) and array.ndim else []
 
 
 def read_npy(file: InputFile, expectation: Expectation) -> Iterator[Record]:

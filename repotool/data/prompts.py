@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from repotool.data.fitting import folded
 from repotool.data.input_file import InputFile
 from repotool.data.json_files import read_entries
 from repotool.data.tables import Table
+from repotool.data.text_columns import folded
 from repotool.errors import RepotoolError
 
 _TEXT_KEYS = ("prompt", "text_input", "text", "question", "instruction")

@@ -3,6 +3,8 @@
 import math
 import re
 import shlex
+import struct
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -111,8 +113,23 @@ def synthetic_samples(
         }
 
 
+def takes_image_files(spec: TensorSpec) -> bool:
+    return spec.datatype is DataType.BYTES and spec.name == "image"
+
+
+def _png(random: np.random.Generator) -> bytes:
+    """Coloured squares. It is written here, since Pillow is optional."""
+    rows = random.integers(0, 256, (8, 8, 3), np.uint8).repeat(32, 0).repeat(32, 1)
+    header, lines = struct.pack(">IIBBBBB", 256, 256, 8, 2, 0, 0, 0), b"".join(b"\0" + row.tobytes() for row in rows)
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(lines), b"IEND"
+    framed = (struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
 def _fill(spec: TensorSpec, shape: Shape, limit: int | None, random: np.random.Generator) -> Array:
     name, dtype = spec.name.lower(), spec.datatype.dtype
+    if takes_image_files(spec):
+        return np.array([_png(random) for _ in range(math.prod(shape))], dtype=object).reshape(shape)
     if spec.datatype is DataType.BYTES:
         texts = [" ".join(random.choice(_WORDS, _WORDS_IN_A_TEXT)).encode() for _ in range(math.prod(shape))]
         return np.array(texts, dtype=object).reshape(shape)

@@ -9,6 +9,7 @@ import orjson
 from repotool.data.fitting import Expectation, Record
 from repotool.data.input_file import InputFile
 from repotool.data.tables import COMMENT, Row, Table, data_columns
+from repotool.data.text_columns import is_text_title
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE, TensorSpec
@@ -18,10 +19,14 @@ _Columns = dict[str, list[int]]  # Where each input's values are.
 _NUMBERED_COLUMN = re.compile(r"(.+?)[ _.\[]?(\d+)\]?")
 _NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([., ])\d{3}")
+_MOST_WORDS_IN_A_TITLE = 2
 _TRUTH = {"true": 1, "false": 0}
 
 
 def read_lines(file: InputFile, expectation: Expectation) -> Iterator[Record]:
+    if expectation.needs_pairs:
+        yield from _read_pairs(file, expectation)
+        return
     spec = expectation.require_sole_input(str(file.path), "Use .npz, JSON Lines or CSV; text must be tokenized first.")
     for number, text in file.lines():
         if spec.datatype is not DataType.BYTES and COMMENT.match(text):  # As in the header of `np.savetxt`.
@@ -32,8 +37,20 @@ def read_lines(file: InputFile, expectation: Expectation) -> Iterator[Record]:
         yield Record(file.place(number), {spec.name: _parse_cells([text], spec, file.place(number), ",")})
 
 
+def _read_pairs(file: InputFile, expectation: Expectation) -> Iterator[Record]:
+    for number, line in file.lines():
+        if line.count("\t") != 1:
+            raise RepotoolError(
+                f"{file.place(number)}: the model takes a pair of texts, and this is not two with a tab between.",
+                "Give a CSV with the columns text and text_pair.",
+            )
+        yield Record(file.place(number), dict(zip(expectation.text_inputs, line.split("\t"), strict=True)))
+
+
 def read_table(file: InputFile, expectation: Expectation) -> Iterator[Record]:
-    table = Table(file, lambda title: _column_owner(title, expectation))
+    table = Table(
+        file, lambda title: _column_owner(title, expectation) or (expectation.text_inputs and is_text_title(title))
+    )
     if not table.head:
         return
     header, columns = _find_columns(table, expectation)
@@ -42,12 +59,14 @@ def read_table(file: InputFile, expectation: Expectation) -> Iterator[Record]:
     if header:
         table.check_titles(header, numbers)
     separators = _thousands_separators(table, numbers)
+    title = expectation.label_among(header.cells) if header else None
+    label = slice(at := header.cells.index(title), at + 1) if header and title else slice(0)
     for line, cells in table.rows(header, used, of_text=not numbers):
         values = {
             name: _parse_cells([cells[i] for i in indices], expectation.specs[name], file.place(line), separators)
             for name, indices in columns.items()
         }
-        yield Record(file.place(line), values)
+        yield Record(file.place(line), values, label=cells[label])
 
 
 def _thousands_separators(table: Table, columns: list[int]) -> str:
@@ -76,19 +95,32 @@ def _find_columns(table: Table, expectation: Expectation) -> tuple[Row | None, _
     sole = expectation.sole_input
     required = {spec.name for spec in expectation.specs.values() if not spec.optional}
     for row in table.head:
-        columns = _named_columns(row.cells, table.file.place(row.line), expectation)
+        titled = expectation.under_titles(row.cells)
+        columns = _named_columns(row.cells, table.file.place(row.line), titled)
         if columns and required <= columns.keys():
+            table.file.notes += [
+                f"column {title!r} is {name}" for title, name in titled.aliases.items() if title != name
+            ]
             return row, columns
+    first = table.head[0]
+    if expectation.text_inputs and _is_bare_text(table, len(required)):
+        table.file.notes.append("there is no header")
+        return None, {name: [index] for index, name in enumerate(expectation.text_inputs[: len(required)])}
     if sole is not None and sole.datatype is not DataType.BYTES:  # Every column is then one of its values.
         header = table.header_above_numbers()
         # Unless a header or the input's size says otherwise, an empty last cell may be a missing value.
         is_whole_row = header is None and VARIABLE in sole.shape
-        first = table.head[0]
         return header, {sole.name: list(range(len(first.cells))) if is_whole_row else data_columns(header, first)}
     number, titles = max(table.head[:5], key=lambda row: len(row.cells))
     names = dict.fromkeys((_column_owner(title, expectation) or (title, 0))[0] for title in titles)
     expectation.match_names(names, table.file.place(number))
     raise RepotoolError(f"{table.file.path}: no row names the model's inputs.", "Add a header row.")
+
+
+def _is_bare_text(table: Table, columns: int) -> bool:
+    """The first row is too wordy to be titles, and there is no column to spare."""
+    is_wordy = any(len(cell.split()) > _MOST_WORDS_IN_A_TITLE for cell in table.head[0].cells)
+    return is_wordy and all(len(row.cells) == columns for row in table.head)
 
 
 def _named_columns(titles: list[str], place: str, expectation: Expectation) -> _Columns:
