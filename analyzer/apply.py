@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from analyzer.result import Best, ConfigChange, unified_diff
+from repotool.authoring.layout import Contents, holds
 from repotool.config import encode_config_text, parse_config, read_config_text, rewrite_config
 from repotool.config.devices import asks_for_gpu
 from repotool.errors import RepotoolError
@@ -21,8 +22,11 @@ def require_same_device(models: Sequence[Model], on_cpu: bool, flag: str) -> Non
             )
 
 
-def apply_best(best: Best, models: Sequence[Model]) -> list[Path]:
-    """Returns the files that changed. Comments stay, and so does the kind of device that each config asks for."""
+def apply_best(best: Best, models: Sequence[Model], additions: Contents | None = None) -> list[Path]:
+    """Returns the configs that changed. Comments stay, and so does the kind of device that each config asks for.
+
+    `additions` are new files, such as a build's version. They appear first, and all of it or none.
+    """
     texts = {}
     for model in models:
         change, path = best.configs[model.name], model.config_path or model.folder / "config.pbtxt"
@@ -38,7 +42,10 @@ def apply_best(best: Best, models: Sequence[Model]) -> list[Path]:
         if wanted != model.written:
             texts[path] = rewrite_config(model.text, wanted)
         texts |= _engine_files(change, model) if change.diff else {}
-    write_together({path: encode_config_text(text) for path, text in texts.items()})
+    additions = {path: source for path, source in (additions or {}).items() if not holds(path, source)}
+    if taken := next((path for path in additions if path.exists()), None):
+        raise RepotoolError(f"{taken} exists, so nothing was applied.", "Copy from best/ by hand.")
+    write_together({**additions, **{path: encode_config_text(text) for path, text in texts.items()}})
     return list(texts)
 
 

@@ -13,11 +13,14 @@ from analyzer.question import Question
 from perf.hardware import Hardware
 from perf.measurement import Measurement, StreamFigures
 from repotool.errors import RepotoolError
+from repotool.precision import Precision
+from repotool.quantize.measures import TaskAccuracy
 
 FORMAT_VERSION = 1
 RESULT_FILE = "result.json"
 LOG_HEADING = "The output of a server that repotool started:\n"  # By which a later run knows the file.
 RESULTS_FOLDER = "repotool-results"
+ORIGINAL = "original"  # The name of the build that the user has.
 
 
 class Origin(StrEnum):
@@ -151,6 +154,23 @@ class Best:
 
 
 @dataclass(frozen=True)
+class Build:
+    """One row of `--variant auto`."""
+
+    name: str
+    precision: Precision
+    size_bytes: int | None = None
+    cosine: float | None = None  # With the original's outputs, on held-out samples. The least of them.
+    task: TaskAccuracy | None = None
+    request_ms: dict[int, float] = field(default_factory=dict)  # Its cost for each request, by the most in a batch.
+    max_rate_rps: float | None = None  # These four are of its best config, if it was tuned.
+    p95_ms: float | None = None
+    host_memory_mib: float | None = None
+    gpu_memory_mib: float | None = None
+    dropped: str | None = None  # Why it can't win.
+
+
+@dataclass(frozen=True)
 class Setup:
     target: str
     server: str
@@ -185,6 +205,12 @@ class Result:
     command: str | None = None
     sha256: dict[str, str] = field(default_factory=dict)  # Of each model file and input file.
     files: dict[str, list[str]] = field(default_factory=dict)  # Those beside it, each with the hashes that it may have.
+    build: str | None = None  # Which of `builds` this is the analysis of.
+    builds: list[Build] = field(default_factory=list)  # The original first.
+
+    @property
+    def title(self) -> str:
+        return f"{self.model} ({self.build})" if self.build else self.model
 
     @property
     def is_of_streams(self) -> bool:

@@ -80,10 +80,9 @@ class Ensembles:
             first = example.rows[0]
             request = {key: np.stack([row[key] for row in example.rows]) for key in first} if batched else first
             for tensors in self.follow(name, member, request):
-                count = len(next(iter(tensors.values()))) if has_rows else 1
-                rows = [{key: each[n] if has_rows else each for key, each in tensors.items()} for n in range(count)]
-                labels = example.labels if count == len(example.rows) else [None] * count
-                yield Example(rows, labels, first[TEXT].item() if first.keys() == {TEXT, PAIR} else None)
+                reached = Example.of(tensors, has_rows)
+                labels = example.labels if len(reached.rows) == len(example.rows) else reached.labels
+                yield Example(reached.rows, labels, first[TEXT].item() if first.keys() == {TEXT, PAIR} else None)
 
 
 def examples_on_server(client: Client, member: str, path: Path) -> Iterator[Example] | None:

@@ -233,3 +233,19 @@ def _stack(samples: Sequence[Tensors], model: ModelInterface) -> Tensors:
     if not model.batched:
         return samples[0]
     return {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
+
+
+def joined(requests: Sequence[Tensors]) -> Tensors:
+    """As one request. The shorter ones are padded with zeros, which a mask reads as padding."""
+    if len(requests) == 1:
+        return requests[0]
+    whole = {}
+    for name in (name for name in requests[0] if all(name in each for each in requests)):
+        arrays = [each[name] for each in requests]
+        widest = np.max([array.shape[1:] for array in arrays], axis=0)
+        gaps = ([(0, 0), *((0, gap) for gap in widest - array.shape[1:])] for array in arrays)
+        fill = b"" if arrays[0].dtype == object else 0
+        whole[name] = np.concatenate(
+            [np.pad(a, gap, constant_values=fill) for a, gap in zip(arrays, gaps, strict=True)]
+        )
+    return whole

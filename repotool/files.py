@@ -58,6 +58,10 @@ def write_together(contents: Mapping[Path, Content]) -> None:
                     f"{first} and {path} are one file, and would get different contents. Nothing was changed.",
                     "Give each a file of its own.",
                 )
+            if (
+                path.parent.name.isdecimal() and not path.parent.exists()
+            ):  # A server that polls must see no half version.
+                change.add_folder(path.parent)
             change.write(path, content)
 
 

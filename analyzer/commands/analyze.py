@@ -13,17 +13,18 @@ import typer
 from typer import Argument, Option
 
 from analyzer.analysis import run_analysis, run_variant
-from analyzer.apply import apply_best
 from analyzer.commands import analyze_options as reading
+from analyzer.commands.analyze_apply import apply_result
 from analyzer.commands.analyze_job import Job
 from analyzer.commands.analyze_subjects import check_use, choose_out, is_of_tokens, open_subjects
 from analyzer.commands.model_analyzer.jobs import read_jobs
 from analyzer.commands.progress import showing_progress
 from analyzer.experiment import Experiment
-from analyzer.reports.folder import BEST_FOLDER, REPORT_FILE, claim_folder, write_folder
+from analyzer.reports.folder import BEST_FOLDER, REPORT_FILE, claim_folder, variant_log, write_folder
 from analyzer.reports.terminal import render_terminal
 from analyzer.result import RESULTS_FOLDER, Outcome, Result
 from analyzer.targets.choice import parse_target
+from analyzer.tuning.constants import BUILDS_BUDGET_S, DEFAULT_BUDGET_S, MOST_TUNED_BUILDS, STREAM_BUDGET_S
 from perf.commands import options
 from perf.endpoint import Tls
 from perf.figures import figure
@@ -39,6 +40,7 @@ _STATUS = {
     Outcome.NOT_MET: ExitStatus.FAILED,
     Outcome.UNCONFIRMED: ExitStatus.INCONCLUSIVE,
 }
+_AUTO = "auto"
 _SWEEP, _SEVERAL = "What to sweep", "Several models"
 
 
@@ -60,7 +62,7 @@ def analyze(
     ] = None,
     apply: Annotated[bool, Option("--apply", help="Write the winner into your config, keeping comments.")] = False,
     budget: Annotated[
-        str | None, Option(metavar="DURATION", help="[default: 2min; for tokens 10min; none for a grid]")
+        str | None, Option(metavar="DURATION", help="[default: 2min; --variant auto 8min; tokens 10min; a grid none]")
     ] = None,
     out: Annotated[Path | None, Option(help=f"For the results. [default: {RESULTS_FOLDER}/MODEL]")] = None,
     file: Annotated[
@@ -110,7 +112,8 @@ def analyze(
     metrics_url: options.MetricsUrl = None,
     share: Annotated[list[str] | None, _option(_SEVERAL, "NAME=WEIGHT", "A model's share of the traffic.")] = None,
     variant: Annotated[
-        list[str] | None, _option(_SEVERAL, "NAME_OR_FILE", "Another build, to tune and compare.")
+        list[str] | None,
+        Option(metavar="auto|NAME|FILE", help="Another build, to tune and compare. auto makes INT8 and others."),
     ] = None,
     slo_ttft_p95: options.SloTtftP95 = None,
     slo_ttft_p99: options.SloTtftP99 = None,
@@ -139,6 +142,7 @@ def analyze(
     \b
     Examples:
       repotool analyze model.onnx --slo-p95 50ms
+      repotool analyze models --slo-p95 100ms --input-data pairs.csv --variant auto --apply
       repotool analyze models --model ranker --rate 150 --queue-delays 0,5ms --instances 1,2
       repotool analyze -f search.yaml
     """
@@ -220,7 +224,10 @@ def _analyze(job: Job, command: str, started: float) -> ExitStatus:
         local_repository(job.source, models=[] if job.variants else job.models) as path,
         tempfile.TemporaryDirectory(prefix="repotool-") as scratch,
     ):
-        subjects = open_subjects(path, job.models, job.variants, Path(scratch))
+        makes_builds = _AUTO in job.variants
+        if makes_builds and job.variants[1:]:
+            raise RepotoolError("--variant auto makes its own builds.", "Compare yours in another analysis.")
+        subjects = open_subjects(path, job.models, [] if makes_builds else job.variants, Path(scratch))
         check_use(subjects, choice.on_cpu and not job.force, job.apply, job.rate)
         tensor_flags = {"--batch-size": (job.rows or 1) > 1, "--sweep": job.sweeps}
         of_tokens = is_of_tokens(
@@ -237,19 +244,26 @@ def _analyze(job: Job, command: str, started: float) -> ExitStatus:
                 else reading.read_tensor_options(settings, subject, job)
             )
             chosen = reading.read_search_options(settings, load, question, subject, job)
-            whole = reading.read_budget(settings, chosen, of_tokens, started)
-            log = f"server-variant-{len(experiments)}.log" if experiments else "server.log"
+            default_s = STREAM_BUDGET_S if of_tokens else BUILDS_BUDGET_S if makes_builds else DEFAULT_BUDGET_S
+            whole = reading.read_budget(settings, chosen, default_s, started)
+            log = variant_log(len(experiments)) if experiments else "server.log"
             experiments.append(
                 Experiment(subject, question, choice, load, chosen, whole, out, job.storage, command, log)
             )
         if not job.force:
             models = [model.name for subject in subjects for model in subject.models]
             logs = [] if choice.endpoint else [each.log_name for each in experiments]
+            logs += map(variant_log, range(1, MOST_TUNED_BUILDS + 1) if makes_builds else ())
             claim_folder(out, models, logs, of_tokens=of_tokens, has_study=job.storage is None)
-        result = _run(experiments, job.force)
-    show(*render_terminal(result), "")
-    for experiment, each in zip(experiments, (result, *result.variants), strict=True) if job.apply else ():
-        _apply(experiment, each)
+        if makes_builds:
+            from analyzer.commands.analyze_builds import analyze_builds  # It loads the quantizer and the server.
+
+            is_timed = bool(settings.get("budget"))
+            result = analyze_builds(
+                experiments[0], Path(scratch, "builds"), is_timed=is_timed, apply=job.apply, force=job.force
+            )
+        else:
+            result = _run(experiments, job.force, job.apply)
     if result.best:
         files = (Path(place).name for place in result.best.configs[next(iter(result.question.shares))].files)
         stdout.print(
@@ -263,7 +277,7 @@ def _analyze(job: Job, command: str, started: float) -> ExitStatus:
     return _STATUS[result.outcome]
 
 
-def _run(experiments: Sequence[Experiment], force: bool) -> Result:
+def _run(experiments: Sequence[Experiment], force: bool, apply: bool) -> Result:
     """The model, and then its variants. The folder is written after each, so that none can lose another's work."""
     first, *variants = experiments
     whole = first.budget
@@ -276,12 +290,7 @@ def _run(experiments: Sequence[Experiment], force: bool) -> Result:
                 result, variants=[*result.variants, run_variant(replace(variant, budget=share), observer, result)]
             )
             write_folder(result, first.out, force)
+    show(*render_terminal(result), "")
+    for experiment, each in zip(experiments, (result, *result.variants), strict=True) if apply else ():
+        apply_result(each, experiment.subject.models)
     return result
-
-
-def _apply(experiment: Experiment, result: Result) -> None:
-    if result.best is None or result.outcome is not Outcome.CONFIRMED:
-        stdout.print(f"Nothing was applied to {result.model}, since no config was confirmed.")
-        return
-    for changed in apply_best(result.best, experiment.subject.models):
-        stdout.print(f"Applied to {changed}")

@@ -14,7 +14,7 @@ from analyzer.fields import combined, parse_sweep
 from analyzer.question import Question
 from analyzer.subject import Subject
 from analyzer.tuning.budget import Budget
-from analyzer.tuning.constants import DEFAULT_BUDGET_S, SHORTEST_BUDGET_S, STREAM_BUDGET_S
+from analyzer.tuning.constants import SHORTEST_BUDGET_S
 from analyzer.tuning.context import SearchOptions
 from analyzer.tuning.engine import LimitChoices
 from analyzer.tuning.space import Narrowing
@@ -146,7 +146,7 @@ def read_search_options(
     return replace(options, headroom=headroom)
 
 
-def read_budget(settings: Settings, options: SearchOptions, of_tokens: bool, started: float) -> Budget:
+def read_budget(settings: Settings, options: SearchOptions, default_s: float, started: float) -> Budget:
     """A grid that the user has spelled out is measured whole, unless they give a budget too."""
     if text := settings.get("budget"):
         if (seconds := parse_duration(text, settings.source("budget"))) < SHORTEST_BUDGET_S:
@@ -154,9 +154,7 @@ def read_budget(settings: Settings, options: SearchOptions, of_tokens: bool, sta
                 "--budget is too short to start a server and measure it.", f"Give at least {SHORTEST_BUDGET_S:g}s."
             )
         return Budget(seconds, started)
-    return Budget(
-        STREAM_BUDGET_S if of_tokens else DEFAULT_BUDGET_S, started, not (options.exhaustive or options.only_given)
-    )
+    return Budget(default_s, started, not (options.exhaustive or options.only_given))
 
 
 def typed_command(context: typer.Context) -> str:

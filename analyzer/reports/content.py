@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from analyzer.result import Best, Origin, Outcome, Result, Trial
+from analyzer.result import ORIGINAL, Best, Build, Origin, Outcome, Result, Trial
 from perf.figures import figure
 from perf.measurement import Latencies
-from repotool.units import counted
+from repotool.units import counted, format_size
 
 
 @dataclass(frozen=True)
@@ -22,18 +22,18 @@ def headline(result: Result) -> str:
     if best is None:
         goal = f"carries {figure(question.rate_rps)} requests/s" if question.wants_lowest_latency else None
         goal = goal or f"meets {question.describe_slo() or 'the limits asked for'}"
-        return f"No config of {result.model} {goal}." if result.trials else f"{result.model} could not be measured."
+        return f"No config of {result.title} {goal}." if result.trials else f"{result.title} could not be measured."
     rate, config = f"{figure(best.max_rate_rps)} requests/s", best.label
     if result.outcome is not Outcome.CONFIRMED:
-        return f"Not confirmed: {result.model} did best with {config}, but no long run held {rate}."
+        return f"Not confirmed: {result.title} did best with {config}, but no long run held {rate}."
     if not question.objectives and best.run.offered_rps:
-        return f"{result.model} has its lowest p95 at {rate}, {figure(best.p95_ms, 'ms')}, with {config}."
+        return f"{result.title} has its lowest p95 at {rate}, {figure(best.p95_ms, 'ms')}, with {config}."
     if not question.objectives:
-        return f"{result.model} answers {rate} when saturated, with {config}."
+        return f"{result.title} answers {rate} when saturated, with {config}."
     if best.replicas is None:
-        return f"{result.model} holds {rate} within {question.describe_slo()}, with {config}."
+        return f"{result.title} holds {rate} within {question.describe_slo()}, with {config}."
     return (
-        f"{result.model} needs {counted(best.replicas, 'replica')} for {figure(question.rate_rps)} requests/s within "
+        f"{result.title} needs {counted(best.replicas, 'replica')} for {figure(question.rate_rps)} requests/s within "
         f"{question.describe_slo()}: each holds {rate}, with {config}."
     )
 
@@ -57,7 +57,17 @@ def key_figures(result: Result) -> Iterator[tuple[str, str, str]]:
         yield "GPU memory", figure(best.gpu_memory_mib, "MiB"), f"peak of {run.gpu.memory_source}"
     else:
         yield "GPU memory", "not measured", "no GPU in use" if result.setup.device == "cpu" else "give --metrics-url"
-    for label, origin in (("Against yours", Origin.OWN), ("Against unbatched", Origin.UNBATCHED)):
+    is_rebuilt = result.build not in (None, ORIGINAL)
+    if is_rebuilt and result.builds and (own := result.builds[0].max_rate_rps) and not result.question.rate_rps:
+        yield (
+            "Against original",
+            f"{best.max_rate_rps / own:.2f}\N{MULTIPLICATION SIGN}",
+            f"its best config gave {figure(own)}/s",
+        )
+    for label, origin in (
+        ("Against untuned" if is_rebuilt else "Against yours", Origin.OWN),
+        ("Against unbatched", Origin.UNBATCHED),
+    ):
         if (other := result.trial_from(origin)) and (
             comparison := _against(result, result.trials[best.trial - 1], other)
         ):
@@ -111,7 +121,7 @@ def variants_table(results: list[Result], labels: list[str] | None = None) -> Te
     """Results side by side, each set against the first."""
     first = results[0].best
     rows = []
-    for label, result in zip(labels or [result.model for result in results], results, strict=True):
+    for label, result in zip(labels or [result.title for result in results], results, strict=True):
         best = result.best
         figures = [best.max_rate_rps, best.p95_ms, best.gpu_memory_mib] if best else [None] * 3
         ratio = f"{best.max_rate_rps / first.max_rate_rps:.2f}\N{MULTIPLICATION SIGN}" if best and first else "-"
@@ -125,6 +135,35 @@ def variants_table(results: list[Result], labels: list[str] | None = None) -> Te
             ]
         )
     return TextTable(["", "best config", "requests/s", "p95 ms", "GPU MiB", "ratio"], rows, range(2, 6))
+
+
+def rivals_table(result: Result) -> TextTable:
+    """Of its variants, or of its builds."""
+    if not result.builds:
+        return variants_table([result, *result.variants])
+    own, on_gpu, rows = result.builds[0].max_rate_rps, result.setup.device == "gpu", []
+    for build in result.builds:
+        rate, size = build.max_rate_rps, format_size(build.size_bytes) if build.size_bytes else "-"
+        ratio = f"{rate / own:.2f}\N{MULTIPLICATION SIGN}" if rate and own else "-"
+        memory = figure(build.gpu_memory_mib if on_gpu else build.host_memory_mib)
+        accuracy = " ".join(filter(None, [describe_accuracy(build), build.dropped]))
+        rows.append([build.name, build.precision.label, size, figure(rate), ratio, memory, accuracy])
+    headings = [
+        "build",
+        "precision",
+        "size",
+        "requests/s",
+        "ratio",
+        "GPU MiB" if on_gpu else "MiB",
+        "accuracy, and why it was dropped",
+    ]
+    return TextTable(headings, rows, range(2, 6), [each.name for each in result.builds].index(result.build or ORIGINAL))
+
+
+def describe_accuracy(build: Build) -> str:
+    measures = [build.task.agreement, build.task.accuracy] if build.task else []
+    parts = [*map(str, filter(None, measures)), *([f"cosine {build.cosine:.4f}"] if build.cosine is not None else [])]
+    return " ".join(filter(None, [", ".join(parts) + "." if parts else "", build.task.note if build.task else ""]))
 
 
 def time_split(best: Best) -> list[tuple[str, float]]:

@@ -33,7 +33,7 @@ def render_csv(result: Result) -> str:
     return to_csv(
         [
             {
-                "analysis": each.model,
+                "analysis": each.title,
                 "trial": trial.number,
                 "origin": trial.origin.value,
                 "best": each.best is not None and each.best.trial == trial.number,

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +24,10 @@ _ENGINE_FILES = ("model.json", "model.yaml")
 _REPORT_MARK = re.compile(rb"\Aanalysis,trial,origin,|: repotool analysis</title>|\n- Made: [^\n]*, by repotool ")
 
 
+def variant_log(number: int) -> str:
+    return f"server-variant-{number}.log"
+
+
 def is_report(path: Path) -> bool:
     return bool(_REPORT_MARK.search(_head(path)))
 
@@ -43,15 +47,17 @@ def claim_folder(out: Path, models: Sequence[str], logs: Iterable[str], *, of_to
     _refuse_users_files(out, names)
 
 
-def write_folder(result: Result, out: Path, force: bool = False) -> None:
-    contents = _best_files(result) | {name: render(result).encode() for name, render in _REPORTS.items()}
+def write_folder(result: Result, out: Path, force: bool = False, build_files: Mapping[str, Path] | None = None) -> None:
+    reports = {name: render(result).encode() for name, render in _REPORTS.items()}
+    contents: dict[str, bytes | Path] = {**_best_files(result), **reports, **(build_files or {})}
     own = _own_files(out, _earlier_result(out))
     if not force:
         _refuse_users_files(out, [name for name in (RESULT_FILE, *contents) if name not in own])
     # With the outgoing files' hashes, and in place first, it knows its own at every step, even after a power cut.
     files = {name: [digest] for name, digest in own.items() if name != RESULT_FILE}
     for name, content in contents.items():
-        files[name] = sorted({*files.get(name, ()), hashlib.sha256(content).hexdigest()})
+        digest = file_sha256(content) if isinstance(content, Path) else hashlib.sha256(content).hexdigest()
+        files[name] = sorted({*files.get(name, ()), digest})
     with changing_files() as change:
         change.write(out / RESULT_FILE, result_json(replace(result, files=files)))
         for name, content in contents.items():
@@ -62,9 +68,8 @@ def write_folder(result: Result, out: Path, force: bool = False) -> None:
 
 def _best_files(result: Result) -> dict[str, bytes]:
     """The first model's config is `config.pbtxt`; where there are several, each is also under its own name."""
-    changes = {
-        name: change for each in (result, *result.variants) if each.best for name, change in each.best.configs.items()
-    }
+    results = [result] if result.builds else [result, *result.variants]  # Builds share their models' names.
+    changes = {name: change for each in results if each.best for name, change in each.best.configs.items()}
     folders = {name: name for name in changes} if len(changes) > 1 or result.variants else {}
     if result.best:
         folders[""] = next(iter(result.question.shares))

@@ -10,8 +10,8 @@ from perf.figures import figure
 
 def render_markdown(result: Result) -> str:
     blocks = list(_one(result))
-    if result.variants:
-        blocks[2:2] = [table(content.variants_table([result, *result.variants]))]
+    if result.variants or result.builds:
+        blocks[2:2] = [table(content.rivals_table(result))]
     return "\n\n".join([*blocks, *(block for variant in result.variants for block in _one(variant))]) + "\n"
 
 
@@ -34,7 +34,7 @@ def _bullets(items: list[str]) -> str:
 
 
 def _one(result: Result) -> Iterator[str]:
-    yield from (f"# {escape(result.model)}", f"**{escape(content.headline(result))}**")
+    yield from (f"# {escape(result.title)}", f"**{escape(content.headline(result))}**")
     yield _bullets([f"{label}: {value} ({how})" for label, value, how in content.key_figures(result)] + result.findings)
     if best := result.best:
         diff = content.config_diff(best)

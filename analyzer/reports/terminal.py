@@ -14,9 +14,9 @@ _DIFF_STYLES = {"+": "green", "-": "red", "@": "dim"}
 
 
 def render_terminal(result: Result) -> list[RenderableType]:
-    parts = [part for each in (*result.variants, result) for part in _one(each)]
-    if result.variants:
-        parts += [Text(), table(content.variants_table([result, *result.variants]))]
+    parts = [part for each in (*(() if result.builds else result.variants), result) for part in _one(each)]
+    if result.variants or result.builds:
+        parts += [Text(), table(content.rivals_table(result))]
     return parts
 
 

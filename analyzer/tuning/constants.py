@@ -4,6 +4,7 @@
 TIE = 0.03  # Configs that are nearer than this are not worth telling apart, so the simplest wins.
 CONTENDER = 0.75  # A placement that is simulated within this share of the best may beat it when measured.
 MOST_PLACEMENTS = 3  # That are measured. Each costs a reload and some runs.
+MOST_TUNED_BUILDS = 2  # Beside the original.
 SLOW_SPELL = 0.9  # The reported rate must hold in nine runs of ten, so at this quantile of the batch times.
 WIDEST_HEADROOM = 0.5  # On a machine that swings by more, the confirming run finds the rate.
 
@@ -39,6 +40,8 @@ FIRST_RUN_REQUESTS = 64  # Until a run has checked the table, a longer one could
 # Time. Each step ends by this share of the budget that starting the server left.
 STEP_ENDS = {"cost table": 0.2, "calibration": 0.36, "sweep": 0.7, "confirmation": 1.0}
 DEFAULT_BUDGET_S = 120.0
+BUILDS_BUDGET_S = 480.0  # Of --variant auto: three analyses, and the builds.
+BUILDS_END = 0.6  # After this share of that, no build is begun.
 STREAM_BUDGET_S = 600.0  # A stream lasts seconds, so a percentile takes minutes.
 SHORTEST_BUDGET_S = 10.0
 CLOSING_S = 4.0  # For the reports, and stopping the server: Triton takes three seconds over a Python model.

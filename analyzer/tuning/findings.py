@@ -12,6 +12,7 @@ from analyzer.tuning.summary import busy_shares
 from perf.figures import figure
 from perf.measurement import Measurement
 from perf.slo import Metric, has_enough_samples, within_limits
+from repotool.formats.signature import ModelFormat
 from repotool.gpus import visible_gpus
 from repotool.repository import Model
 from repotool.units import counted
@@ -203,6 +204,9 @@ def _limit_of(name: str, busy: float, result: Result, best: Best, search: Search
         step = f"Try `repotool build-engine --{'fp8' if has_fp8 else 'fp16'}`, and compare the engine with --variant."
     else:
         step = "Try a GPU, more cores, or a smaller model."
+    is_onnx = any(each.signature and each.signature.format is ModelFormat.ONNX for each in model.versions)
+    if is_onnx and "--variant auto" not in (result.command or ""):
+        step += " --variant auto looks for a faster build."
     return f"The bottleneck is computing {name}: {load}. {step}"
 
 

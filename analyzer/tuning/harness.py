@@ -9,8 +9,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
-import numpy as np
-
 from analyzer.candidate import Candidate, Setting
 from analyzer.targets.base import Target
 from analyzer.tuning.constants import GATHERING_DELAY_US, TIMING_ROUNDS
@@ -25,7 +23,7 @@ from perf.gpu_telemetry import gpu_use, sampling
 from perf.measurement import Measurement
 from perf.meter import Load
 from perf.server_statistics import read_statistics, server_sides
-from perf.workload import Tensors, Workload, shape_key
+from perf.workload import Tensors, Workload, joined, shape_key
 from repotool.config import ModelConfig, copy_config
 from repotool.errors import RepotoolError
 
@@ -125,7 +123,7 @@ class BatchingHarness(_OnTarget):
         def send() -> None:
             for workload in self.workloads:
                 chosen = [workload.sequences[0][self.lengths[workload.model.name].at(each)] for each in quantiles]
-                self._exchange(self.target.client, workload, [_joined(chosen)] if self._stacks else chosen)
+                self._exchange(self.target.client, workload, [joined(chosen)] if self._stacks else chosen)
 
         return self._timed(send, self.rows * len(quantiles))
 
@@ -239,20 +237,4 @@ def _stacked(workload: Workload, lengths: Lengths, count: int) -> Tensors:
     alike = (
         requests[each] for each in lengths.like(median) if shape_key(requests[each]) == shape_key(requests[median])
     )
-    return _joined(list(itertools.islice(itertools.cycle(alike), count)))
-
-
-def _joined(requests: Sequence[Tensors]) -> Tensors:
-    """The shorter ones are padded with zeros, which a mask reads as padding."""
-    if len(requests) == 1:
-        return requests[0]
-    joined = {}
-    for name in (name for name in requests[0] if all(name in each for each in requests)):
-        arrays = [each[name] for each in requests]
-        widest = np.max([array.shape[1:] for array in arrays], axis=0)
-        gaps = ([(0, 0), *((0, gap) for gap in widest - array.shape[1:])] for array in arrays)
-        fill = b"" if arrays[0].dtype == object else 0
-        joined[name] = np.concatenate(
-            [np.pad(a, gap, constant_values=fill) for a, gap in zip(arrays, gaps, strict=True)]
-        )
-    return joined
+    return joined(list(itertools.islice(itertools.cycle(alike), count)))

@@ -15,7 +15,7 @@ from repotool.formats.signature import ModelFormat, Signature
 from repotool.graphs.files import load_graph, save_graph, upgrade_opset
 from repotool.graphs.fixed_batch import with_filled_batches
 from repotool.graphs.graph import Graph
-from repotool.graphs.ragged import padding_of, with_ragged_inputs
+from repotool.graphs.ragged import find_padding, padding_of, with_ragged_inputs
 from repotool.graphs.tokens import NotAnEncoderError, trial_inputs
 from repotool.runtimes.base import ModelLoadError, ModelRunError
 from repotool.tensors.spec import VARIABLE, TensorSpec
@@ -57,7 +57,7 @@ def _ragged(graph: Graph, signature: Signature) -> Graph:
     if padding_of(graph):
         return graph
     try:
-        ragged = with_ragged_inputs(upgrade_opset(graph, _LEAST_OPSET, signature.path))
+        ragged = with_ragged_inputs(upgrade_opset(graph, _LEAST_OPSET, signature.path), find_padding(graph))
         texts = [trial_inputs(graph, 1, length, seed=length) for length in (5, 13, 8)]
         batch = {name: np.concatenate([each[name].ravel() for each in texts]) for name in texts[0]}
         with graph.open() as original, ragged.open() as padding:

@@ -35,6 +35,12 @@ class Example:
     labels: Sequence[str | None]
     query: bytes | None = None  # The first text of a pair, where the rows no longer show it.
 
+    @classmethod
+    def of(cls, request: Mapping[str, Array], batched: bool) -> "Example":
+        count = len(next(iter(request.values()))) if batched else 1
+        rows = [{name: array[row] if batched else array for name, array in request.items()} for row in range(count)]
+        return cls(rows, [None] * count)
+
     def parts(self, most_rows: int) -> Iterator["Example"]:
         for start in range(0, len(self.rows), most_rows):
             yield replace(

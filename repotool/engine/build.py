@@ -14,6 +14,7 @@ from repotool.authoring.batch_axis import Batching, choose_batching
 from repotool.authoring.drafting import default_name
 from repotool.authoring.hints import Hints, apply_hints
 from repotool.config.schema import model_dims
+from repotool.data.samples import Preprocess
 from repotool.engine.build_process import Builder, BuilderSettings
 from repotool.engine.destination import Destination
 from repotool.engine.engine_check import batches_within, check_engine
@@ -29,7 +30,7 @@ from repotool.precision import Precision
 from repotool.quantize.options import QuantizeOptions, Thresholds
 from repotool.quantize.quantizer import NoReferenceError, coarsest_precision, open_reference, quantize_model
 from repotool.quantize.samples import Samples, collect_samples
-from repotool.quantize.source import Source, model_files, open_source
+from repotool.quantize.source import Source, model_files, open_source, without_padding
 from repotool.runtimes.tensorrt import TensorRtRuntime
 from repotool.tensors.spec import VARIABLE, TensorSpec
 
@@ -47,6 +48,8 @@ class BuildOptions:
     input_hints: tuple[TensorSpec, ...] = ()
     tuned_batches: tuple[int, ...] = ()
     force: bool = False
+    preprocess: Preprocess | None = None
+    samples: Samples | None = None  # In place of a file's.
 
 
 class BuildStatus(StrEnum):
@@ -69,12 +72,18 @@ class BuildOutcome:
 def build_and_install(options: BuildOptions, scratch: Path, progress: Progress) -> BuildOutcome:
     original = options.model
     source_name = default_name(original.path)
-    name = options.name or f"{source_name}_{options.quantize.precision}"
+    precision = _precision_of(options)
+    earlier = options.repository / f"{source_name}_{options.quantize.precision}"  # A rebuild must stay a rebuild.
+    name = options.name or (earlier.name if earlier.is_dir() else f"{source_name}_{precision}")
     destination = Destination.find(options.repository, name, original.path, source_name)
     with progress.step("Loading the model" if original.format is ModelFormat.ONNX else "Exporting to ONNX"):
         hashes = {path: file_sha256(path) for path in model_files(original) if path.is_file()}
         source, exported = _as_onnx(original, options, scratch)
-    samples = collect_samples(source, options.quantize, scratch, progress) if options.quantize.calibration else None
+    samples = (
+        collect_samples(source, options.quantize, scratch, progress, options.preprocess)
+        if options.quantize.calibration
+        else options.samples
+    )
     profile = choose_profile(source, options.shapes, _known_shapes(destination, samples, exported))
     profiles = with_batch_profiles(profile, options.tuned_batches, source)
     description = _describe_build(options, profile)
@@ -97,7 +106,7 @@ def build_and_install(options: BuildOptions, scratch: Path, progress: Progress) 
         tensorrt_version=options.toolchain.version,
         gpu=options.toolchain.gpu.name if options.toolchain.gpu else None,
         compute_capabilities=options.toolchain.capabilities,
-        precision=options.quantize.precision,
+        precision=precision,
         inputs=signature.inputs,
         outputs=signature.outputs,
         profiles=signature.profiles,
@@ -111,6 +120,12 @@ def build_and_install(options: BuildOptions, scratch: Path, progress: Progress) 
     with progress.step("Installing the engine"):
         destination.install(signature, batching, sidecar, version, scratch)
     return replace(outcome, plan=plan, note=destination.policy_note(version) or batching.advice)
+
+
+def _precision_of(options: BuildOptions) -> Precision:
+    """A graph that is built as it is has its own."""
+    is_as_it_is = options.quantize.precision is Precision.FP32 and options.model.format is ModelFormat.ONNX
+    return coarsest_precision(options.model.path) if is_as_it_is else options.quantize.precision
 
 
 def _build_and_check(
@@ -141,8 +156,8 @@ def _build_and_check(
     signature = builder.run(onnx, plan, progress)
     if batches:
         with progress.step("Running the engine"), TensorRtRuntime(plan, allow_host_code=True) as engine:
-            check = check_engine(engine, profile, source.path, reference, batches, quantize.thresholds)
-        outcome = replace(outcome, engine_check={**check, "synthetic_data": samples.is_synthetic})
+            check = check_engine(engine, profile, source.path, reference, batches, quantize.thresholds, samples)
+        outcome = replace(outcome, engine_check=check)
         if not check["passed"]:
             return outcome, None
     return replace(outcome, status=BuildStatus.INSTALLED), signature
@@ -163,7 +178,8 @@ def _as_onnx(original: Signature, options: BuildOptions, scratch: Path) -> tuple
         path.parent.mkdir()
         described = apply_hints(original, _hints(original, options))
         bounds = dict(export_to_onnx(described, options.shapes, path))
-    source = open_source(path, options.shapes.max_batch_size)
+    size = options.shapes.max_batch_size
+    source, _ = without_padding(open_source(path, size), scratch, size)  # TensorRT must know every shape beforehand.
     if not source.inputs:
         raise RepotoolError(f"{original.path} has no inputs.", "Export it again with an example input.")
     return source, bounds

@@ -15,7 +15,7 @@ from repotool.formats.signature import Profile
 from repotool.quantize.options import Thresholds
 from repotool.quantize.reference import Reference
 from repotool.quantize.result import verdict_json
-from repotool.quantize.samples import SampleBatch
+from repotool.quantize.samples import SampleBatch, Samples
 from repotool.runtimes.base import ModelLoadError, ModelRunError, Runtime
 from repotool.runtimes.onnx import OnnxOptions, OnnxRuntime
 from repotool.tensors.wire import Array
@@ -59,6 +59,7 @@ def check_engine(
     reference: Reference,
     batches: Sequence[SampleBatch],
     thresholds: Thresholds,
+    samples: Samples,
 ) -> dict[str, Any]:
     """The timing is of the batch size that the engine is tuned for."""
     batch, bounds = max(batches, key=lambda each: len(each.samples)), next(iter(profile.values()))
@@ -73,8 +74,9 @@ def check_engine(
         # The reference, unlike the file, runs on a CPU whatever its types.
         (engine_seconds, source_seconds), device = _time_in_turns([engine, reference.original], inputs), "cpu"
     return {
-        **verdict_json(accuracy, thresholds),
+        **verdict_json(accuracy, thresholds, samples),
         "samples": accuracy.samples,
+        "synthetic_data": samples.is_synthetic,
         "timed_batch_size": bounds.optimum[0] if batch.stacked else 1,
         "engine_ms": engine_seconds * 1e3,
         "source_ms": source_seconds * 1e3,
@@ -94,7 +96,7 @@ def _split(batch: SampleBatch, profile: Profile) -> Iterator[SampleBatch]:
 def _fits(batch: SampleBatch, profile: Profile) -> bool:
     return all(
         profile[name].minimum[axis] <= size <= profile[name].maximum[axis]
-        for name, array in batch.samples[0].items()
+        for name, array in batch.samples[0].tensors.items()
         for axis, size in enumerate(array.shape, start=batch.stacked)
     )
 

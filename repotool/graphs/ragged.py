@@ -24,6 +24,7 @@ class Padding:
 
     pad_id: int  # Of `input_ids`. All else is padded with zeros.
     token_outputs: list[str]
+    sizes: dict[str, list[int]]  # Of what each output holds for a row, or for a token.
 
 
 def padding_of(graph: Graph) -> Padding | None:
@@ -31,8 +32,8 @@ def padding_of(graph: Graph) -> Padding | None:
     return next((Padding(**json.loads(record)) for record in records), None)
 
 
-def with_ragged_inputs(graph: Graph, pad_id: int = 0) -> Graph:
-    """Needs opset 13."""
+def find_padding(graph: Graph, pad_id: int = 0) -> Padding:
+    """Raises NotAnEncoderError."""
     mask_input(graph)
     shapes = observed_shapes(graph, (value.name for value in graph.body.output))
     by_token = [name for name, shape in shapes.items() if shape[:2] == ("batch", "length")]
@@ -41,7 +42,16 @@ def with_ragged_inputs(graph: Graph, pad_id: int = 0) -> Graph:
             isinstance(size, str) or size < 0 for size in shape[1 + (name in by_token) :]
         ):
             raise NotAnEncoderError(f"output {name!r} has no fixed shape for each row or for each token")
+    return Padding(
+        pad_id,
+        by_token,
+        {name: [int(size) for size in shape[1 + (name in by_token) :]] for name, shape in shapes.items()},
+    )
 
+
+def with_ragged_inputs(graph: Graph, padding: Padding) -> Graph:
+    """Needs opset 13."""
+    by_token = padding.token_outputs
     head, tail = NewNodes(graph, f"{_PREFIX}/in"), NewNodes(graph, f"{_PREFIX}/out")
     zero, one = head.constant(0), head.constant(1)
     lengths = head.add("Cast", LENGTHS, to=TensorProto.INT64)
@@ -51,7 +61,7 @@ def with_ragged_inputs(graph: Graph, pad_id: int = 0) -> Graph:
     starts = head.add("CumSum", column, zero, exclusive=1)
     places = head.add("Where", is_sent, head.add("Add", starts, positions), head.constant(-1))
     for value in graph.body.input:
-        fill = head.constant([pad_id if value.name == "input_ids" else 0], value.type.tensor_type.elem_type)
+        fill = head.constant([padding.pad_id if value.name == "input_ids" else 0], value.type.tensor_type.elem_type)
         head.add("Gather", head.add("Concat", value.name, fill, axis=0), places, output=_inner(value.name))
     for name in by_token:
         tail.add("GatherND", _inner(name), tail.add("Transpose", tail.add("NonZero", is_sent)), output=name)
@@ -60,9 +70,12 @@ def with_ragged_inputs(graph: Graph, pad_id: int = 0) -> Graph:
     result = inner.rewritten([*head.nodes, *inner.body.node, *tail.nodes], [*head.tensors, *tail.tensors])
     flat = [with_sizes(value, [TOKENS]) for value in graph.body.input]
     replace_all(result.body.input, [*flat, helper.make_tensor_value_info(LENGTHS, TensorProto.INT32, ["batch"])])
-    outer = {name: (TOKENS, *shape[2:]) if name in by_token else shape for name, shape in shapes.items()}
-    replace_all(result.body.output, [with_sizes(value, outer[value.name]) for value in graph.body.output])
-    result.model.metadata_props.add(key=RECORD_KEY, value=json.dumps(asdict(Padding(pad_id, by_token))))
+    first_axes = {name: TOKENS if name in by_token else "batch" for name in padding.sizes}
+    replace_all(
+        result.body.output,
+        [with_sizes(value, [first_axes[value.name], *padding.sizes[value.name]]) for value in graph.body.output],
+    )
+    result.model.metadata_props.add(key=RECORD_KEY, value=json.dumps(asdict(padding)))
     return result
 
 

@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from repotool.quantize.measures import TaskAccuracy, Verdict
 from repotool.quantize.options import Thresholds
+from repotool.quantize.task_accuracy import TaskOutputs
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,14 @@ class OutputAccuracy:
 class Accuracy:
     samples: int
     outputs: tuple[OutputAccuracy, ...]
+    task_outputs: tuple[TaskOutputs, ...] = ()
+
+    def task(self, limits: Thresholds) -> TaskAccuracy | None:
+        """Of the output that does worst. A classifier's other outputs are no embeddings that anybody searches."""
+        chosen = [each for each in self.task_outputs if each.is_classifier] or self.task_outputs
+        results = filter(None, (each.result(limits) for each in chosen))
+        order = (Verdict.FAILED, Verdict.INCONCLUSIVE, Verdict.PASSED)
+        return min(results, key=lambda each: (order.index(each.verdict), each.agreement.value), default=None)
 
     def faults(self, limits: Thresholds) -> list[str]:
         if not self.outputs:

@@ -74,7 +74,7 @@ def quantize_model(
     reasons |= {layer: layer.obstacle or "needs the range of FP32" for layer in {*chosen} - {*converted}}
     result = {
         **settings_json(options, samples, sets),
-        **verdict_json(accuracy, options.thresholds),
+        **verdict_json(accuracy, options.thresholds, samples),
         **layers_json(layers, reasons),
         "source_bytes": sum(path.stat().st_size for path in model_files(source.signature)),
         "result_bytes": stored_size(final),

@@ -1,6 +1,6 @@
 """Running a candidate and the original on the same samples."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,8 @@ from repotool.graphs.spool import Spool, SpooledTensors, load_tensors
 from repotool.output.progress import Progress
 from repotool.quantize.accuracy import Accuracy
 from repotool.quantize.output_errors import OutputErrors
-from repotool.quantize.samples import SampleBatch, count_samples, real_tokens
+from repotool.quantize.samples import SampleBatch, real_tokens
+from repotool.quantize.task_accuracy import TaskOutputs
 from repotool.runtimes.base import Runtime
 from repotool.tensors.wire import Array
 
@@ -27,19 +28,31 @@ class Reference:
         progress: Progress,
     ) -> None:
         self.held_out = held_out  # The samples of the gate, for a graph and for the engine that is built from it.
-        self.original, self._classifiers = original, classifiers
+        self.original, self.classifiers = original, classifiers
         self._spool, self._progress = Spool(scratch / "outputs.bin"), progress
         self._expected: dict[SampleBatch, SpooledTensors] = {}
 
     def compare(self, candidate: Runtime, batches: Sequence[SampleBatch], step: str = "") -> Accuracy:
+        tracked = self._progress.track(batches, step) if step else batches
+        return self.compare_answers((batch, candidate.run(batch.load())) for batch in tracked)
+
+    def compare_answers(self, answers: Iterable[tuple[SampleBatch, Mapping[str, Array]]]) -> Accuracy:
         errors: dict[str, OutputErrors] = {}
-        for batch in self._progress.track(batches, step) if step else batches:
-            inputs = batch.load()
-            actual = candidate.run(inputs)
+        tasks: dict[str, TaskOutputs] = {}
+        count = 0
+        for batch, actual in answers:
+            inputs, count = batch.load(), count + len(batch.samples)
             for name, expected in self._expected_outputs(batch, inputs).items():
-                output = errors.setdefault(name, OutputErrors(name, name in self._classifiers))
-                output.add(expected, actual[name], len(batch.samples), real_tokens(inputs, expected.shape))
-        return Accuracy(count_samples(batches), tuple(output.result() for output in errors.values()))
+                if name not in actual:  # A config need not list every output.
+                    continue
+                is_classifier, is_real = name in self.classifiers, real_tokens(inputs, expected.shape)
+                errors.setdefault(name, OutputErrors(name, is_classifier)).add(
+                    expected, actual[name], len(batch.samples), is_real
+                )
+                tasks.setdefault(name, TaskOutputs(name, is_classifier)).add(
+                    expected, actual[name], batch.samples, is_real
+                )
+        return Accuracy(count, tuple(output.result() for output in errors.values()), tuple(tasks.values()))
 
     def _expected_outputs(self, batch: SampleBatch, inputs: dict[str, Array]) -> dict[str, Array]:
         if batch in self._expected:

@@ -7,6 +7,7 @@ from typing import Any
 from repotool.precision import Precision
 from repotool.quantize.accuracy import Accuracy, OutputAccuracy
 from repotool.quantize.layers import Layer
+from repotool.quantize.measures import Verdict
 from repotool.quantize.options import QuantizeOptions, Thresholds
 from repotool.quantize.samples import Samples, SampleSets, count_samples
 
@@ -35,10 +36,16 @@ def layers_json(layers: Sequence[Layer], reasons: Mapping[Layer, str]) -> dict[s
     }
 
 
-def verdict_json(accuracy: Accuracy, thresholds: Thresholds) -> dict[str, Any]:
-    faults = accuracy.faults(thresholds)
+def verdict_json(accuracy: Accuracy, thresholds: Thresholds, samples: Samples) -> dict[str, Any]:
+    faults, task = accuracy.faults(thresholds), None if samples.is_synthetic else accuracy.task(thresholds)
+    if task and task.verdict is Verdict.FAILED:
+        faults.append(f"{task.output}'s {task.reason}")
+    is_doubtful = not faults and task is not None and task.verdict is Verdict.INCONCLUSIVE
     return {
-        "passed": not faults,
+        # The first release passed a file of few tensors, and scripts rely on that. It took no raw data.
+        "passed": not faults and not (is_doubtful and samples.is_preprocessed),
+        "inconclusive": task.reason if task and is_doubtful else None,
+        "task": task and asdict(task),
         "faults": faults,
         "thresholds": asdict(thresholds),
         "outputs": {output.name: _output_json(output) for output in accuracy.outputs},

@@ -3,16 +3,16 @@
 import hashlib
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from repotool.data import synthetic
-from repotool.data.fitting import Sample
-from repotool.data.samples import read_samples
+from repotool.data.fitting import Example, Sample
+from repotool.data.samples import Preprocess, read_examples
 from repotool.errors import RepotoolError
 from repotool.formats.onnx_indices import index_limits
 from repotool.formats.signature import ShapeRange
@@ -31,13 +31,20 @@ _BATCH_COST = 640_000  # Four ImageNet images.
 _TOKEN_COST = 600  # An id becomes a vector of about this length.
 
 
+@dataclass(frozen=True)
+class StoredSample:
+    tensors: SpooledTensors
+    label: str | None = None
+    query: bytes | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class SampleBatch:
-    samples: tuple[SpooledTensors, ...]
+    samples: tuple[StoredSample, ...]
     stacked: bool  # False: the model has no batch axis, and this is one sample.
 
     def load(self) -> Sample:
-        samples = [load_tensors(sample) for sample in self.samples]
+        samples = [load_tensors(sample.tensors) for sample in self.samples]
         return {name: np.stack([each[name] for each in samples]) for name in samples[0]} if self.stacked else samples[0]
 
 
@@ -52,10 +59,11 @@ class SampleSets:
 class Samples:
     """Distinct samples, in the order of their hashes: as good as shuffled, and the same on every run."""
 
-    chosen: list[SpooledTensors]
+    chosen: list[StoredSample]
     stacked: bool
     shapes: dict[str, ShapeRange]  # The least, median and greatest of the whole file, without the batch axis.
     is_synthetic: bool
+    is_preprocessed: bool = False  # By the pipeline around the model.
 
     def deal(self, *, counts_answers: bool) -> SampleSets:
         """A mean cosine settles on few samples, while a rate of changed answers needs many."""
@@ -68,10 +76,10 @@ class Samples:
     def largest(self) -> SampleBatch:
         return SampleBatch((max(self.chosen, key=_cost),), self.stacked)
 
-    def _batches(self, samples: Sequence[SpooledTensors]) -> list[SampleBatch]:
+    def _batches(self, samples: Sequence[StoredSample]) -> list[SampleBatch]:
         alike = defaultdict(list)
         for sample in samples:
-            alike[tuple(array.shape for array in sample.values())].append(sample)
+            alike[tuple(array.shape for array in sample.tensors.values())].append(sample)
         batches = []
         for group in alike.values():
             size = max(1, min(_MOST_ROWS, _BATCH_COST // _cost(group[0]))) if self.stacked else 1
@@ -105,21 +113,36 @@ def first_batch_worth(batches: Sequence[SampleBatch]) -> list[SampleBatch]:
     return chosen
 
 
-def collect_samples(source: Source, options: QuantizeOptions, scratch: Path, progress: Progress) -> Samples:
+def collect_samples(
+    source: Source, options: QuantizeOptions, scratch: Path, progress: Progress, preprocess: Preprocess | None = None
+) -> Samples:
     """Reads the whole file, so that any fault in it is reported before the long work."""
+    asked: list[Path] = []
+
+    def noting(path: Path) -> Iterator[Example] | None:
+        asked.append(path)
+        return preprocess(path) if preprocess else None
+
+    samples = keep_samples(_read(source, options, progress, noting), source, options, scratch)
+    return replace(samples, is_preprocessed=bool(asked))
+
+
+def keep_samples(examples: Iterable[Example], source: Source, options: QuantizeOptions, scratch: Path) -> Samples:
     spool = Spool(scratch / "samples.bin")
-    kept: dict[int, SpooledTensors] = {}
+    kept: dict[int, StoredSample] = {}
     ranks: list[int] = []  # A heap: the lowest is dropped first.
     shapes: dict[str, list[Shape]] = defaultdict(list)
     total = 0
-    for sample in _read(source, options, progress):
+    for sample, label, query in (
+        (row, label, each.query) for each in examples for row, label in zip(each.rows, each.labels, strict=True)
+    ):
         total += 1
         sample = {spec.name: sample[spec.name] for spec in source.inputs}
         for name, array in sample.items():
             shapes[name].append(array.shape)
         rank = _rank(sample)
         if rank not in kept and (len(kept) < options.max_samples or rank > ranks[0]):
-            kept[rank] = spool.store(sample)
+            kept[rank] = StoredSample(spool.store(sample), label, query)
             heapq.heappush(ranks, rank)
             if len(kept) > options.max_samples:
                 del kept[heapq.heappop(ranks)]
@@ -136,24 +159,27 @@ def collect_samples(source: Source, options: QuantizeOptions, scratch: Path, pro
     return Samples(chosen * -(-LEAST_SAMPLES // len(chosen)), source.batched, ranges, options.calibration is None)
 
 
-def _read(source: Source, options: QuantizeOptions, progress: Progress) -> Iterator[Sample]:
+def _read(source: Source, options: QuantizeOptions, progress: Progress, preprocess: Preprocess) -> Iterator[Example]:
     limits = index_limits(source.path)
     if options.calibration is None:
         shapes = synthetic.resolve_shapes(source.inputs, source.batched, _synthetic_shapes(source, options))
-        yield from islice(synthetic.synthetic_samples(source.inputs, shapes, limits), _SYNTHETIC_SAMPLES)
+        made_up = islice(synthetic.synthetic_samples(source.inputs, shapes, limits), _SYNTHETIC_SAMPLES)
+        yield from (Example([sample], [None]) for sample in made_up)
         return
     path = options.calibration
-    samples = read_samples(path, source.inputs, batched=source.batched, shapes=options.shapes, strict=True)
+    examples = read_examples(
+        path, source.inputs, batched=source.batched, shapes=options.shapes, strict=True, preprocess=preprocess
+    )
     with progress.step("Reading the samples"):
-        for number, sample in enumerate(samples):
+        for number, example in enumerate(examples):
             for name, limit in limits.items():
-                if name in sample and (largest := sample[name].max(initial=0)) >= limit:
+                if (largest := max(row[name].max(initial=0) if name in row else 0 for row in example.rows)) >= limit:
                     raise RepotoolError(
                         f"{path}, sample {number}: input {name!r} holds {largest}, "
                         f"but indexes a table of {limit} rows.",
                         "Use the tokenizer that belongs to this model.",
                     )
-            yield sample
+            yield example
 
 
 def _synthetic_shapes(source: Source, options: QuantizeOptions) -> dict[str, synthetic.SampleShapeRange]:
@@ -177,10 +203,10 @@ def _rank(sample: Sample) -> int:
     return int.from_bytes(digest.digest()[:8])
 
 
-def _cost(sample: SpooledTensors) -> int:
+def _cost(sample: StoredSample) -> int:
     """A guess at the size of the activations that a sample gives rise to."""
-    is_ids = [array.dtype.kind == "i" and array.dtype.itemsize > 2 for array in sample.values()]
-    sizes = [int(np.prod(array.shape)) for array in sample.values()]
+    is_ids = [array.dtype.kind == "i" and array.dtype.itemsize > 2 for array in sample.tensors.values()]
+    sizes = [int(np.prod(array.shape)) for array in sample.tensors.values()]
     return max(1, *(size * _TOKEN_COST if ids else size for size, ids in zip(sizes, is_ids, strict=True)))
 
 

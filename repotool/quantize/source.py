@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from repotool.authoring.batch_axis import Batching, choose_batching
+from repotool.authoring.batch_axis import DEFAULT_MAX_BATCH_SIZE, Batching, choose_batching
 from repotool.errors import RepotoolError
 from repotool.formats.opening import data_file_faults
+from repotool.formats.ragged import is_ragged
 from repotool.formats.reading import read_signature
 from repotool.formats.signature import ModelFormat, ModelTensor, Signature
+from repotool.graphs.files import load_graph, save_graph
+from repotool.graphs.ragged import Padding, padding_of, with_padded_inputs
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import TensorSpec
 
@@ -42,7 +45,19 @@ def open_source(path: Path, max_batch_size: int | None = None) -> Source:
                 "Export the numeric part of the model alone, and do the rest in another step of an ensemble.",
             )
     inputs = tuple(_input_spec(tensor, path) for tensor in signature.required_inputs)
-    return Source(signature, inputs, choose_batching(signature, max_batch_size))
+    return Source(
+        signature, inputs, Batching(0) if is_ragged(signature) else choose_batching(signature, max_batch_size)
+    )
+
+
+def without_padding(source: Source, scratch: Path, max_batch_size: int | None = None) -> tuple[Source, Padding | None]:
+    """For a ragged model, the encoder inside it, which takes rows as every other model does."""
+    if not is_ragged(source.signature):
+        return source, None
+    (folder := scratch / "encoder").mkdir()
+    graph = load_graph(source.path, folder)
+    save_graph(with_padded_inputs(graph), folder / source.path.name)
+    return open_source(folder / source.path.name, max_batch_size or DEFAULT_MAX_BATCH_SIZE), padding_of(graph)
 
 
 def _input_spec(tensor: ModelTensor, path: Path) -> TensorSpec:

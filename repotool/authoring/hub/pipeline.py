@@ -18,7 +18,7 @@ from repotool.authoring.hub.tasks import Task, find_task, is_of_timm
 from repotool.authoring.torch_tools import without_warnings
 from repotool.errors import RepotoolError
 from repotool.graphs.files import save_graph
-from repotool.graphs.ragged import with_ragged_inputs
+from repotool.graphs.ragged import find_padding, with_ragged_inputs
 from repotool.llm.checkpoint import CONFIG, read_json
 from repotool.output.progress import Progress
 
@@ -50,7 +50,7 @@ def draft_from_checkpoint(path: Path, options: PipelineOptions, scratch: Path, p
     with progress.step("Exporting to ONNX"), _in_library(f"{snapshot.source} could not be exported"):
         graph = export_network(original, samples[0], "logits" if original.postprocess else "embedding", scratch)
         if task is not Task.IMAGE_CLASSIFICATION:
-            graph = with_ragged_inputs(graph, int(original.preprocess.parameters["pad_id"]))
+            graph = with_ragged_inputs(graph, find_padding(graph, int(original.preprocess.parameters["pad_id"])))
     with progress.step("Checking the export"):
         error = check_export(graph, samples, expected, snapshot.source)
         save_graph(graph, scratch / "model.onnx")

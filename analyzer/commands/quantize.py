@@ -2,14 +2,15 @@
 
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from repotool.commands import engine_options as shared
-from repotool.commands.engine_display import print_quantization, print_refusal
-from repotool.errors import ExitStatus, RepotoolError
+from analyzer.commands import engine_options as shared
+from analyzer.commands.engine_display import print_quantization, print_refusal
+from repotool.errors import RepotoolError
 from repotool.output.console import stdout
 from repotool.output.formats import Format, TextOrJson
 from repotool.output.progress import show_progress
@@ -69,19 +70,24 @@ def quantize(
     )
     if options.precision is Precision.FP32:
         raise RepotoolError("No precision was chosen.", "Give one of --fp8, --int8, --int4, --fp16 and --bf16.")
+    from analyzer.preprocessing import examples_for
+    from repotool.graphs.ragged import with_ragged_inputs
     from repotool.quantize.output_file import OutputFile
     from repotool.quantize.quantizer import quantize_model
     from repotool.quantize.samples import collect_samples
-    from repotool.quantize.source import open_source
+    from repotool.quantize.source import open_source, without_padding
 
     source = open_source(model)
     target = OutputFile.claim(output or Path(f"{source.path.stem}_{options.precision}.onnx"), source, options, force)
     with tempfile.TemporaryDirectory(prefix="repotool-") as folder, show_progress() as progress:
-        samples = collect_samples(source, options, Path(folder), progress)
-        graph, result, _ = quantize_model(source, samples, options, Path(folder), progress)
+        encoder, padding = without_padding(source, Path(folder))
+        samples = collect_samples(
+            encoder, options, Path(folder), progress, partial(examples_for, model.absolute().parent.parent)
+        )
+        graph, result, _ = quantize_model(encoder, samples, options, Path(folder), progress)
         if result["passed"]:
             with progress.step("Writing the model"):
-                target.write(graph, result)
+                target.write(with_ragged_inputs(graph, padding) if padding else graph, result)
     if output_format is Format.JSON:
         print(json.dumps({**result, "file": str(target.path) if result["passed"] else None}, indent=2))
     else:
@@ -89,5 +95,4 @@ def quantize(
         if result["passed"]:
             stdout.print(f"Wrote {target.path}")
     if not result["passed"]:
-        print_refusal("nothing was written")
-        raise typer.Exit(ExitStatus.FAILED)
+        raise typer.Exit(print_refusal(result, "nothing was written"))

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
+from analyzer.commands import engine_options as shared
+from analyzer.commands.engine_display import print_quantization, print_refusal, print_verdict
 from repotool.authoring.hints import parse_tensors
 from repotool.backends.releases import parse_release
 from repotool.cloud import refuse_url
-from repotool.commands import engine_options as shared
-from repotool.commands.engine_display import print_quantization, print_refusal, print_verdict
 from repotool.engine.build_process import BuilderSettings
 from repotool.engine.profiles import ShapeOptions, format_profile
 from repotool.engine.toolchain import choose_toolchain
-from repotool.errors import ExitStatus, RepotoolError
+from repotool.errors import RepotoolError
 from repotool.formats.reading import read_signature
 from repotool.formats.sidecar import PlanRuntime
 from repotool.output.console import stderr, stdout
@@ -124,6 +124,7 @@ def build_engine(
     if version_compatible and runtime is PlanRuntime.RTX:
         raise RepotoolError("--version-compatible is for --runtime tensorrt.", "Drop one of them.")
     refuse_url(repo, "build-engine")
+    from analyzer.preprocessing import examples_for
     from repotool.engine.build import BuildOptions, BuildStatus, build_and_install
 
     options = BuildOptions(
@@ -143,6 +144,7 @@ def build_engine(
             plugins=tuple(plugin or ()),
         ),
         force=force,
+        preprocess=partial(examples_for, model.absolute().parent.parent),
         toolchain=choose_toolchain(runtime, sm or (), (precision, base)),
     )
     if triton_release:
@@ -158,8 +160,7 @@ def build_engine(
         _print_checks(outcome)
         _print_installation(outcome, options)
     if outcome.status is BuildStatus.REFUSED:
-        print_refusal("nothing was installed")
-        raise typer.Exit(ExitStatus.FAILED)
+        raise typer.Exit(print_refusal(outcome.engine_check or outcome.quantization or {}, "nothing was installed"))
 
 
 def _print_checks(outcome: "BuildOutcome") -> None:

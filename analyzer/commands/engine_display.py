@@ -5,7 +5,9 @@ from typing import Any
 
 from rich.table import Table
 
+from repotool.errors import ExitStatus
 from repotool.output.console import show, stderr, stdout
+from repotool.quantize.measures import Measure
 from repotool.units import format_size
 
 _MOST_LAYERS_LISTED = 40
@@ -50,7 +52,14 @@ def print_verdict(verdict: Mapping[str, Any]) -> None:
         )
     show(table)
     limits = verdict["thresholds"]
-    if verdict["passed"]:
+    if task := verdict.get("task"):  # An older engine's record has none.
+        for measure in (Measure(**each) for each in (task["agreement"], task["accuracy"]) if each):
+            stdout.print(f"{task['output']}: {measure}, the 95% interval of {measure.samples} samples.")
+        if task["note"]:
+            stdout.print(task["note"])
+    if verdict.get("inconclusive"):
+        stdout.print(f"INCONCLUSIVE: {verdict['inconclusive']}. Give more.")
+    elif verdict["passed"]:
         stdout.print(
             f"The gate passed: it asks a cosine of {limits['cosine']:g}, and of a classifier a decided top-1 of "
             f"{limits['top1']:.1%}."
@@ -61,11 +70,15 @@ def print_verdict(verdict: Mapping[str, Any]) -> None:
         stdout.print(_SYNTHETIC)
 
 
-def print_refusal(consequence: str) -> None:
+def print_refusal(verdict: Mapping[str, Any], consequence: str) -> ExitStatus:
+    if verdict.get("inconclusive"):
+        stderr.print(f"The accuracy is not proved, so {consequence}. Give a few hundred samples.")
+        return ExitStatus.INCONCLUSIVE
     stderr.print(
         f"The accuracy is gone, so {consequence}. Try a higher precision, more samples, or a lower --min-quantized; "
         "if this loss is acceptable, say so with --min-cosine or --min-top1."
     )
+    return ExitStatus.FAILED
 
 
 def _figure(value: float | None, style: str) -> str:
