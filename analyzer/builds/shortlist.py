@@ -1,7 +1,8 @@
 """Which builds are made for a device, which of them keep their accuracy, and which are worth tuning."""
 
+import math
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from analyzer.builds.making import BUCKET_PARAMETER, Layout, Made, Maker
 from analyzer.builds.original import Original
 from analyzer.builds.repository import subject_with
-from analyzer.builds.trial import Trial
+from analyzer.builds.trial import Trial, time_in_turns
 from analyzer.result import ORIGINAL, Build
 from analyzer.subject import Subject
 from analyzer.tuning.constants import MOST_TUNED_BUILDS, TIE
@@ -33,7 +34,7 @@ class Candidate:
 
     @property
     def speed(self) -> float:
-        return 0.0 if self.build.dropped else 1 / min(self.build.request_ms.values())
+        return 1 / min(self.build.request_ms.values(), default=math.inf)
 
 
 @dataclass(frozen=True)
@@ -57,36 +58,33 @@ class Shortlist:
     progress: Progress
     has_time: Callable[[], bool]
     candidates: list[Candidate] = field(default_factory=list)  # The original first.
-    _timed_requests: int = 0
 
     def make_all(self) -> Iterator[Build]:
         """The layouts come first, since each precision then takes the fastest of them."""
-        original = self.original
-        with (
-            self.progress.step("Timing the original"),
-            closing(Trial(original, original.subject, self.on_gpu)) as trial,
-        ):
-            self._timed_requests = trial.requests_worth_timing()
-            costs = trial.costs(self._timed_requests, self.most_batch_ms)
-        signature = original.model.versions[-1].signature
+        original, signature = self.original, self.original.model.versions[-1].signature
         assert signature is not None
         size = sum(file.stat().st_size for file in model_files(signature))
-        self.candidates.append(
-            Candidate(Build(ORIGINAL, original.precision, size, request_ms=costs), subject=original.subject)
-        )
+        self.candidates.append(Candidate(Build(ORIGINAL, original.precision, size), subject=original.subject))
         has_buckets = original.tokenizer and BUCKET_PARAMETER in original.tokenizer.config.parameters
-        layouts = {
-            Layout.PADDED
-            if is_ragged(signature)
-            else Layout.BUCKETS
-            if has_buckets
-            else Layout.AS_SENT: self.candidates[0]
-        }
-        for layout in (each for each in self._layouts() if each not in layouts):
-            layouts[layout] = self._add(_Recipe("", original.precision, Maker.as_it_is, layout))
-            yield layouts[layout].build
-        for recipe in self._recipes(max(layouts, key=lambda each: layouts[each].speed)):
+        layouts = [Layout.PADDED if is_ragged(signature) else Layout.BUCKETS if has_buckets else Layout.AS_SENT]
+        for layout in [each for each in self._layouts() if each not in layouts]:
+            layouts.append(layout)
+            yield self._add(_Recipe("", original.precision, Maker.as_it_is, layout)).build
+        if layouts[1:]:
+            self._time()
+        fastest, _ = max(zip(layouts, self.candidates, strict=True), key=lambda pair: pair[1].speed)
+        for recipe in self._recipes(fastest):
             yield self._add(recipe).build
+        self._time()
+
+    def _time(self) -> None:
+        chosen = [n for n, each in enumerate(self.candidates) if not each.build.dropped]
+        with self.progress.step("Timing the builds"), ExitStack() as stack:
+            subjects = filter(None, (self.candidates[n].subject for n in chosen))
+            trials = [stack.enter_context(closing(Trial(self.original, each, self.on_gpu))) for each in subjects]
+            costs = time_in_turns(trials, trials[0].requests_worth_timing(), self.most_batch_ms)
+        for n, own in zip(chosen, costs, strict=True):
+            self.candidates[n] = replace(self.candidates[n], build=replace(self.candidates[n].build, request_ms=own))
 
     def worth_tuning(self) -> list[Candidate]:
         """The others are marked with why they are not."""
@@ -95,8 +93,8 @@ class Shortlist:
         bar = max([(1 + TIE) * original.speed, *(_CLOSE * each.speed for each in ranked[:1])])
         chosen = [each for each in ranked if each.speed >= bar][:MOST_TUNED_BUILDS]
         for each in (each for each in ranked if each not in chosen):
-            rival = f"{chosen[0].build.name} runs at {chosen[0].speed / original.speed:.2f}" if chosen else "no gain"
-            reason = f"Not tuned: it runs at {each.speed / original.speed:.2f} times the original's speed; {rival}."
+            rival = f", and the fastest at {chosen[0].speed / original.speed:.2f}" if chosen else ""
+            reason = f"Not tuned: it runs at {each.speed / original.speed:.2f} times the original's speed{rival}."
             self.candidates[self.candidates.index(each)] = replace(each, build=replace(each.build, dropped=reason))
         return chosen
 
@@ -160,6 +158,4 @@ class Shortlist:
                 return Candidate(replace(build, dropped=f"It loses accuracy: {faults[0]}."))
             if is_lossy and task and task.verdict is Verdict.INCONCLUSIVE:
                 return Candidate(replace(build, dropped=f"Inconclusive: {task.reason}. Give more."))
-            return Candidate(
-                replace(build, request_ms=trial.costs(self._timed_requests, self.most_batch_ms)), made, subject
-            )
+            return Candidate(build, made, subject)

@@ -24,7 +24,7 @@ from repotool.quantize.samples import SampleBatch
 _BATCHED_REQUESTS = (1, 4, 16)
 _CHECKED_TOGETHER = 8  # Rows, of different lengths where the build allows.
 _PASS_S = 0.3  # Of the original, over the requests that are timed.
-_ROUNDS = 2
+_ROUNDS = 3
 
 
 class Trial:
@@ -33,7 +33,9 @@ class Trial:
         models = {each.name: each for each in subject.models}
         model = models[original.model.name]
         self._original, self._config = original, copy_config(model.config)
-        self._config.ClearField("instance_group")  # One instance, with the device to itself.
+        self._config.ClearField("instance_group")
+        if not on_gpu and model.spec.thread_parameter:  # A rate is won or lost by what each core gets done.
+            self._config.parameters[model.spec.thread_parameter].string_value = "1"
         self._is_ragged = all(each.allow_ragged_batch for each in self._config.input)
         parameters = models[original.tokenizer.name].config.parameters if original.tokenizer else {}
         self._sizes = {
@@ -55,24 +57,18 @@ class Trial:
         requests, started = self._original.requests, time.perf_counter()
         for count, request in enumerate(requests, 1):
             self._run([self._as_sent(request)])
-            if time.perf_counter() - started > _PASS_S and count >= _BATCHED_REQUESTS[1]:
+            if time.perf_counter() - started > _PASS_S and count >= 2 * _BATCHED_REQUESTS[1]:
                 return count
         return len(requests)
 
-    def costs(self, count: int, most_ms: float) -> dict[int, float]:
-        """Milliseconds for each request, by how many the batcher may join. It stops before batches of `most_ms`."""
-        requests, costs = list(map(self._as_sent, self._original.requests[:count])), dict[int, float]()
-        for size in _BATCHED_REQUESTS:
-            batches, seconds = list(self._batches(requests, size)), math.inf
-            for _ in range(_ROUNDS):
-                started = time.perf_counter()
-                for batch in batches:
-                    self._run(batch)
-                seconds = min(seconds, time.perf_counter() - started)
-            if costs and 1e3 * seconds / len(batches) > most_ms:
-                break
-            costs[size] = 1e3 * seconds / len(requests)
-        return costs
+    def pass_ms(self, count: int, most_joined: int) -> tuple[float, float]:
+        """The milliseconds for each of the first requests, and for each of the batches that they form."""
+        requests = list(map(self._as_sent, self._original.requests[:count]))
+        batches, started = list(self._batches(requests, most_joined)), time.perf_counter()
+        for batch in batches:
+            self._run(batch)
+        elapsed = 1e3 * (time.perf_counter() - started)
+        return elapsed / len(requests), elapsed / len(batches)
 
     def _batches(self, requests: Sequence[Tensors], most: int) -> Iterator[list[Tensors]]:
         """As the batcher forms them from a queue: a request of another shape ends a batch."""
@@ -128,3 +124,19 @@ class Trial:
         return {
             name: np.pad(each, [(0, 0), (0, gap)], constant_values=fills.get(name, 0)) for name, each in request.items()
         }
+
+
+def time_in_turns(trials: Sequence[Trial], count: int, most_ms: float) -> list[dict[int, float]]:
+    """Each one's milliseconds for a request, by how many the batcher may join, up to batches of `most_ms`.
+
+    They take turns, and the least of its rounds counts, so that a slow spell of the machine favours none.
+    """
+    costs: list[dict[int, float]] = [{} for _ in trials]
+    for _, size in itertools.product(range(_ROUNDS), _BATCHED_REQUESTS):
+        for trial, own in zip(trials, costs, strict=True):
+            # Its batches cost no less than those of the size before.
+            if size in own or not own or own[max(own)] * min(size, 2 * max(own)) < most_ms:
+                request_ms, batch_ms = trial.pass_ms(count, size)
+                if size == 1 or batch_ms <= most_ms:
+                    own[size] = min(request_ms, own.get(size, math.inf))
+    return costs

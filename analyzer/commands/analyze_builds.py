@@ -53,7 +53,7 @@ def analyze_builds(experiment: Experiment, scratch: Path, *, is_timed: bool, app
     write_folder(first, experiment.out, force)
 
     with show_progress() as progress:
-        most_ms = (experiment.question.tightest_limit_ms or math.inf) / 2
+        most_ms = experiment.question.tightest_limit_ms or math.inf
         deadline = BUILDS_END * whole.seconds if whole.limited else math.inf
         shortlist = Shortlist(
             original, first.setup.device == "gpu", most_ms, scratch, progress, lambda: whole.elapsed < deadline

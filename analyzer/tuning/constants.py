@@ -34,6 +34,7 @@ SIMULATED_REQUESTS = 8000  # Puts a limit within about TIE.
 BRIEF = 0.25  # This share of them compares two configs on the same arrivals.
 LIGHT_LOADS = (0.05, 0.1, 0.2, 0.3, 0.45, 0.65, 0.9)  # Of the limit. With a delay or fast sizes, latency peaks there.
 LEAST_LOAD = 0.01  # Of the capacity. Requests then have the server to themselves, so a lower rate gains nothing.
+IDLE_LOAD = 0.3  # Of a pipeline's lighter step. Below it, requests seldom meet there, and no setting matters.
 LATENCY_MARGIN = 0.95  # There, headroom on the rate protects nothing, so latency itself keeps some.
 FIRST_RUN_REQUESTS = 64  # Until a run has checked the table, a longer one could leave a backlog of minutes.
 

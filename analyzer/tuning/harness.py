@@ -171,12 +171,14 @@ class BatchingHarness(_OnTarget):
             **{name: self.tunables[name].config(each) for name, each in candidate.settings.items()},
         }
         most = {name: setting.max_batch_size for name, setting in candidate.settings.items()}
+        # An ensemble is loaded against its members' files, before any override of theirs.
+        takes = {name: min(size, self.tunables[name].served.max_batch_size) for name, size in most.items()}
         for name in reversed([name for name in configs if name not in most]):
             configs[name] = config = copy_config(configs[name])
             if widen and config.max_batch_size:
-                members = [most[step.model_name] or config.max_batch_size for step in config.ensemble_scheduling.step]
+                members = [takes[step.model_name] or config.max_batch_size for step in config.ensemble_scheduling.step]
                 config.max_batch_size = min(members)
-            most[name] = config.max_batch_size
+            most[name] = takes[name] = config.max_batch_size
         if restart:
             self.target.unload(restart=True)
         self.target.deploy(configs)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from analyzer.candidate import Candidate, InstanceLayout
 from analyzer.tuning.batching_space import BatchingSpace
-from analyzer.tuning.constants import CONTENDER, LEAST_LOAD, LIGHT_LOADS, TIE
+from analyzer.tuning.constants import CONTENDER, IDLE_LOAD, LEAST_LOAD, LIGHT_LOADS, TIE
 from analyzer.tuning.ranking import rank
 from analyzer.tuning.simulator import Simulator
 
@@ -47,7 +47,9 @@ class GridSimulation:
             options_of_name = [
                 each for placement in self._placements(name) for each in self._options(best, name, placement)
             ]
-            setting = self._best(options_of_name or [best]).settings[name]
+            simplest = min(options_of_name, key=self.space.complexity, default=best)
+            has_room = self._capacity(best) < IDLE_LOAD * self._capacity_of(name, simplest)
+            setting = (simplest if has_room else self._best(options_of_name or [best])).settings[name]
             leaders = [each.with_setting(name, setting) for each in leaders]
         return leaders
 

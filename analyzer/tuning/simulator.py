@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from analyzer.question import Question
 from analyzer.tuning.constants import (
     BRIEF,
     CONTENDER,
+    IDLE_LOAD,
     LATENCY_MARGIN,
     LEAST_LOAD,
     LIGHT_LOADS,
@@ -53,6 +55,14 @@ class Station:
     def _stretch(self, rows: int, length: float) -> float:
         added = self.by_length[rows] * (length - 1) if self.by_length else 0.0
         return max(_LEAST_STRETCH, 1 + added / (self.overlapping[rows] + self.serial[rows])) if added else 1.0
+
+    def passing_time(self, arrivals: Times, rows: int) -> float | None:
+        """A request's mean seconds here, where the station is so idle that simulating it would only take time."""
+        cost = self.overlapping[rows] + self.serial[rows]
+        load = (
+            len(arrivals) / self.throughput(rows) / np.ptp(arrivals) if len(arrivals) > 1 and np.ptp(arrivals) else 1.0
+        )
+        return cost * (1 + load / (2 - 2 * load)) if load < IDLE_LOAD and not self.settings.delay else None
 
     def run(
         self, arrivals: Sequence[float], shape_keys: Sequence[Hashable], rows: int, lengths: Sequence[float] = ()
@@ -134,6 +144,15 @@ class Simulator:
                 visits[stop.model] = visits.get(stop.model, 0.0) + self.question.shares[entry]
         return visits
 
+    @cached_property
+    def _heaviest(self) -> set[str]:
+        """Of each route. It bears the added cost of a request, which must be counted once."""
+        costs = {each.model: min(each.batch_ms.values()) for each in reversed(self.tables)}
+        return {
+            max((stop.model for stop in route), key=lambda name: costs.get(name, 0.0))
+            for route in self.traffic.routes.values()
+        }
+
     def table(self, model: str, threads: int | None) -> CostTable | None:
         return next((each for each in self.tables if (each.model, each.threads) == (model, threads)), None)
 
@@ -178,6 +197,10 @@ class Simulator:
                 ready = np.max([own, *(done[position] for position in stop.after)], axis=0)
                 order = np.argsort(ready, kind="stable")
                 station = self._station(stop.model, candidate, slowness)
+                if stop.model not in self._heaviest and (passing := station.passing_time(ready, self.traffic.rows)):
+                    batches.setdefault(stop.model, []).append((self.traffic.rows, passing))
+                    done.append(ready + passing)
+                    continue
                 keys = np.take(self.traffic.shape_keys[stop.model], order, mode="wrap").tolist()
                 lengths = (
                     np.take(self.traffic.lengths[stop.model], order, mode="wrap").tolist() if station.by_length else ()
@@ -277,9 +300,9 @@ class Simulator:
         setting, rows = candidate.settings[name], self.traffic.rows
         table, instances = self.table(name, setting.threads), setting.instances * self.traffic.copies[name]
         assert table is not None
-        most = max(rows, setting.max_batch_size)
+        most, added_ms = max(rows, setting.max_batch_size), self.added_ms(candidate) if name in self._heaviest else 0.0
         overlapping = np.array(table.overlaps(instances, most))
-        serial = np.array(table.costs(most)) - overlapping + np.arange(most + 1) / rows * self.added_ms(candidate)
+        serial = np.array(table.costs(most)) - overlapping + np.arange(most + 1) / rows * added_ms
         settings = BatchSettings(instances=instances)
         if setting.batching:
             delay, fixed = setting.delay_us / 1e6, name in self.traffic.fixed_shapes

@@ -30,7 +30,8 @@ def packed(graph: Graph) -> Graph:
     shapes = {tensor.name: tuple[int | str, ...](tensor.dims) for tensor in graph.body.initializer}
     names = {name for node in candidates for name in (*node.input, node.output[0]) if name}
     shapes |= observed_shapes(graph, sorted(names - shapes.keys()))
-    chosen = _around_products([node for node in candidates if _is_by_token(node, shapes)], shapes)
+    by_token = [node for node in candidates if _is_by_token(node, shapes)]
+    chosen, for_first = _around_products(by_token, shapes), _for_first_token(graph, by_token)
     if not chosen:
         raise NotAnEncoderError("none of its matrix products takes [batch, length, width]")
 
@@ -44,7 +45,14 @@ def packed(graph: Graph) -> Graph:
         return new.add("Reshape", tensor, new.constant([-1, shapes[name][2]]))
 
     packs: dict[str, str] = {}
+    firsts: dict[str, str] = {}
     for node in graph.body.node:
+        if node.output[0] in for_first:
+            for name in node.input:
+                if name not in for_first and name not in firsts and _holds_tokens(name, shapes):
+                    firsts[name] = new.add("Gather", name, new.constant([0]), axis=1)
+            new.nodes.append(copy_node(node, [firsts.get(name, name) for name in node.input], node.output))
+            continue
         if node.output[0] not in chosen:
             new.nodes.append(node)
             continue
@@ -58,6 +66,19 @@ def packed(graph: Graph) -> Graph:
         )
         new.add("Gather", as_rows(packs[output], output), sources, output=output)  # Dropped where nothing reads it.
     return graph.rewritten(new.nodes, new.tensors)
+
+
+def _for_first_token(graph: Graph, by_token: list[NodeProto]) -> set[str]:
+    """The outputs of those nodes of which only the first token is ever read, as after a classifier's last attention."""
+    zeros = {each.name for each in graph.body.initializer if not each.dims and not graph.array(each)}
+    eligible, found = {node.output[0] for node in by_token}, set[str]()
+    read_whole = {value.name for value in graph.body.output}
+    for node in reversed(graph.body.node):
+        if node.output[0] in eligible and node.output[0] not in read_whole:
+            found.add(node.output[0])
+        elif not (node.op_type == "Gather" and attribute(node, "axis") == 1 and node.input[1] in zeros):
+            read_whole.update(used_names(node))
+    return found
 
 
 def _masking(graph: Graph, mask: str) -> set[str]:
