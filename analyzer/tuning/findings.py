@@ -112,9 +112,11 @@ def _why_it_won(result: Result, best: Best, search: SearchContext) -> Iterator[s
     simulator = search.estimator.simulator
     for name, setting in best.settings.items() if simulator else ():
         table = simulator and simulator.table(name, setting.threads)
+        is_chosen = len(best.settings) == 1 or setting != search.space.own.settings[name]  # Not an idle step's own.
         if (
             table
             and setting.batching
+            and is_chosen
             and (sizes := sorted({setting.max_batch_size, *setting.preferred} & set(table.fast_sizes)))
         ):
             costs = table.costs(sizes[-1] + 1)

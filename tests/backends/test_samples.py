@@ -60,6 +60,6 @@ def test_image(tmp_path):
     pytest.importorskip("PIL.Image").fromarray(pytest.importorskip("skimage.data").coffee()).save(photograph, "JPEG")
     with serving("image", tmp_path) as client:
         with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*not a usable JPEG"):
-            client.infer("image", {"file": np.array([[b"text"]], object)})
-        result = client.infer("image", {"file": np.array([[photograph.getvalue()]], object)})
-    assert result.as_numpy("labels")[0, 0] == b"espresso"
+            client.infer("image", {"image": np.array([[b"text"]], object)})
+        result = client.infer("image", {"image": np.array([[photograph.getvalue()]], object)})
+    assert result.as_numpy("label")[0, 0] == b"espresso"
