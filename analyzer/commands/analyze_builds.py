@@ -24,6 +24,7 @@ from repotool.errors import RepotoolError
 from repotool.output.console import show, stderr, stdout
 from repotool.output.progress import show_progress
 from repotool.repository import Model
+from repotool.units import format_duration
 
 
 def analyze_builds(experiment: Experiment, scratch: Path, *, is_timed: bool, apply: bool, force: bool) -> Result:
@@ -41,7 +42,7 @@ def analyze_builds(experiment: Experiment, scratch: Path, *, is_timed: bool, app
         return part if is_timed else replace(part, seconds=min(part.seconds, DEFAULT_BUDGET_S))
 
     length = (
-        f"It takes up to {whole.seconds / 60:.3g} minutes (--budget)" if whole.limited else "Each has the whole grid"
+        f"It takes up to {format_duration(whole.seconds)} (--budget)" if whole.limited else "Each has the whole grid"
     )
     stderr.print(f"Tuning {model.name} as it is, then making other builds, and tuning the best one or two. {length}.")
     scratch.mkdir()

@@ -7,7 +7,7 @@ from rich.table import Table
 
 from repotool.errors import ExitStatus
 from repotool.output.console import show, stderr, stdout
-from repotool.quantize.measures import Measure
+from repotool.quantize.measures import Measure, Verdict
 from repotool.units import format_size
 
 _MOST_LAYERS_LISTED = 40
@@ -55,6 +55,8 @@ def print_verdict(verdict: Mapping[str, Any]) -> None:
     if task := verdict.get("task"):  # An older engine's record has none.
         for measure in (Measure(**each) for each in (task["agreement"], task["accuracy"]) if each):
             stdout.print(f"{task['output']}: {measure}, the 95% interval of {measure.samples} samples.")
+        if task["verdict"] == Verdict.FAILED and verdict["passed"]:
+            stdout.print("WARNING: in the task's own terms it has lost accuracy, though it is within the limits below.")
         if task["note"]:
             stdout.print(task["note"])
     if verdict.get("inconclusive"):

@@ -32,7 +32,7 @@ def padding_of(graph: Graph) -> Padding | None:
     return next((Padding(**json.loads(record)) for record in records), None)
 
 
-def find_padding(graph: Graph, pad_id: int = 0) -> Padding:
+def find_padding(graph: Graph) -> Padding:
     """Raises NotAnEncoderError."""
     mask_input(graph)
     shapes = observed_shapes(graph, (value.name for value in graph.body.output))
@@ -43,7 +43,7 @@ def find_padding(graph: Graph, pad_id: int = 0) -> Padding:
         ):
             raise NotAnEncoderError(f"output {name!r} has no fixed shape for each row or for each token")
     return Padding(
-        pad_id,
+        0,
         by_token,
         {name: [int(size) for size in shape[1 + (name in by_token) :]] for name, shape in shapes.items()},
     )

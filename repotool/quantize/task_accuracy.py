@@ -114,6 +114,7 @@ def _ranks(scores: Array, samples: Sequence[StoredSample]) -> tuple[Array, Array
 
 def _neighbours(embeddings: Array, samples: Sequence[StoredSample]) -> tuple[Array, Array]:
     """By cosine, among the other samples. An embedding is right where its nearest neighbour has its label."""
+    embeddings = embeddings.astype(np.float64)
     units = embeddings / np.maximum(np.linalg.norm(embeddings, axis=2, keepdims=True), 1e-30)
     count = max(1, min(_NEIGHBOURS, len(samples) // 10))  # Of a few samples, any ten would overlap.
     nearest = np.stack([np.argsort(3 * np.eye(len(each)) - each @ each.T, kind="stable")[:, :count] for each in units])
@@ -147,6 +148,8 @@ def _change(right: Array, limit: float) -> Measure:
     gains, losses = (np.maximum(sign * (right[:, 1] - right[:, 0]), 0) for sign in (1, -1))
     gain, loss = float(gains.mean()), float(losses.mean())
     (least_gain, most_gain), (least_loss, most_loss) = _wilson(gains), _wilson(losses)
-    down, up = math.hypot(gain - least_gain, most_loss - loss), math.hypot(most_gain - gain, loss - least_loss)
+    opposed = math.sqrt(gain * loss / max((1 - gain) * (1 - loss), 1e-12))  # No sample is both.
+    sides = (gain - least_gain, most_loss - loss), (most_gain - gain, loss - least_loss)
+    down, up = (math.sqrt(one**2 + other**2 + 2 * opposed * one * other) for one, other in sides)
     change = gain - loss
     return Measure("accuracy", change, (change - down, change + up), limit, len(right), float(right[:, 0].mean()))

@@ -11,7 +11,7 @@ from analyzer.question import Question
 from analyzer.subject import open_subject
 from analyzer.tuning.batching_space import BatchingSpace
 from analyzer.tuning.context import SearchOptions
-from analyzer.tuning.cost_table import CostTable, time_overlap, time_sizes
+from analyzer.tuning.cost_table import CostTable, time_overlap, time_sizes, with_lengths
 from analyzer.tuning.digest import fingerprint
 from analyzer.tuning.model_space import model_space
 from analyzer.tuning.ranking import rank
@@ -165,3 +165,18 @@ def test_the_models_that_bls_code_names_are_tuned_with_it(tmp_path):
     write_sleepy(tmp_path, "callee")
     write_sleepy(tmp_path, "bystander")
     assert [model.name for model in open_subject(tmp_path / "caller", [], tmp_path).models] == ["caller", "callee"]
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_table_learns_what_length_and_padding_cost(padding):
+    def time_mix(quantiles):
+        lengths = [0.5 if each < 0.5 else 3.0 for each in quantiles]
+        return {"m": {len(lengths): 1 + 4 * (len(lengths) * max(lengths) if padding else sum(lengths))}}
+
+    [table] = with_lengths(time_mix, [CostTable("m", None, {1: 5.0, 4: 17.0})], {"m": (0.5, 3.0)}, 4, 1)
+    assert (table.length_share, table.padding_share) == (pytest.approx({1: 4 / 5, 4: 16 / 17}), pytest.approx(padding))
+    traffic = Traffic({"m": [Stop("m")]}, {"m": [0]}, 1, {"m": 1}, {"m"}, {"m": [0.5, 3.0, 1.0, 0.5]})
+    simulator = Simulator(Question({"m": 1.0}, []), traffic, [table], 0.0)
+    candidate, batch_ms = Candidate({"m": Setting(1, None, 4, True, delay_us=1000)}), 1 + 4 * (12 if padding else 5)
+    assert simulator.replay(candidate, np.zeros(4), 0.0)[0] == pytest.approx(batch_ms)
+    assert simulator.capacity(candidate) == pytest.approx(4e3 / batch_ms)

@@ -113,7 +113,7 @@ def test_perf_analyzers_base64_shapes_and_sequences(write):
         ("a.csv", "x_0,x_1\n1,5,2\n", [X], "line 2: the row has 3 cells"),
         ("a.csv", 'ids\n"1,000"\n', [IDS], "ambiguous"),
         ("a.csv", 'text\n"open\nmore\n', [TEXT], "line 2: the quotes"),
-        ("a.csv", "sentence\nhello\n", [TEXT], "no data for input 'text'; found 'sentence'"),
+        ("a.csv", "phrase\nhello\n", [TEXT], "no data for input 'text'; found 'phrase'"),
         ("a.txt", "hello there\n", [IDS], "tokenized"),
         ("a.txt", "1 2\n", [IDS, X], "names no input"),
         ("a.npz", "not a zip", [X], "not a .npz file"),

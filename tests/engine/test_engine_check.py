@@ -23,7 +23,9 @@ def test_the_check_with_onnx_runtime_standing_in_for_an_engine(tmp_path, layers,
     reference = open_reference(source, samples, options, tmp_path, Progress())
     profile = {"x": ShapeRange((1, 64), (8, 64), (8, 64))}
     batches = batches_within(profile, reference.held_out)
-    check = check_engine(OnnxRuntime(stand_in.model), profile, case.model, reference, batches, options.thresholds)
+    check = check_engine(
+        OnnxRuntime(stand_in.model), profile, case.model, reference, batches, options.thresholds, samples
+    )
     assert (check["passed"], check["samples"], check["timed_batch_size"]) == (passes, 124, 8)
     assert min(check["engine_ms"], check["source_ms"]) > 0
     with pytest.raises(RepotoolError, match="No held-out sample"):

@@ -10,7 +10,7 @@ from repotool.authoring.drafting import draft_model
 from repotool.authoring.layout import install, link_model
 from repotool.formats.reading import read_signature
 from repotool.gpus import visible_gpus
-from tests.support.cli import run_repotool
+from tests.support.cli import program_or_skip, run_repotool
 from tests.support.model_files import (
     config_of,
     node,
@@ -21,6 +21,8 @@ from tests.support.model_files import (
     write_dense_with_external_data,
     write_onnx,
 )
+from tests.support.served_models import Client
+from tests.support.server import running_server
 
 TORCH_INPUTS = ["--input", "ids:int64:-1", "--input", "x:FP32:4"]
 TORCH_OUTPUTS = ["--output", "scores:TYPE_FP32:3", "--output", "best:INT64:"]
@@ -188,13 +190,28 @@ def test_a_compiled_export_validates_clean_and_has_the_same_signature(init, repo
     package = repository / "exported" / "1" / "model.pt2"
     compiled, plain = read_signature(package), read_signature(files / "exported.pt2")
     for one, other in zip(compiled.inputs + compiled.outputs, plain.inputs + plain.outputs, strict=True):
-        assert (one.name, one.aliases, one.datatype, one.shape) == (
-            other.name,
-            other.aliases,
-            other.datatype,
-            other.shape,
-        )
+        assert (one.name, one.datatype, one.shape) == (other.name, other.datatype, other.shape)
+    assert [each.name for each in config_of(repository / "exported").input] == ["KWARGS[ids]", "KWARGS[x]"]
     assert "wrote" not in init(package)
+
+
+@pytest.mark.integration
+def test_an_export_of_a_fixed_batch_is_filled_and_keeps_its_names(init, repository, tmp_path):
+    torch = pytest.importorskip("torch")
+    program_or_skip("g++")
+
+    class Scorer(torch.nn.Module):
+        def forward(self, features, scale):
+            return {"scores": features * scale}
+
+    torch.export.save(torch.export.export(Scorer(), (torch.ones(4, 3), torch.ones(4, 1))), tmp_path / "fixed.pt2")
+    init(tmp_path / "fixed.pt2", "--compile", "--pad-batch")
+    assert strict_faults(repository) == [] and config_of(repository / "fixed").max_batch_size == 4
+    with running_server(repository, "--device=cpu") as server:
+        for rows in range(1, 5):
+            features, scale = np.float32(np.arange(3 * rows).reshape(rows, 3)), np.float32(np.arange(rows)[:, None])
+            answer = Client(server, "http").infer("fixed", {"KWARGS[features]": features, "KWARGS[scale]": scale})
+            np.testing.assert_array_equal(answer.as_numpy("RESULT[scores]"), features * scale)
 
 
 def test_a_plan_brings_its_sidecar_and_its_profile(init, repository, files, tmp_path):

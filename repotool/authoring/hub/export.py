@@ -68,7 +68,9 @@ def check_export(graph: Graph, samples: Sequence[Request], expected: Sequence[Ar
         batches = [*([sample] for sample in samples), samples]
         actual = np.concatenate([next(iter(runtime.run(_joined(graph, each)).values())).ravel() for each in batches])
     wanted = np.concatenate([array.ravel() for array in expected] * 2)
-    error = np.abs(actual - wanted).max() / np.abs(wanted).max() if actual.shape == wanted.shape else np.inf
+    error = (
+        np.abs(actual - wanted).max() / np.abs(wanted).max(initial=1e-12) if actual.shape == wanted.shape else np.inf
+    )
     if not error <= _TOLERANCE:
         raise RepotoolError(
             f"The pipeline for {source} does not give the original's answers: it is off by {error:.2%} of the largest "

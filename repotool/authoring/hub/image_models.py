@@ -36,7 +36,7 @@ def load_image_classifier(snapshot: Snapshot) -> Original:
     processor = loader.from_pretrained(snapshot.folder, trust_remote_code=False, backend="pil")
 
     def preprocess(image: Image.Image) -> Array:
-        return np.asarray(processor(image)["pixel_values"][0], np.float32)
+        return np.ascontiguousarray(processor(image)["pixel_values"][0], np.float32)
 
     size = dict(processor.size)
     sides = [size["shortest_edge"]] if size.get("shortest_edge") else [size["height"], size["width"]]

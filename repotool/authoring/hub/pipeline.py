@@ -18,7 +18,7 @@ from repotool.authoring.hub.tasks import Task, find_task, is_of_timm
 from repotool.authoring.torch_tools import without_warnings
 from repotool.errors import RepotoolError
 from repotool.graphs.files import save_graph
-from repotool.graphs.ragged import find_padding, with_ragged_inputs
+from repotool.graphs.ragged import Padding, with_ragged_inputs
 from repotool.llm.checkpoint import CONFIG, read_json
 from repotool.output.progress import Progress
 
@@ -48,10 +48,14 @@ def draft_from_checkpoint(path: Path, options: PipelineOptions, scratch: Path, p
         original = _load(snapshot, task)
         expected, samples = list(map(original.answer, original.trials)), preprocessed(original, scratch)
     with progress.step("Exporting to ONNX"), _in_library(f"{snapshot.source} could not be exported"):
-        graph = export_network(original, samples[0], "logits" if original.postprocess else "embedding", scratch)
+        output = "logits" if original.postprocess else "embedding"
+        graph = export_network(original, samples[0], output, scratch)
         if task is not Task.IMAGE_CLASSIFICATION:
-            graph = with_ragged_inputs(graph, find_padding(graph, int(original.preprocess.parameters["pad_id"])))
-    with progress.step("Checking the export"):
+            by_token, pad_id = task is Task.TOKEN_CLASSIFICATION, int(original.preprocess.parameters["pad_id"])
+            graph = with_ragged_inputs(
+                graph, Padding(pad_id, [output] if by_token else [], {output: [expected[0].shape[-1]]})
+            )
+    with progress.step("Checking the export"), _in_library(f"The export of {snapshot.source} does not run"):
         error = check_export(graph, samples, expected, snapshot.source)
         save_graph(graph, scratch / "model.onnx")
         # The check has shown that its rows are independent, so no doubt about the first axis may turn batching off.
@@ -88,9 +92,9 @@ def _in_library(failure: str) -> Iterator[None]:
     try:
         with without_warnings():
             yield
-    except RepotoolError:
-        raise
     except Exception as error:  # The libraries raise every kind.
+        if isinstance(error, RepotoolError) and error.help:
+            raise
         lines = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
         raise RepotoolError(
             f"{failure}: {lines[0][:400]}",

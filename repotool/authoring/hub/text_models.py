@@ -67,10 +67,17 @@ def load_text_classifier(snapshot: Snapshot, task: Task) -> Original:
         encoded = tokenizer(*texts, truncation=True, max_length=length, return_tensors="pt")
         return np.asarray(network(**{name: encoded[name] for name in inputs if name in encoded}).logits.detach())
 
+    def forward(tensors: dict[str, Any]) -> Any:
+        if not hasattr(network, "classification_head"):
+            return network(**tensors).logits
+        # An encoder-decoder reads its last end token, and fails a batch whose rows have unequal numbers of them.
+        states, last = network.base_model(**tensors)[0], tensors["attention_mask"].sum(1) - 1
+        return network.classification_head(states[import_library("torch").arange(states.shape[0]), last])
+
     return Original(
         "transformers",
         network,
-        lambda tensors: network(**tensors).logits,
+        forward,
         inputs,
         _tokenizing(snapshot, tokenizer, network, length, ""),
         labelling_of(network.config),

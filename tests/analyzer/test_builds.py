@@ -1,0 +1,120 @@
+"""`--variant auto`, and raw data that reaches a model inside a pipeline."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from analyzer.builds.original import open_original
+from analyzer.builds.shortlist import Shortlist
+from analyzer.subject import open_subject
+from analyzer.targets.choice import TargetChoice
+from perf.workload import InputChoice
+from repotool.output.progress import Progress
+from repotool.runtimes.onnx import OnnxRuntime
+from repotool.tensors.compare import cosines
+from tests.support.cli import run_repotool
+from tests.support.encoders import sentences, tokens, write_encoder, write_pipeline
+from tests.support.served_models import Client
+from tests.support.server import running_server
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The model is wide enough for INT8 to gain more than the noise."""
+    folder = tmp_path_factory.mktemp("builds")
+    write_pipeline(folder / "models", folder, width=768)
+    (folder / "texts.txt").write_text("\n".join(sentences(150)))
+    return folder
+
+
+def builds_of(path, data, scratch, on_gpu=False):
+    subject = open_subject(path, [], scratch)
+    original = open_original(subject, InputChoice(data), TargetChoice(), scratch, Progress())
+    shortlist = Shortlist(original, on_gpu, 100, scratch, Progress(), lambda: True)
+    return {build.name.split(",")[0]: build for build in shortlist.make_all()}
+
+
+def test_the_winner_is_installed_beside_the_original(folder, tmp_path):
+    models = shutil.copytree(folder / "models", tmp_path / "models")
+    before = (models / "text_model/1/model.onnx").read_bytes()
+    flags = (
+        "--input-data",
+        folder / "texts.txt",
+        "--variant=auto",
+        "--apply",
+        "--budget=50s",
+        "--instances=1",
+        "--threads=1",
+    )
+    process = run_repotool("analyze", models, *flags, cwd=tmp_path)
+    assert process.returncode == 0, process.stderr
+    assert "It takes up to 50 s" in process.stderr
+    result = json.loads((tmp_path / "repotool-results/text/result.json").read_text())
+    builds = {each["name"]: each for each in result["builds"]}
+    assert {name.split(",")[0] for name in builds} == {
+        "original",
+        "no-padding",
+        "buckets",
+        "int8-dynamic",
+        "int8-static",
+        "openvino",
+    }
+    assert all(each["max_rate_rps"] or each["dropped"] for each in builds.values())
+    assert result["best"]["max_rate_rps"] == builds[result["build"]]["max_rate_rps"]
+    assert result["variants"]
+    assert result["cost_tables"]
+    assert (models / "text_model/1/model.onnx").read_bytes() == before
+    assert (models / "text_model/2").exists() == (result["build"] != "original")
+    for flags in ((), ("--model-config-name=version-1",)):
+        assert run_repotool("validate", models, "--strict", *flags).returncode == 0
+    [text] = sentences(1, seed=5)
+    with running_server(models, "--device=cpu") as server:
+        answer = Client(server, "http").infer("text", {"text": np.array([[text]], object)}).as_numpy("embedding")
+    assert cosines(OnnxRuntime(folder / "plain.onnx").run(tokens(text))["embedding"], answer) > 0.99
+
+
+def test_builds_of_a_pipeline_keep_their_accuracy(tmp_path):
+    write_pipeline(tmp_path / "models", tmp_path, "logits")
+    (tmp_path / "texts.txt").write_text("\n".join(sentences(300)))
+    builds = builds_of(tmp_path / "models", tmp_path / "texts.txt", tmp_path)
+    for name in ("no-padding", "buckets", "openvino"):
+        assert (builds[name].dropped, builds[name].task.agreement.value) == (None, 1)
+    dynamic = builds["int8-dynamic"]
+    assert (dynamic.dropped, dynamic.precision, dynamic.task.verdict) == (None, "int8", "passed")
+    assert 0.99 < dynamic.cosine < 1 - 1e-6
+
+
+def test_a_build_that_changes_answers_is_dropped(tmp_path):
+    lines = (json.dumps({name: array[0].tolist() for name, array in tokens(text).items()}) for text in sentences(30))
+    (tmp_path / "ids.jsonl").write_text("\n".join(lines))
+    builds = builds_of(write_encoder(tmp_path / "leaky.onnx", masks=False), tmp_path / "ids.jsonl", tmp_path)
+    assert builds["padded"].dropped.startswith("It loses accuracy")
+    assert builds["int8-dynamic"].dropped.startswith("Inconclusive: only 12 samples")
+    assert builds["openvino"].dropped is None
+
+
+def test_made_up_inputs_prove_no_lossy_build(folder, tmp_path):
+    assert "made-up inputs" in builds_of(folder / "models", None, tmp_path)["int8-dynamic"].dropped
+
+
+def test_raw_text_reaches_a_member(folder, tmp_path):
+    models, data = shutil.copytree(folder / "models", tmp_path / "models"), folder / "texts.txt"
+    with running_server(models, "--device=cpu") as server:
+        flags = "--url", server.http, "--input-data", data, "--concurrency=16", "--duration=1s"
+        process = run_repotool("perf", "text_model", *flags)
+        assert process.returncode == 0, process.stderr
+        assert max(each["batch_size"] for each in server.statistics("text_model")["batch_stats"]) >= 4
+    process = run_repotool("golden", "record", models, "--model=text_model", "--input-data", data, "--count=4")
+    assert process.returncode == 0, process.stderr
+    assert "input_ids" in (models / "text_model/golden.json").read_text()
+
+
+def test_a_model_that_serves_old_versions_is_refused_at_once(folder, tmp_path):
+    models = shutil.copytree(folder / "models", tmp_path / "models")
+    with (models / "text_model/config.pbtxt").open("a") as config:
+        config.write("version_policy { all { } }")
+    process = run_repotool("analyze", models, "--variant=auto", cwd=tmp_path)
+    assert process.returncode == 2
+    assert "does not serve just its newest" in process.stderr
