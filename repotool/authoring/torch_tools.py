@@ -1,5 +1,6 @@
 """The jobs that need PyTorch itself. They run code from the model file, so each is done only when asked for."""
 
+import inspect
 import io
 import logging
 import re
@@ -64,9 +65,11 @@ def export_with_filled_batches(source: Path, size: int, target: Path) -> None:
             program = _taking_keywords(torch, torch.export.load(file))
             module = type("Filled", (torch.nn.Module,), {"forward": forward})()
             module.inner, example = program.module(), program.example_inputs[1]
+            kind = inspect.Parameter.POSITIONAL_OR_KEYWORD  # The exporter reads the names from the signature.
+            vars(forward)["__signature__"] = inspect.Signature([inspect.Parameter(n, kind) for n in ("self", *example)])
             batch = torch.export.Dim("batch", min=1, max=size)
             axes = trees.tree_map(lambda each: (batch, *[torch.export.Dim.AUTO] * (each.ndim - 1)), example)
-            torch.export.save(torch.export.export(module, (), example, dynamic_shapes={"tensors": axes}), target)
+            torch.export.save(torch.export.export(module, (), example, dynamic_shapes=axes), target)
     except Exception as error:  # The exporter raises anything.
         raise RepotoolError(
             f"PyTorch could not add padding to {source}: {_gist(error)}", "Export it again with a variable first axis."

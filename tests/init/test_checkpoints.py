@@ -16,7 +16,8 @@ from tests.support.encoders import LABELS, VOCABULARY, sentences
 from tests.support.served_models import Client, write_adder
 from tests.support.server import running_server
 
-torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+torch = pytest.importorskip("torch")
+transformers = import_library("transformers") if find_spec("transformers") else pytest.importorskip("transformers")
 Image = pytest.importorskip("PIL.Image")
 TEXTS = [*sentences(7), "Zoë met the UN's envoy in Kraków. " * 120]
 REAL = {
