@@ -10,7 +10,10 @@ from analyzer.golden.comparing import shared_prefix
 from analyzer.golden.rules import OutputRule, round_up
 from analyzer.golden.scales import typical_size
 from perf.clients.base import Answer
-from repotool.tensors.compare import comparable
+from repotool.formats.signature import ModelFormat
+from repotool.precision import precision_named
+from repotool.repository import Model
+from repotool.tensors.compare import comparable, cosines, largest_error
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.wire import Array
 
@@ -20,6 +23,8 @@ _HEADROOM = 4
 _MOST_BATCH_NOISE = 10
 # An output that varies by more than this share of its typical size can't be told from a wrong one.
 _MOST_NOISE = 0.25
+# Of a quantized model's output. Another request's answer is further off than this.
+_LEAST_COSINE, _LEAST_WIDTH_FOR_A_COSINE = 0.95, 8
 
 Runs = Iterable[tuple[Case, Sequence[Answer]]]
 
@@ -54,6 +59,38 @@ def fit_to_noise(name: str, rule: OutputRule, repeats: Runs, batched: Runs) -> t
         return rule, None
     atol = round_up(_HEADROOM * noise)
     return replace(rule, atol=atol), f"{name!r} varies by up to {noise:.2g} by itself, so its atol is {atol:g}."
+
+
+def fit_to_quantizing(name: str, rule: OutputRule, batched: Runs) -> tuple[OutputRule, str | None]:
+    """In a quantized model, other company in a batch changes a scale or flips a rounding. That is no leak."""
+    pairs = [pair for pair in _pairs(name, batched) if _alike(*pair)]
+    arrays = [each for pair in pairs for each in zip(*pair, strict=True) if each[0].size]
+    if rule.ignore or rule.joins_text or all(np.array_equal(*each) for each in arrays):
+        return rule, None
+    why, blank = f"{name!r} varies with its batch, as the model is quantized, so", rule.without_tests()
+    if rule.atol is None:
+        return replace(blank, ignore=True), f"{why} it is not compared."
+    if _excess(pairs, rule) <= rule.atol:
+        return rule, None
+    if all(expected.ndim and expected.shape[-1] >= _LEAST_WIDTH_FOR_A_COSINE for expected, _ in arrays):
+        worst = min(float(cosines(*map(np.atleast_2d, each)).min()) for each in arrays)
+        least = max(_LEAST_COSINE, round(1 - round_up(_HEADROOM * (1 - worst) + 1e-6), 9))
+        return replace(blank, cosine=least), f"{why} it needs a cosine of {least:g}."
+    noise, size = (
+        max(largest_error(*each).size for each in arrays),
+        max(float(np.abs(each).max()) for each, _ in arrays),
+    )
+    atol = round_up(min(_HEADROOM * noise, _MOST_NOISE * size))
+    return replace(blank, atol=atol), f"{why} its atol is {atol:g}."
+
+
+def is_quantized(model: Model) -> bool:
+    from repotool.quantize.quantizer import coarsest_precision  # It is slow to load.
+
+    signature = model.versions[-1].signature if model.versions else None
+    if signature and signature.format is ModelFormat.ONNX and signature.path.is_file():
+        return coarsest_precision(signature.path).is_quantized
+    return bool(signature and (own := precision_named(signature.details.get("precision"))) and own.is_quantized)
 
 
 def _pairs(name: str, runs: Runs) -> Iterator[tuple[list[Array], list[Array]]]:

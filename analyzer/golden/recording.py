@@ -14,7 +14,7 @@ from analyzer.golden.batches import play_in_batches
 from analyzer.golden.cases import Case, Goldens, encoded_size, expected_tensors
 from analyzer.golden.choosing import choose_cases
 from analyzer.golden.comparing import describe_mismatches
-from analyzer.golden.noise import fit_to_noise
+from analyzer.golden.noise import fit_to_noise, fit_to_quantizing, is_quantized
 from analyzer.golden.playing import fetch_labels, play_alone
 from analyzer.golden.requests import (
     DEFAULT_COUNT,
@@ -86,11 +86,15 @@ def record(
     repeats = [(case, play_alone(served, case)) for case in every_case * _REPEATS]
     batched = play_in_batches(server, served, every_case, AnswerChecker(served.interface, rules))
     together = [*batched.answers, *itertools.chain(*batched.in_rows.values())]
+    quantized = any(map(is_quantized, server.selection.needs[served.name]))
     for spec in (spec for spec in outputs if spec.name in expected and given.get(spec.name, OutputRule()).is_blank):
         default = rules[spec.name]
         if served.interface.decoupled and spec.datatype is DataType.BYTES:  # Where a stream is cut depends on timing.
             default = replace(default, exact=False, text=True)
         rules[spec.name], note = fit_to_noise(spec.name, default, repeats, together)
+        if quantized:
+            rules[spec.name], looser = fit_to_quantizing(spec.name, rules[spec.name], together)
+            note = looser or note
         notes += [note] if note else []
     if toothless := next(toothless_rules(rules, expected), None):
         raise RepotoolError(f"In {served.name!r}, {toothless}.", "Choose a stricter comparison with --compare.")

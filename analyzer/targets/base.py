@@ -6,7 +6,7 @@ from perf.clients import open_client
 from perf.clients.base import RefusedError
 from perf.endpoint import Endpoint
 from perf.gpu_telemetry import GpuProbe
-from repotool.config import ModelConfig, config_from_json, config_to_json
+from repotool.config import ModelConfig, config_from_json, override_json
 from repotool.config.devices import moved_to_cpu
 
 
@@ -55,4 +55,4 @@ class Target:
         return None
 
     def _load(self, name: str, config: ModelConfig) -> None:
-        self.client.load(name, config_to_json(moved_to_cpu(config) if self.on_cpu else config))
+        self.client.load(name, override_json(moved_to_cpu(config) if self.on_cpu else config))

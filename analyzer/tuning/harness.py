@@ -143,7 +143,7 @@ class BatchingHarness(_OnTarget):
         return {
             name: {rows: cost.mean_ms for rows, cost in side.batches.items()}
             for name, side in sides.items()
-            if side.batches
+            if side.batches and all(cost.mean_ms for cost in side.batches.values())  # Some backends time nothing.
         }
 
     def measure(self, load: Load) -> Measurement:

@@ -3,7 +3,7 @@
 from repotool.config.defaults import normalized
 from repotool.config.document import parse_config
 from repotool.config.edit import rewrite_config
-from repotool.config.json_form import config_from_json, config_to_json
+from repotool.config.json_form import config_from_json, config_to_json, override_json
 from repotool.config.render import render_config, render_field
 from repotool.config.schema import FieldPath, ModelConfig, copy_config, model_config_pb2, tensor_spec
 from repotool.config.text import encode_config_text, read_config_text
@@ -17,6 +17,7 @@ __all__ = [
     "encode_config_text",
     "model_config_pb2",
     "normalized",
+    "override_json",
     "parse_config",
     "read_config_text",
     "render_config",

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from analyzer.builds.making import Layout, Maker
 from analyzer.builds.original import open_original
 from analyzer.builds.shortlist import Shortlist
 from analyzer.subject import open_subject
@@ -86,6 +87,23 @@ def test_builds_of_a_pipeline_keep_their_accuracy(tmp_path):
     assert 0.99 < dynamic.cosine < 1 - 1e-6
 
 
+@pytest.mark.parametrize("output", ["logits", "embedding"])
+def test_the_goldens_of_a_dynamic_build_allow_for_its_batches(tmp_path, output):
+    models, data = tmp_path / "models", tmp_path / "texts.txt"
+    write_pipeline(models, tmp_path, output)
+    data.write_text("\n".join(sentences(100)))
+    original = open_original(
+        open_subject(models, [], tmp_path), InputChoice(data), TargetChoice(), tmp_path, Progress()
+    )
+    (tmp_path / "build").mkdir()
+    made = Maker(original, tmp_path / "build", Progress()).dynamic_int8(Layout.UNPADDED)
+    shutil.copy(made.files["model.onnx"], models / "text_model/1")
+    process = run_repotool("golden", "record", models, "--model=text", "--input-data", data, "--count=6")
+    assert process.returncode == 0, process.stdout
+    assert "as the model is quantized" in process.stdout + process.stderr
+    assert not json.loads((models / "text/golden.json").read_text())["compare"][output].get("ignore")
+
+
 def test_a_build_that_changes_answers_is_dropped(tmp_path):
     lines = (json.dumps({name: array[0].tolist() for name, array in tokens(text).items()}) for text in sentences(30))
     (tmp_path / "ids.jsonl").write_text("\n".join(lines))
@@ -95,12 +113,14 @@ def test_a_build_that_changes_answers_is_dropped(tmp_path):
     assert builds["openvino"].dropped is None
 
 
-def test_made_up_inputs_prove_no_lossy_build(folder, tmp_path):
-    assert "made-up inputs" in builds_of(folder / "models", None, tmp_path)["int8-dynamic"].dropped
+def test_made_up_inputs_prove_no_lossy_build(tmp_path):
+    write_pipeline(tmp_path / "models", tmp_path)
+    assert "made-up inputs" in builds_of(tmp_path / "models", None, tmp_path)["int8-dynamic"].dropped
 
 
 def test_raw_text_reaches_a_member(folder, tmp_path):
-    models, data = shutil.copytree(folder / "models", tmp_path / "models"), folder / "texts.txt"
+    models, data = tmp_path / "models", folder / "texts.txt"
+    write_pipeline(models, tmp_path, width=128)
     with running_server(models, "--device=cpu") as server:
         flags = "--url", server.http, "--input-data", data, "--concurrency=16", "--duration=1s"
         process = run_repotool("perf", "text_model", *flags)

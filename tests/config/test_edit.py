@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given, settings
 
-from repotool.config import copy_config, normalized, parse_config, rewrite_config
+from repotool.config import copy_config, normalized, override_json, parse_config, rewrite_config
 from repotool.errors import RepotoolError
 from repotool.repository import with_instance_groups
 from tests.config.strategies import any_config, joined, randoms, scramble, tokens_of
@@ -68,3 +68,9 @@ def test_tritons_defaults():
     on_cpu, on_gpus = (with_instance_groups(config, gpus).instance_group[0] for gpus in ([], [0, 1]))
     assert (on_cpu.name, on_cpu.kind, on_cpu.count) == ("m", on_cpu.KIND_CPU, 2)
     assert (on_gpus.kind, on_gpus.count, on_gpus.gpus) == (on_cpu.KIND_GPU, 1, [0, 1])
+
+
+def test_an_override_names_no_field_that_the_config_leaves_out():
+    config = parse_config('ensemble_scheduling { step { model_name: "a" } } output { name: "y" reshape { } }')
+    wanted = {"ensemble_scheduling": {"step": [{"model_name": "a"}]}, "output": [{"name": "y", "reshape": {}}]}
+    assert override_json(config) == wanted

@@ -16,7 +16,7 @@ from repotool.graphs.graph import Graph, nested_graphs
 from repotool.graphs.ragged import padding_of
 from repotool.tensors.wire import Array
 
-_OPSET = 20  # The first with Gelu. Triton has loaded it since 24.01.
+_OPSET = 20  # The first with Gelu. Triton loads it from 24.05.
 _RESULT = "repotool_result"  # The exporter names tensors after operators, and one of those is `embedding`.
 _TOLERANCE = 1e-3  # Of the largest value.
 
