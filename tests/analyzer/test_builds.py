@@ -2,17 +2,25 @@
 
 import json
 import shutil
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from analyzer.builds import making
 from analyzer.builds.making import Layout, Maker
 from analyzer.builds.original import open_original
+from analyzer.builds.repository import subject_with
 from analyzer.builds.shortlist import Shortlist
+from analyzer.builds.trial import Trial
 from analyzer.subject import open_subject
 from analyzer.targets.choice import TargetChoice
 from perf.workload import InputChoice
+from repotool.engine.toolchain import choose_toolchain
+from repotool.formats.sidecar import PlanRuntime
 from repotool.output.progress import Progress
+from repotool.precision import Precision
 from repotool.runtimes.onnx import OnnxRuntime
 from repotool.tensors.compare import cosines
 from tests.support.cli import run_repotool
@@ -102,6 +110,27 @@ def test_the_goldens_of_a_dynamic_build_allow_for_its_batches(tmp_path, output):
     assert process.returncode == 0, process.stdout
     assert "as the model is quantized" in process.stdout + process.stderr
     assert not json.loads((models / "text/golden.json").read_text())["compare"][output].get("ignore")
+
+
+def test_the_builds_for_a_gpu_make_models_that_load(tmp_path, monkeypatch):
+    """TensorRT-RTX builds on the CPU, in TensorRT's place. No engine runs."""
+    pytest.importorskip("tensorrt_rtx")
+    monkeypatch.setattr(
+        making, "choose_toolchain", lambda _, __, precisions: choose_toolchain(PlanRuntime.RTX, ["89"], precisions)
+    )
+    write_pipeline(tmp_path / "models", tmp_path)
+    (tmp_path / "texts.txt").write_text("\n".join(sentences(100)))
+    subject = open_subject(tmp_path / "models", [], tmp_path)
+    original = open_original(subject, InputChoice(tmp_path / "texts.txt"), TargetChoice(), tmp_path, Progress())
+    makers = [Maker(original, Path(tempfile.mkdtemp(dir=tmp_path)), Progress()) for _ in range(2)]
+    half = subject_with(makers[0].fp16(Layout.UNPADDED), subject, original.model, tmp_path / "half")
+    assert 0.999 < Trial(original, half, on_gpu=False).accuracy().outputs[0].cosine < 1
+    made = makers[1].tensorrt(Layout.BUCKETS, Precision.FP8)
+    assert "input_ids: 1x1 to 32x64" in made.note
+    models = {each.name: each for each in subject_with(made, subject, original.model, tmp_path / "engine").models}
+    assert (models["text_model"].backend, models["text_model"].versions[-1].number) == ("tensorrt", 2)
+    assert models["text_preprocess"].config.parameters["pad_to_multiple_of"].string_value == "16"
+    assert run_repotool("validate", tmp_path / "engine").returncode == 0
 
 
 def test_a_build_that_changes_answers_is_dropped(tmp_path):
