@@ -113,7 +113,7 @@ def _find_columns(table: Table, expectation: Expectation) -> tuple[Row | None, _
         return header, {sole.name: list(range(len(first.cells))) if is_whole_row else data_columns(header, first)}
     number, titles = max(table.head[:5], key=lambda row: len(row.cells))
     names = dict.fromkeys((_column_owner(title, expectation) or (title, 0))[0] for title in titles)
-    expectation.match_names(names, table.file.place(number))
+    expectation.under_titles(titles).match_names(names, table.file.place(number))
     raise RepotoolError(f"{table.file.path}: no row names the model's inputs.", "Add a header row.")
 
 

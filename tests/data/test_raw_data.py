@@ -59,6 +59,7 @@ def test_a_lone_column_of_text_may_have_another_title(tmp_path, specs):
         ("a.csv", "left,right\na,b\n", [TEXT, PAIR], "no data for input 'text'"),
         ("a.csv", "query,passage,answer\na,b,c\n", [TEXT, PAIR], "no data for input 'text'"),
         ("a.csv", "query,passage\na,b\n", [TEXT], "no data for input 'text'"),
+        ("a.csv", "query,label\na,1\n", [TEXT, PAIR], "no data for input 'text_pair'"),
         ("a.txt", "only one text\n", [TEXT, PAIR], "line 1: the model takes a pair"),
         ("a.jsonl", '{"text": ["a", "b"], "text_pair": ["c", "d", "e"]}', [TEXT, PAIR], "2 for 'text' and 3 for"),
     ],

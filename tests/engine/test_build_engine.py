@@ -223,6 +223,8 @@ def test_quantizers_go_where_tensorrt_has_kernels_and_on_the_skip(quantize, buil
     assert [n.name for n in nodes if n.op_type == "Conv" and n.input[0] in dequantized] == quantized.split()
     assert [n.input[1] in dequantized for n in nodes if n.op_type == "Add"] == [True]
     build(tmp_path / "out.onnx")
+    [plan] = tmp_path.glob("models/*/1/model.plan")
+    assert (plan.parent.parent.name, read_sidecar(plan).precision) == (f"out_{precision}", precision)
 
 
 def test_profiles_for_several_batch_sizes_are_named_in_the_config(build, diagnostics, repository, tmp_path, own_cache):
