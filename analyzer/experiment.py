@@ -121,7 +121,7 @@ def _set_up_tensors(experiment: Experiment, load: TensorOptions, stack: ExitStac
                 describe_model(target.client, entry.name),
                 load.inputs[entry.name],
                 table_sizes(entry, models),
-                partial(examples_for, entry.folder),
+                partial(examples_for, experiment.subject.repository / entry.name),
             ),
             share=question.shares[entry.name],
         )

@@ -14,6 +14,7 @@ from repotool.config import ModelConfig
 from repotool.data.fitting import Example
 from repotool.repository import Model
 from repotool.repository.model import CONFIG_FILE
+from repotool.tensors.spec import Shape
 from repotool.validate import load_repository
 
 LABELS_FILE = "labels.json"  # Of a pipeline's last step.
@@ -35,18 +36,23 @@ def running_steps(models: Mapping[str, Model], choice: TargetChoice) -> Iterator
 
 
 def examples_through(
-    entry: str, member: str, models: Mapping[str, Model], choice: TargetChoice, path: Path
+    entry: str,
+    member: str,
+    models: Mapping[str, Model],
+    choice: TargetChoice,
+    path: Path,
+    shapes: Mapping[str, Shape] | None = None,
 ) -> Iterator[Example]:
     """Labels that name one of the pipeline's classes become its number."""
     classes = _class_numbers(models)
     with running_steps(models, choice) as ensembles:
-        for example in ensembles.examples(entry, member, path):
+        for example in ensembles.examples(entry, member, path, shapes):
             yield replace(example, labels=[label and classes.get(label.casefold(), label) for label in example.labels])
 
 
-def examples_for(folder: Path, path: Path, choice: TargetChoice | None = None) -> Iterator[Example] | None:
+def examples_for(folder: Path, path: Path) -> Iterator[Example] | None:
     """For the model in this folder, if its repository has just one pipeline around it."""
-    if not (folder / CONFIG_FILE).is_file() or (choice and choice.endpoint):
+    if not (folder / CONFIG_FILE).is_file():
         return None
     repository = load_repository(folder.absolute().parent)
     configs = {name: model.config for name, model in repository.models.items() if not model.errors}
@@ -56,7 +62,7 @@ def examples_for(folder: Path, path: Path, choice: TargetChoice | None = None) -
     if entry is None:
         return None
     models = {model.name: model for model in with_callees([repository.models[entry]], repository)}
-    return examples_through(entry, folder.absolute().name, models, choice or TargetChoice(on_cpu=True), path)
+    return examples_through(entry, folder.absolute().name, models, TargetChoice(on_cpu=True), path)
 
 
 def _class_numbers(models: Mapping[str, Model]) -> dict[str, str]:

@@ -22,6 +22,7 @@ class Subject:
     entries: Sequence[Model]
     models: Sequence[Model]
     from_file: bool
+    repository: Path  # Where the ensembles around the entries are.
     notes: Sequence[str] = ()
 
 
@@ -41,7 +42,7 @@ def open_subject(path: Path, names: Sequence[str], scratch: Path) -> Subject:
     models = with_callees(entries, repository)
     for model in models:
         model.require_loadable()
-    return Subject(entries, models, from_file, notes)
+    return Subject(entries, models, from_file, entries[0].folder.absolute().parent, notes)
 
 
 def with_callees(entries: Sequence[Model], repository: Repository) -> list[Model]:

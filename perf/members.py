@@ -18,6 +18,7 @@ from repotool.data.fitting import Example
 from repotool.data.samples import read_examples
 from repotool.data.text_columns import PAIR, TEXT
 from repotool.errors import RepotoolError
+from repotool.tensors.spec import Shape
 from repotool.tensors.wire import Array
 
 Tensors = Mapping[str, Array]
@@ -70,11 +71,13 @@ class Ensembles:
                 return
             tensors |= {tensor: response[key] for key, tensor in step.output_map.items() if key in response}
 
-    def examples(self, name: str, member: str, path: Path) -> Iterator[Example]:
+    def examples(
+        self, name: str, member: str, path: Path, shapes: Mapping[str, Shape] | None = None
+    ) -> Iterator[Example]:
         """A file of the ensemble's inputs, as the member's. The rows of one example are padded together."""
         config, draws = self.config_of(name), random.Random(0)
         batched, has_rows = config.max_batch_size > 0, self.config_of(member).max_batch_size > 0
-        read = read_examples(path, [tensor_spec(config, each) for each in config.input], batched=batched)
+        read = read_examples(path, [tensor_spec(config, each) for each in config.input], batched=batched, shapes=shapes)
         chosen = heapq.nsmallest(_MOST_EXAMPLES, enumerate(read), key=lambda _: draws.random())
         for example in (part for _, whole in sorted(chosen) for part in whole.parts(max(1, config.max_batch_size))):
             first = example.rows[0]

@@ -8,6 +8,7 @@ from pathlib import Path
 from analyzer.builds.original import Original
 from repotool.authoring.configs import KIND_BY_FORMAT, set_ragged
 from repotool.authoring.drafting import read_model, version_files
+from repotool.authoring.hub.pipeline import SOURCE_FILE
 from repotool.config import ModelConfig, copy_config
 from repotool.engine.build import BuildOptions, build_and_install
 from repotool.engine.build_process import BuilderSettings
@@ -19,7 +20,7 @@ from repotool.formats.signature import ModelFormat
 from repotool.graphs.files import load_graph, save_graph, upgrade_opset
 from repotool.graphs.graph import Graph
 from repotool.graphs.packing import packed
-from repotool.graphs.ragged import with_ragged_inputs
+from repotool.graphs.ragged import LEAST_OPSET, require_same_answers, with_ragged_inputs
 from repotool.output.progress import Progress
 from repotool.precision import Precision
 from repotool.quantize.layers import find_layers
@@ -30,7 +31,6 @@ from repotool.runtimes.openvino import import_openvino
 
 BUCKET_PARAMETER = "pad_to_multiple_of"
 _BUCKET_TOKENS = 16
-_LAYOUT_OPSET = 13
 
 
 class Layout(StrEnum):
@@ -58,7 +58,7 @@ class Maker:
     progress: Progress
 
     def as_it_is(self, layout: Layout) -> Made:
-        return self._onnx(self.original.graph, layout)
+        return self._onnx(self.original.graph, layout, is_exact=True)
 
     def dynamic_int8(self, layout: Layout) -> Made:
         layers = find_layers(self.original.graph)
@@ -69,7 +69,7 @@ class Maker:
         return self._onnx(self._quantized(replace(self._options(Precision.INT8), dynamic=True)), layout)
 
     def static_int8(self, layout: Layout) -> Made:
-        graph = upgrade_opset(self.original.graph, _LAYOUT_OPSET, self.original.source.path)
+        graph = upgrade_opset(self.original.graph, LEAST_OPSET, self.original.source.path)
         path = quantize_statically(graph, self.original.sets.calibration, self.folder)
         return self._onnx(load_graph(path, self.folder), layout)
 
@@ -112,10 +112,12 @@ class Maker:
         """Whatever its own gate says, since each build meets the gate as it will be served."""
         return quantize_model(self.original.source, self.original.samples, options, self.folder, self.progress)[0]
 
-    def _onnx(self, graph: Graph, layout: Layout) -> Made:
+    def _onnx(self, graph: Graph, layout: Layout, is_exact: bool = False) -> Made:
         if self.original.padding and layout in (Layout.PADDED, Layout.UNPADDED):
-            graph = upgrade_opset(graph, _LAYOUT_OPSET, self.original.source.path)
+            graph = upgrade_opset(graph, LEAST_OPSET, self.original.source.path)
             graph = with_ragged_inputs(packed(graph) if layout is Layout.UNPADDED else graph, self.original.padding)
+            if is_exact:  # The samples may be all of one length, and would then show no fault in the padding.
+                require_same_answers(self.original.graph, graph)
         save_graph(graph, self.folder / "model.onnx")
         return self._made(self.folder / "model.onnx", layout)
 
@@ -139,7 +141,8 @@ class Maker:
             configs[tokenizer.name].parameters.pop(BUCKET_PARAMETER, None)
             if layout is Layout.BUCKETS:
                 configs[tokenizer.name].parameters[BUCKET_PARAMETER].string_value = str(_BUCKET_TOKENS)
-        return Made(configs, version_files(signature))
+        record = model.versions[-1].folder / SOURCE_FILE
+        return Made(configs, {**({SOURCE_FILE: record} if record.is_file() else {}), **version_files(signature)})
 
 
 def _set_backend(config: ModelConfig, format: ModelFormat) -> None:

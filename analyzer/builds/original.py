@@ -10,15 +10,16 @@ from pathlib import Path
 from analyzer.preprocessing import examples_for, examples_through, running_steps
 from analyzer.subject import Subject, table_sizes
 from analyzer.targets.choice import TargetChoice
+from embedded_server.backends.reshape import input_reshapes
 from perf.workload import InputChoice, ModelInterface, Tensors, build_workload, joined
 from repotool.config import tensor_spec
 from repotool.data.fitting import Example
 from repotool.data.samples import read_examples
 from repotool.errors import RepotoolError
 from repotool.formats.signature import ModelFormat
-from repotool.graphs.files import load_graph
+from repotool.graphs.files import load_graph, upgrade_opset
 from repotool.graphs.graph import Graph
-from repotool.graphs.ragged import Padding, find_padding
+from repotool.graphs.ragged import LEAST_OPSET, Padding, find_padding, require_same_answers, with_ragged_inputs
 from repotool.output.progress import Progress
 from repotool.precision import Precision
 from repotool.quantize.options import DEFAULT_THRESHOLDS, QuantizeOptions
@@ -27,6 +28,7 @@ from repotool.quantize.reference import Reference
 from repotool.quantize.samples import SampleBatch, Samples, SampleSets, count_samples, keep_samples
 from repotool.quantize.source import Source, open_source, without_padding
 from repotool.repository import Model
+from repotool.tensors.wire import Array
 
 _TIMED_REQUESTS = 64
 
@@ -73,16 +75,15 @@ def open_original(
     source, padding = without_padding(open_source(signature.path, size), scratch, size)
     options = QuantizeOptions(Precision.FP32, DEFAULT_THRESHOLDS[Precision.FP32])
     with progress.step("Reading the samples"):
-        examples = _examples(subject, model, inputs, target)
+        examples = (_reshaped(each, model) for each in _examples(subject, model, inputs, target))
         first = list(itertools.islice(examples, _TIMED_REQUESTS * inputs.rows))
         samples = keep_samples(itertools.chain(first, examples), source, options, scratch)
     samples = replace(samples, is_synthetic=not inputs.paths)
     with progress.step("Loading the original"):
-        reference = open_reference(source, samples, options, scratch, progress)
+        reference = open_reference(source, samples, replace(options, calibration=inputs.path), scratch, progress)
         (scratch / "graph").mkdir()
         graph = load_graph(source.path, scratch / "graph")
-        with suppress(RepotoolError):
-            padding = padding or (find_padding(graph) if source.batched else None)
+        padding = padding or _safe_padding(graph, source, model)
     tokenizers = (each for each in subject.models if {"max_length", "pad_id"} <= set(each.config.parameters))
     sets = samples.deal(counts_answers=bool(reference.classifiers))
     held_out = samples.chosen[-count_samples(sets.held_out) :]
@@ -92,6 +93,29 @@ def open_original(
     return Original(
         subject, model, precision, source, graph, padding, tokenizer, samples, sets, singles, reference, requests
     )
+
+
+def _safe_padding(graph: Graph, source: Source, model: Model) -> Padding | None:
+    """None unless a mask hides the padding, and clients send the graph's own tensors."""
+    if not source.batched or any(tensor.HasField("reshape") for tensor in model.config.input):
+        return None
+    with suppress(RepotoolError):
+        padding = find_padding(graph)
+        require_same_answers(graph, with_ragged_inputs(upgrade_opset(graph, LEAST_OPSET, source.path), padding))
+        return padding
+    return None
+
+
+def _reshaped(example: Example, model: Model) -> Example:
+    """From the config's shapes to the graph's."""
+    reshapes, batched = input_reshapes(model.config), model.config.max_batch_size > 0
+
+    def reshape(name: str, array: Array) -> Array:
+        if name not in reshapes:
+            return array
+        return reshapes[name](array[None])[0, ...] if batched else reshapes[name](array)
+
+    return replace(example, rows=[{name: reshape(name, each) for name, each in row.items()} for row in example.rows])
 
 
 def _examples(subject: Subject, member: Model, inputs: InputChoice, target: TargetChoice) -> Iterator[Example]:
@@ -108,7 +132,7 @@ def _examples(subject: Subject, member: Model, inputs: InputChoice, target: Targ
             preprocess = partial(examples_for, member.folder)
             yield from read_examples(path, specs, batched=size > 0, shapes=shapes, preprocess=preprocess)
         else:
-            yield from examples_through(entry.name, member.name, models, target, path)
+            yield from examples_through(entry.name, member.name, models, target, path, shapes)
     if inputs.paths:
         return
     interface = ModelInterface(entry.name, "", specs, (), size > 0, size, stateful=False)

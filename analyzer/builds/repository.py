@@ -1,6 +1,7 @@
 """A build as the next version of its model: in a scratch repository, or in the user's."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from analyzer.builds.making import Made
@@ -12,15 +13,17 @@ from repotool.config import copy_config, normalized, rewrite_config
 from repotool.errors import RepotoolError
 from repotool.repository import Model
 from repotool.repository.model import CONFIG_FILE
+from repotool.validate import load_repository
 
 
 def next_version(model: Model) -> int:
     return max(version_numbers(model.folder)) + 1
 
 
-def require_newest_only(subject: Subject, model: Model) -> None:
+def require_newest_only(model: Model) -> None:
     """An older version may not fit a build's config, and Triton would then refuse the whole model."""
-    steps = (step for each in subject.models for step in each.config.ensemble_scheduling.step)
+    everything = load_repository(model.folder.absolute().parent).models.values()
+    steps = (step for each in everything for step in each.config.ensemble_scheduling.step)
     is_pinned = any(step.model_name == model.name and step.model_version >= 0 for step in steps)
     if is_pinned or normalized(model.written).version_policy.latest.num_versions != 1:
         raise RepotoolError(
@@ -37,7 +40,7 @@ def subject_with(made: Made, subject: Subject, model: Model, repository: Path) -
         {repository / each.name / CONFIG_FILE: rewrite_config(each.text, made.configs[each.name]) for each in changed}
     )
     link_contents({repository / model.name / place: file for place, file in version_contents(made, model).items()})
-    return open_subject(repository, [subject.entries[0].name], repository)
+    return replace(open_subject(repository, [subject.entries[0].name], repository), repository=subject.repository)
 
 
 def version_contents(made: Made, model: Model) -> dict[str, Path]:

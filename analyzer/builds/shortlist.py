@@ -16,6 +16,7 @@ from analyzer.subject import Subject
 from analyzer.tuning.constants import MOST_TUNED_BUILDS, TIE
 from repotool.errors import RepotoolError
 from repotool.formats.ragged import is_ragged
+from repotool.graphs.packing import is_packed
 from repotool.output.progress import Progress
 from repotool.precision import Precision
 from repotool.quantize.measures import LEAST_FOR_A_VERDICT, Verdict
@@ -66,7 +67,8 @@ class Shortlist:
         size = sum(file.stat().st_size for file in model_files(signature))
         self.candidates.append(Candidate(Build(ORIGINAL, original.precision, size), subject=original.subject))
         has_buckets = original.tokenizer and BUCKET_PARAMETER in original.tokenizer.config.parameters
-        layouts = [Layout.PADDED if is_ragged(signature) else Layout.BUCKETS if has_buckets else Layout.AS_SENT]
+        inside = Layout.UNPADDED if is_packed(original.graph) else Layout.PADDED
+        layouts = [inside if is_ragged(signature) else Layout.BUCKETS if has_buckets else Layout.AS_SENT]
         for layout in [each for each in self._layouts() if each not in layouts]:
             layouts.append(layout)
             yield self._add(_Recipe("", original.precision, Maker.as_it_is, layout)).build
@@ -101,6 +103,8 @@ class Shortlist:
     def _layouts(self) -> list[Layout]:
         if not self.original.padding:
             return []
+        if is_packed(self.original.graph):
+            return [Layout.UNPADDED]
         return [Layout.UNPADDED, Layout.PADDED, *([Layout.BUCKETS] if self.original.tokenizer else [])]
 
     def _recipes(self, layout: Layout) -> list[_Recipe]:

@@ -17,6 +17,7 @@ from embedded_server.errors import ServerError
 from embedded_server.messages import Request, discard
 from perf.workload import Tensors, shape_key
 from repotool.config import copy_config
+from repotool.config.schema import all_tensors
 from repotool.errors import RepotoolError
 from repotool.quantize.accuracy import Accuracy
 from repotool.quantize.samples import SampleBatch
@@ -34,6 +35,8 @@ class Trial:
         model = models[original.model.name]
         self._original, self._config = original, copy_config(model.config)
         self._config.ClearField("instance_group")
+        for tensor in all_tensors(self._config):  # The samples and the reference have the graph's own shapes.
+            tensor.ClearField("reshape")
         if not on_gpu and model.spec.thread_parameter:  # A rate is won or lost by what each core gets done.
             self._config.parameters[model.spec.thread_parameter].string_value = "1"
         self._is_ragged = all(each.allow_ragged_batch for each in self._config.input)

@@ -35,7 +35,7 @@ def analyze_builds(experiment: Experiment, scratch: Path, *, is_timed: bool, app
             "--variant auto needs a server that it starts, and no language model.", "Give a file to --variant."
         )
     model = model_to_rebuild(subject)
-    require_newest_only(subject, model)
+    require_newest_only(model)
 
     def share(analyses_left: int) -> Budget:
         part = whole.share(analyses_left, is_first=False)

@@ -6,7 +6,7 @@ from repotool.authoring.batch_axis import Batching
 from repotool.backends import SPECS, backend_spec, fil, onnxruntime, python, pytorch
 from repotool.config import FieldPath, ModelConfig, model_config_pb2, render_config
 from repotool.errors import RepotoolError
-from repotool.formats.ragged import LENGTHS, as_sent, is_ragged, token_outputs
+from repotool.formats.ragged import as_sent, is_ragged, lengths_of, token_outputs
 from repotool.formats.signature import ModelFormat, ModelTensor, Signature
 from repotool.tensors.spec import format_shape
 
@@ -73,8 +73,9 @@ def set_ragged(config: ModelConfig, signature: Signature) -> None:
     if not is_ragged(signature):
         return
     # A length for each row. An element count is for a whole request, which may have several.
-    kind, source = model_config_pb2.BatchInput.BATCH_ITEM_SHAPE_FLATTEN, [config.input[0].name]
-    config.batch_input.add(kind=kind, target_name=[LENGTHS], data_type="TYPE_INT32", source_input=source)
+    kind, source = model_config_pb2.BatchInput.BATCH_ITEM_SHAPE_FLATTEN, [signature.inputs[0].name]
+    for name in (each.name for each in config.input):
+        config.batch_input.add(kind=kind, target_name=[lengths_of(name)], data_type="TYPE_INT32", source_input=[name])
     for name in (each.name for each in config.output if each.name in token_outputs(signature)):
         config.batch_output.add(kind="BATCH_SCATTER_WITH_INPUT_SHAPE", target_name=[name], source_input=source)
 

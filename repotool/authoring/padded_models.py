@@ -2,27 +2,21 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from repotool.authoring.batch_axis import fixed_batch_size
 from repotool.authoring.drafting import read_model
 from repotool.authoring.torch_tools import export_with_filled_batches
 from repotool.data import synthetic
 from repotool.errors import RepotoolError
 from repotool.formats.onnx_indices import index_limits
-from repotool.formats.ragged import LENGTHS
 from repotool.formats.signature import ModelFormat, Signature
 from repotool.graphs.files import load_graph, save_graph, upgrade_opset
 from repotool.graphs.fixed_batch import with_filled_batches
 from repotool.graphs.graph import Graph
-from repotool.graphs.ragged import find_padding, padding_of, with_ragged_inputs
-from repotool.graphs.tokens import NotAnEncoderError, trial_inputs
+from repotool.graphs.ragged import LEAST_OPSET, find_padding, padding_of, require_same_answers, with_ragged_inputs
+from repotool.graphs.tokens import NotAnEncoderError, are_close, tolerance_of
 from repotool.runtimes.base import ModelLoadError, ModelRunError
 from repotool.tensors.spec import VARIABLE, TensorSpec
-from repotool.tensors.wire import Array
 
-_LEAST_OPSET = 13
-_TOLERANCE = 0.01  # Of the largest value. A quantized graph rounds each batch in its own way.
 _TRIAL_LENGTH = 32
 
 
@@ -53,19 +47,11 @@ def _fixed_size(signature: Signature) -> int:
 
 
 def _ragged(graph: Graph, signature: Signature) -> Graph:
-    """A padded text must get the answer that it gets alone."""
     if padding_of(graph):
         return graph
     try:
-        ragged = with_ragged_inputs(upgrade_opset(graph, _LEAST_OPSET, signature.path), find_padding(graph))
-        texts = [trial_inputs(graph, 1, length, seed=length) for length in (5, 13, 8)]
-        batch = {name: np.concatenate([each[name].ravel() for each in texts]) for name in texts[0]}
-        with graph.open() as original, ragged.open() as padding:
-            alone = [original.run(each) for each in texts]
-            together = padding.run(batch | {LENGTHS: np.array([5, 13, 8], np.int32)})
-        for name, array in together.items():
-            if not _are_close(array, np.concatenate([each[name].ravel() for each in alone])):
-                raise NotAnEncoderError(f"padding changes its output {name!r}, so its mask does not hide it")
+        ragged = with_ragged_inputs(upgrade_opset(graph, LEAST_OPSET, signature.path), find_padding(graph))
+        require_same_answers(graph, ragged)
     except (NotAnEncoderError, ModelLoadError, ModelRunError) as error:
         raise RepotoolError(
             f"{signature.path} can't take --ragged: {error.cause.rstrip('.')}.", "Leave the flag out."
@@ -75,7 +61,7 @@ def _ragged(graph: Graph, signature: Signature) -> Graph:
 
 def _filled(graph: Graph, signature: Signature, size: int) -> Graph:
     """A row must get the same answer in any company."""
-    filled = with_filled_batches(upgrade_opset(graph, _LEAST_OPSET, signature.path), size)
+    filled = with_filled_batches(upgrade_opset(graph, LEAST_OPSET, signature.path), size)
     specs = [
         TensorSpec(each.name, each.datatype, each.shape)
         for each in signature.required_inputs
@@ -86,15 +72,11 @@ def _filled(graph: Graph, signature: Signature, size: int) -> Graph:
     batch = next(synthetic.synthetic_samples(specs, ranges, index_limits(signature.path)))
     with graph.open() as original, filled.open() as filling:
         together, alone = original.run(batch), filling.run({name: array[-1:] for name, array in batch.items()})
-    if changed := next((name for name in alone if not _are_close(alone[name], together[name][-1:])), None):
+    if changed := next(
+        (name for name in alone if not are_close(alone[name], together[name][-1:], tolerance_of(graph))), None
+    ):
         raise RepotoolError(
             f"{signature.path} can't take --pad-batch: a row of its output {changed!r} depends on the other rows.",
             "Leave the flag out: its first axis is no batch.",
         )
     return filled
-
-
-def _are_close(actual: Array, wanted: Array) -> bool:
-    if wanted.dtype.kind != "f" or actual.size != wanted.size:
-        return np.array_equal(actual.ravel(), wanted.ravel())
-    return bool(np.abs(actual.ravel() - wanted.ravel()).max() <= _TOLERANCE * np.abs(wanted).max())

@@ -83,7 +83,14 @@ class Expectation:
 
     def under_titles(self, titles: Iterable[str]) -> "Expectation":
         """With `query` and `passage`, say, taken for `text` and `text_pair`."""
-        return replace(self, aliases=text_aliases(titles, PAIR in self.text_inputs)) if self.text_inputs else self
+        return (
+            replace(self, aliases=text_aliases(titles, PAIR in self.text_inputs, self.needs_pairs))
+            if self.text_inputs
+            else self
+        )
+
+    def alias_notes(self, noun: str) -> list[str]:
+        return [f"{noun} {title!r} is {name}" for title, name in self.aliases.items() if title != name]
 
     def label_among(self, titles: Iterable[str]) -> str | None:
         return label_title(title for title in titles if not self.find_input(title))

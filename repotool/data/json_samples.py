@@ -22,6 +22,8 @@ def read_json(file: InputFile, expectation: Expectation) -> Iterator[Record]:
                 step_place = f"{place}, step {number}"
                 yield Record(step_place, _values(step, step_place, expectation), sequence=index + 1)
         else:
+            if not index and isinstance(entry, dict):
+                file.notes += expectation.under_titles(entry).alias_notes("key")
             title = expectation.label_among(entry) if isinstance(entry, dict) else None
             yield Record(place, _values(entry, place, expectation), label=entry[title] if title else None)
 

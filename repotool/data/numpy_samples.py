@@ -33,7 +33,7 @@ def read_npz(file: InputFile, expectation: Expectation) -> Iterator[Record]:
         if list(members) == ["arr_0"]:
             names = {expectation.require_sole_input(str(path), _SAVE_BY_NAME).name: "arr_0"}
         else:
-            names = expectation.match_names(members, str(path))
+            names = expectation.under_titles(members).match_names(members, str(path))
         streams = {name: stack.enter_context(archive.open(members[key])) for name, key in names.items()}
         title = expectation.label_among(members)
         labels = _labels(stack.enter_context(archive.open(members[title]))) if title else []

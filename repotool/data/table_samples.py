@@ -98,9 +98,7 @@ def _find_columns(table: Table, expectation: Expectation) -> tuple[Row | None, _
         titled = expectation.under_titles(row.cells)
         columns = _named_columns(row.cells, table.file.place(row.line), titled)
         if columns and required <= columns.keys():
-            table.file.notes += [
-                f"column {title!r} is {name}" for title, name in titled.aliases.items() if title != name
-            ]
+            table.file.notes += titled.alias_notes("column")
             return row, columns
     first = table.head[0]
     if expectation.text_inputs and _is_bare_text(table, len(required)):

@@ -36,10 +36,16 @@ def label_title(titles: Iterable[str]) -> str | None:
     return next((by_word[word] for word in _LABELS if word in by_word), None)
 
 
-def text_aliases(titles: Iterable[str], takes_pairs: bool) -> dict[str, str]:
+def text_aliases(titles: Iterable[str], takes_pairs: bool, needs_pairs: bool) -> dict[str, str]:
     """The input for each title, in its folded form. Empty where there is a choice."""
     words = list(map(folded, titles))
     first, either, second = ([word for word in words if word in kind] for kind in (_FIRST, _EITHER, _SECOND))
+    if not needs_pairs and either:  # Beside a review, `answer` or `positive` is no second text.
+        first, second, takes_pairs = (
+            [],
+            [word for word in second if word == PAIR and takes_pairs],
+            takes_pairs and PAIR in words,
+        )
     if TEXT in words and (PAIR in words or not takes_pairs):
         return {}
     found = [*first, *either, *second]

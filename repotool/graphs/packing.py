@@ -13,6 +13,7 @@ from repotool.graphs.editing import NewNodes
 from repotool.graphs.graph import ONNX_DOMAINS, Graph, attribute, copy_node, used_names
 from repotool.graphs.tokens import NotAnEncoderError, mask_input, observed_shapes
 
+_PREFIX = "packing"
 _PRODUCTS = {"MatMul", "MatMulInteger"}
 _BY_ELEMENT = {"Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Erf", "Tanh", "Sigmoid", "Relu", "Gelu", "Cast", "Identity"}
 _BY_ELEMENT |= {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Reciprocal"}
@@ -20,8 +21,14 @@ _ALONG_LAST_AXIS = {"LayerNormalization", "RMSNormalization", "ReduceMean"}
 _Shapes = Mapping[str, tuple[int | str, ...]]
 
 
+def is_packed(graph: Graph) -> bool:
+    return any(node.output[0].startswith(f"{_PREFIX}/") for node in graph.body.node)
+
+
 def packed(graph: Graph) -> Graph:
     """With the same inputs and outputs, and the same answers for all but the padding."""
+    if is_packed(graph):
+        return graph
     mask = mask_input(graph)
     kinds = _PRODUCTS | _BY_ELEMENT | _ALONG_LAST_AXIS
     masking = _masking(graph, mask)
@@ -35,7 +42,7 @@ def packed(graph: Graph) -> Graph:
     if not chosen:
         raise NotAnEncoderError("none of its matrix products takes [batch, length, width]")
 
-    new = NewNodes(graph, "packing")
+    new = NewNodes(graph, _PREFIX)
     is_real = new.add("Cast", new.add("Reshape", mask, new.constant([-1])), to=TensorProto.BOOL)
     real_places = new.add("NonZero", is_real)  # [1, tokens], so that a packed tensor keeps its three axes.
     counted = new.add("CumSum", new.add("Cast", is_real, to=TensorProto.INT64), new.constant(0))

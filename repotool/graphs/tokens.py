@@ -49,6 +49,17 @@ def trial_inputs(graph: Graph, rows: int, length: int, seed: int = 0) -> dict[st
     }
 
 
+def tolerance_of(graph: Graph) -> float:
+    """As a share of the largest value. A quantized graph rounds each batch in its own way."""
+    return 0.1 if any("QuantizeLinear" in node.op_type for node in graph.body.node) else 0.01
+
+
+def are_close(actual: Array, wanted: Array, tolerance: float) -> bool:
+    if wanted.dtype.kind != "f" or actual.size != wanted.size:
+        return np.array_equal(actual.ravel(), wanted.ravel())
+    return bool(np.abs(actual.ravel() - wanted.ravel()).max() <= tolerance * np.abs(wanted).max())
+
+
 def observed_shapes(graph: Graph, names: Iterable[str]) -> dict[str, tuple[int | str, ...]]:
     """Each size is a number, "batch", "length", or VARIABLE for any other that changes with those."""
     names = list(names)

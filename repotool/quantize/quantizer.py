@@ -30,7 +30,7 @@ from repotool.quantize.widen import HALVES, Widener
 from repotool.runtimes.base import ModelLoadError, ModelRunError, Runtime
 from repotool.tensors.spec import format_shape
 
-_QDQ_OPSET = 21
+_QDQ_OPSET, _DYNAMIC_OPSET = 21, 11
 _QUANTIZED_OPS = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "MatMulNBits", "QLinearConv"}
 
 
@@ -149,7 +149,8 @@ def _own_float_type(graph: Graph) -> Precision:
 
 def _prepare(graph: Graph, options: QuantizeOptions, path: Path) -> Graph:
     half = HALF_TYPES.get(options.base)
-    opset = max(_QDQ_OPSET if options.precision.is_quantized and not options.dynamic else 0, half.opset if half else 0)
+    quantizing = _DYNAMIC_OPSET if options.dynamic else _QDQ_OPSET
+    opset = max(quantizing if options.precision.is_quantized else 0, half.opset if half else 0)
     graph = upgrade_opset(graph, opset, path)
     return soften_masks(graph, half) if half else graph
 

@@ -29,17 +29,24 @@ class TaskOutputs:
     is_classifier: bool
     pairs: list[tuple[Array, Array]] = field(default_factory=list)  # The original's, and the candidate's.
     samples: list[StoredSample] = field(default_factory=list)
+    classes: float = math.inf
 
     def add(self, expected: Array, actual: Array, samples: Sequence[StoredSample], is_real: Array | None) -> None:
-        if expected.shape != actual.shape or expected.shape[:1] != (len(samples),) or expected.ndim > 3:
+        if expected.shape != actual.shape or not expected.size:
             return
-        if expected.dtype.kind in "biu" or not expected.size:
+        if len(samples) == 1 and expected.shape[:1] != (1,):  # Of a model that takes no batches.
+            expected, actual, is_real = expected[np.newaxis], actual[np.newaxis], None
+        if expected.shape[:1] != (len(samples),) or expected.ndim > 3:
             return
         for row, sample in enumerate(samples):
             real = slice(None) if is_real is None or is_real.ndim < 2 else is_real[row]
-            both = [np.atleast_2d(np.atleast_1d(each[row])[real]).astype(np.float32) for each in (expected, actual)]
-            has_classes = self.is_classifier and both[0].shape[1] > 1
-            one, other = (each.argmax(axis=1) if has_classes else each.mean(axis=0) for each in both)
+            both = [np.atleast_2d(np.atleast_1d(each[row])[real]) for each in (expected, actual)]
+            if expected.dtype.kind in "biu":  # The model has chosen the classes itself.
+                one, other = (each.astype(np.int64).ravel() for each in both)
+            elif self.is_classifier and both[0].shape[1] > 1:
+                self.classes, (one, other) = both[0].shape[1], (each.argmax(axis=1) for each in both)
+            else:
+                one, other = (each.mean(axis=0, dtype=np.float32) for each in both)
             self.pairs.append((one, other))
             self.samples.append(sample)
 
@@ -54,7 +61,7 @@ class TaskOutputs:
         allowance, first = max(1 - limits.top1, _LEAST_ALLOWANCE), self.pairs[0][0]
         samples = self.samples[:_MOST_COMPARED]
         if first.dtype.kind == "i":
-            name, slack, (kept, right) = "agreement", _AGREEMENT_SLACK, _classes(self.pairs, self.samples)
+            name, slack, (kept, right) = "agreement", _AGREEMENT_SLACK, _classes(self.pairs, self.samples, self.classes)
         elif any(one.shape != first.shape for one, _ in self.pairs):
             return None
         elif self.is_classifier:
@@ -76,7 +83,7 @@ class TaskOutputs:
             is_proved = agreement.interval[0] >= agreement.limit and len(kept) >= LEAST_FOR_A_VERDICT
             verdict = Verdict.PASSED if is_proved else Verdict.INCONCLUSIVE
         is_unused = accuracy is None and any(sample.label is not None for sample in self.samples)
-        note = "The labels were not used: they are neither numbers, nor the names of a pipeline's classes."
+        note = "The labels were not used: each must be a class's number, from 0, or its name in a pipeline."
         return TaskAccuracy(self.name, agreement, accuracy, verdict, note if is_unused else "")
 
     def _stacked(self) -> Array:
@@ -87,12 +94,16 @@ class TaskOutputs:
 # Each of these gives every sample's agreement; and, where labels allow, [samples, 2] of how right the two models are.
 
 
-def _classes(pairs: Sequence[tuple[Array, Array]], samples: Sequence[StoredSample]) -> tuple[Array, Array]:
-    """A text of several tokens is one sample, since its answers are not independent."""
+def _classes(
+    pairs: Sequence[tuple[Array, Array]], samples: Sequence[StoredSample], count: float
+) -> tuple[Array, Array]:
+    """A text of several tokens is one sample, since its answers are not independent. A label of -1 is none."""
     labelled = [
-        (pair, _number(sample.label)) for pair, sample in zip(pairs, samples, strict=True) if sample.label is not None
+        (pair, _number(sample.label))
+        for pair, sample in zip(pairs, samples, strict=True)
+        if sample.label not in (None, "-1")
     ]
-    are_classes = all(len(one) == 1 and label >= 0 and label.is_integer() for (one, _), label in labelled)
+    are_classes = all(len(one) == 1 and 0 <= label < count and label.is_integer() for (one, _), label in labelled)
     right = [[each[0] == label for each in pair] for pair, label in labelled if are_classes]
     return np.array([np.mean(one == other) for one, other in pairs]), np.array(right, float)
 

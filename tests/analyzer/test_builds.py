@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from analyzer.builds import making
@@ -133,12 +134,27 @@ def test_the_builds_for_a_gpu_make_models_that_load(tmp_path, monkeypatch):
     assert run_repotool("validate", tmp_path / "engine").returncode == 0
 
 
-def test_a_build_that_changes_answers_is_dropped(tmp_path):
+def test_no_padding_is_added_where_a_mask_does_not_hide_it(tmp_path):
     lines = (json.dumps({name: array[0].tolist() for name, array in tokens(text).items()}) for text in sentences(30))
     (tmp_path / "ids.jsonl").write_text("\n".join(lines))
     builds = builds_of(write_encoder(tmp_path / "leaky.onnx", masks=False), tmp_path / "ids.jsonl", tmp_path)
-    assert builds["padded"].dropped.startswith("It loses accuracy")
+    assert [build.name for build in builds.values()] == ["int8-dynamic", "int8-static", "openvino"]
     assert builds["int8-dynamic"].dropped.startswith("Inconclusive: only 12 samples")
+    assert builds["openvino"].dropped is None
+
+
+def test_a_build_that_loses_accuracy_is_dropped_and_a_reshape_is_no_loss(tmp_path):
+    """One channel is a thousand times the rest and counts for nothing, so one scale for all ruins the score."""
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 17]> g (float[n, 4] x, float[n] s) => (float[n] score) '
+        "<float[4, 1] w = {0, 1, -1, 1}, int64[1] last = {1}> "
+        "{ p = MatMul(x, w) q = Squeeze(p, last) score = Mul(q, s) }"
+    )
+    onnx.save(model, tmp_path / "scorer.onnx")
+    x = np.random.default_rng(0).normal(size=(200, 4)) * [1000, 1, 1, 1]
+    np.savez(tmp_path / "rows.npz", x=np.float32(x), s=np.ones(200, np.float32))
+    builds = builds_of(tmp_path / "scorer.onnx", tmp_path / "rows.npz", tmp_path)
+    assert builds["int8-static"].dropped.startswith("It loses accuracy: score has a cosine")
     assert builds["openvino"].dropped is None
 
 
@@ -160,10 +176,14 @@ def test_raw_text_reaches_a_member(folder, tmp_path):
     assert "input_ids" in (models / "text_model/golden.json").read_text()
 
 
-def test_a_model_that_serves_old_versions_is_refused_at_once(folder, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "old", "new"),
+    [("text_model", "dynamic_batching", "version_policy { all { } } dynamic_batching"), ("text", ": -1", ": 1")],
+)
+def test_a_model_that_must_serve_its_old_version_is_refused_at_once(folder, tmp_path, model, old, new):
     models = shutil.copytree(folder / "models", tmp_path / "models")
-    with (models / "text_model/config.pbtxt").open("a") as config:
-        config.write("version_policy { all { } }")
-    process = run_repotool("analyze", models, "--variant=auto", cwd=tmp_path)
+    config = models / model / "config.pbtxt"
+    config.write_text(config.read_text().replace(old, new))
+    process = run_repotool("analyze", models, "--variant=auto", "--model=text_model", cwd=tmp_path)
     assert process.returncode == 2
     assert "does not serve just its newest" in process.stderr

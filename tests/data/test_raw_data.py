@@ -48,8 +48,9 @@ def test_pairs_as_people_save_them(tmp_path, name, content, label):
 
 
 @pytest.mark.parametrize("specs", [[TEXT], [TEXT, OPTIONAL_PAIR]])
-def test_a_lone_column_of_text_may_have_another_title(tmp_path, specs):
-    (tmp_path / "a.csv").write_text("idx,sentence,label\n0,fine,positive\n")
+@pytest.mark.parametrize("titles", ["idx,sentence", "positive,review", "answer,text"])
+def test_a_lone_column_of_text_may_have_another_title(tmp_path, specs, titles):
+    (tmp_path / "a.csv").write_text(f"{titles},label\n0,fine,positive\n")
     assert read(tmp_path / "a.csv", specs) == [({"text": b"fine"}, "positive")]
 
 

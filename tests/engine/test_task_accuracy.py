@@ -56,8 +56,19 @@ def test_the_interval_of_a_change_holds_the_truth():
     assert held / 600 > 0.93
 
 
-def test_labels_that_name_no_class_are_said_to_be_unused():
-    result = measure(*classes(50, 0), labels=["spam"] * 50)
+def test_unlabelled_samples_are_passed_over():
+    assert measure(*classes(50, 0), labels=[0, -1] * 25).accuracy.samples == 25
+
+
+def test_a_model_that_gives_its_class_is_measured_too():
+    outputs, samples = TaskOutputs("y", is_classifier=False), [StoredSample({})] * 40
+    outputs.add(np.arange(40), np.arange(40) % 30, samples, None)
+    assert outputs.result(DEFAULT_THRESHOLDS[Precision.INT8]).agreement.value == 0.75
+
+
+@pytest.mark.parametrize("labels", [["spam"] * 50, [1, 2] * 25])
+def test_labels_that_name_no_class_are_said_to_be_unused(labels):
+    result = measure(*classes(50, 0), labels=labels)
     assert result.accuracy is None
     assert "not used" in result.note
 

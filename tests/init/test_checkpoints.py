@@ -196,6 +196,12 @@ def test_an_untrained_head_is_refused(tmp_path):
     assert "lacks the weights of classifier" in run_repotool("init", "tagger", cwd=tmp_path).stderr
 
 
+def test_a_repository_may_hold_a_config_json(tmp_path):
+    write_adder(tmp_path, "adder", 1, settings=None)
+    (tmp_path / "config.json").write_text('{"env": "prod"}')
+    assert run_repotool("init", tmp_path).returncode == 0
+
+
 def test_a_mistyped_file_is_not_looked_for_on_the_hub(tmp_path):
     process = run_repotool("init", "modles/model.onnx", cwd=tmp_path)
     assert process.returncode == 2

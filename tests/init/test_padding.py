@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from perf.workload import joined
 from repotool.graphs.files import load_graph
 from repotool.graphs.packing import packed
-from repotool.graphs.ragged import find_padding, with_padded_inputs, with_ragged_inputs
+from repotool.graphs.ragged import find_padding, ragged_batch, with_padded_inputs, with_ragged_inputs
 from repotool.runtimes.base import ModelRunError
 from repotool.runtimes.onnx import OnnxRuntime
 from tests.support.cli import run_repotool
@@ -35,14 +35,23 @@ def test_requests_of_any_rows_and_lengths_get_their_own_answers(runtimes, rows, 
     original, *padding = runtimes
     texts = [sentences(count, seed + number) for number, count in enumerate(rows)]
     requests = [joined(list(map(tokens, own))) for own in texts]
-    batch = {name: np.concatenate([each[name].ravel() for each in requests]) for name in requests[0]}
-    batch["row_lengths"] = np.int32([len(row) for each in requests for row in each["input_ids"]])
+    batch = ragged_batch(requests)
     alone = [original.run(tokens(text)) for own in texts for text in own]
     for runtime in padding:
         for name, actual in runtime.run(batch).items():
             actual = actual[batch["attention_mask"] == 1] if name == "hidden" else actual
             wanted = np.concatenate([each[name].ravel() for each in alone])
             np.testing.assert_allclose(actual.ravel(), wanted, atol=2e-4)
+
+
+@pytest.mark.parametrize("mask_length", [1, 9])
+def test_a_malformed_request_spoils_no_other(runtimes, mask_length):
+    original, *padding = runtimes
+    malformed = {"input_ids": np.array([[5, 6, 7]]), "attention_mask": np.ones((1, mask_length), np.int64)}
+    [valid] = map(tokens, sentences(1))
+    for runtime in padding:
+        answer = runtime.run(ragged_batch([malformed, valid]))["logits"][1:]
+        np.testing.assert_allclose(answer, original.run(valid)["logits"], atol=2e-4)
 
 
 def test_packing_spares_the_padding_and_all_but_the_first_token(tmp_path):

@@ -1,11 +1,13 @@
 """Finding a checkpoint's files, on the Hub or in a folder. None of its code is fetched."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from repotool.errors import RepotoolError
 from repotool.llm.checkpoint import CONFIG, asking_hub, is_hub_name
 
+_MARK = re.compile(rb'"(model_type|architectures|pretrained_cfg)"')  # A repository may hold a config.json too.
 _SMALL_FILES = ["*.json"]
 _VOCABULARIES = ["*.txt", "*.model", "*.codes"]
 _SAFE_WEIGHTS = ["model*.safetensors", "[0-9]_*/*.safetensors", "[0-9]_*/*.bin"]  # The last two: layers after pooling.
@@ -23,7 +25,8 @@ class Snapshot:
 def names_checkpoint(path: Path) -> bool:
     """A mistyped path must get the message for one, and must not be sent to the Hub."""
     if path.exists():
-        return (path / CONFIG).is_file() and not (path / "config.pbtxt").exists() and not (path / "model.onnx").exists()
+        is_tritons = (path / "config.pbtxt").exists() or (path / "model.onnx").exists()
+        return not is_tritons and (path / CONFIG).is_file() and bool(_MARK.search((path / CONFIG).read_bytes()))
     is_name = len(path.parts) == 2 and is_hub_name(path.as_posix())
     return is_name and path.suffix.lower() not in _MODEL_FILE_ENDINGS and not path.parent.is_dir()
 

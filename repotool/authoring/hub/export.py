@@ -9,11 +9,10 @@ import numpy as np
 
 from repotool.authoring.hub.originals import Original, Request, import_library
 from repotool.errors import RepotoolError
-from repotool.formats.ragged import LENGTHS
 from repotool.graphs.editing import renamed, replace_all
 from repotool.graphs.files import load_graph
 from repotool.graphs.graph import Graph, nested_graphs
-from repotool.graphs.ragged import padding_of
+from repotool.graphs.ragged import padding_of, ragged_batch
 from repotool.tensors.wire import Array
 
 _OPSET = 20  # The first with Gelu. Triton loads it from 24.05.
@@ -83,5 +82,4 @@ def check_export(graph: Graph, samples: Sequence[Request], expected: Sequence[Ar
 def _joined(graph: Graph, samples: Sequence[Request]) -> dict[str, Array]:
     if padding_of(graph) is None:
         return {name: np.concatenate([each[name] for each in samples]) for name in samples[0]}
-    flat = {name: np.concatenate([each[name].ravel() for each in samples]) for name in samples[0]}
-    return flat | {LENGTHS: np.array([each["attention_mask"].size for each in samples], np.int32)}
+    return ragged_batch(samples)
