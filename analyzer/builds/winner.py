@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from analyzer.builds.shortlist import Candidate
 from analyzer.result import Build, Outcome, Result, unified_diff
-from analyzer.tuning.constants import TIE
+from analyzer.tuning.constants import CONTENDER, TIE
 from repotool.repository import Model
 
 
@@ -19,6 +19,12 @@ def with_winner(
     builds = [_with_figures(each.build, results.get(each.build.name)) for each in candidates]
     result = results.pop(winner.build.name)
     notes = [winner.made.note] if winner.made and winner.made.note else []
+    fastest = max((each for each, _ in tuned), key=lambda each: each.speed)
+    if CONTENDER * fastest.speed > winner.speed:
+        notes.append(
+            f"When the builds took turns, {fastest.build.name} ran {fastest.speed / winner.speed:.1f} times as fast as "
+            "the winner. Either the model is not the bottleneck, or the machine slowed while that build was tuned."
+        )
     return winner, replace(result, builds=builds, variants=list(results.values()), findings=[*result.findings, *notes])
 
 
