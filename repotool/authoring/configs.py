@@ -60,6 +60,8 @@ def build_config(
 def ragged_config_text(signature: Signature, name: str, max_batch_size: int, filename: str = "") -> str:
     config, comments = build_config(as_sent(signature), name, Batching(max_batch_size), filename)
     set_ragged(config, signature)
+    config.instance_group.add(count=1)
+    comments["instance_group",] = "Left out, a CPU would get two, which would split the batches and compete for cores."
     comments["batch_input",] = "The model pads each row to the longest, so requests of any lengths share a batch."
     return render_config(config, comments)
 
