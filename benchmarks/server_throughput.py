@@ -1,7 +1,7 @@
 """Throughput of `repotool serve` beside Triton's, under perf_analyzer at concurrency 32, the two taking turns.
 
 Needs `tritonserver` and `perf_analyzer` on PATH. Triton runs each model on its ONNX Runtime backend if it has that, and
-otherwise on its Python backend; the first line says which.
+otherwise on its Python backend; the first line says which. Rounds are many and short, since a machine's speed drifts.
 Usage: python -m benchmarks.server_throughput [--rounds N] [--seconds S] [CASE ...]
 """
 
@@ -46,9 +46,10 @@ def has_onnx_backend(repository: Path) -> bool:
 
 def report(label: str, ours: list[float], reference: list[float], target: float) -> None:
     ratios = [one / other for one, other in zip(ours, reference, strict=True)]
+    low, _, high = statistics.quantiles(ratios)
     print(
         f"{label:38} {statistics.median(ours):7.0f}/s against {statistics.median(reference):7.0f}/s  "
-        f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})  target {target}x",
+        f"{statistics.median(ratios):.2f}x (quartiles {low:.2f} and {high:.2f})  target {target}x",
         flush=True,
     )
 
@@ -92,8 +93,8 @@ def saturation(server: RunningServer, rounds: int, seconds: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=[*CASES, "saturated"], help=f"of {', '.join(CASES)}, saturated")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--seconds", type=float, default=1.2)
     arguments = parser.parse_args()
     if missing := [program for program in ("tritonserver", "perf_analyzer") if not shutil.which(program)]:
         raise SystemExit(f"Skipped: {' and '.join(missing)} must be on PATH.")

@@ -47,6 +47,7 @@ class Request:
     sequence_id: int | str = 0
     sequence_start: bool = False
     sequence_end: bool = False
+    form: Hashable = None  # Shared only by requests whose tensors have the same names, shapes and sizes in bytes.
 
     # Set by the server.
     rows: int = 1  # The length of the batch axis; 1 for a model without one.

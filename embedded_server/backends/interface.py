@@ -1,7 +1,7 @@
 """What the server asks of a backend, and what it offers in return. Backends know nothing of queues.
 
 Each instance has a thread of its own, on which it is loaded, executed and closed, so it needs no lock and may keep a
-CUDA device current. None of these calls is ever made on the event loop.
+CUDA device current. None of these calls is made on the event loop, unless the instance allows it.
 """
 
 from collections.abc import Sequence
@@ -73,6 +73,9 @@ class Host(Protocol):
 
 
 class Instance(Protocol):
+    # Whether any thread may call `execute`, one at a time, and a batch's rows alone decide how long that takes.
+    may_run_on_loop: bool
+
     def execute(self, requests: Sequence[Request]) -> BatchResult:
         """Run one batch. An exception fails every request in it, and the instance stays in service.
 

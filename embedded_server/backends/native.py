@@ -16,7 +16,10 @@ from repotool.tensors.spec import VARIABLE
 
 
 class NativeInstance:
-    def __init__(self, runtime: Runtime, layout: BatchLayout, on_gpu: bool = False) -> None:
+    def __init__(
+        self, runtime: Runtime, layout: BatchLayout, on_gpu: bool = False, may_run_on_loop: bool = False
+    ) -> None:
+        self.may_run_on_loop = may_run_on_loop
         self._on_gpu = on_gpu
         self._runtime = runtime
         self._layout = layout
@@ -44,6 +47,7 @@ class NativeInstance:
 class NativeBackend:
     open_runtime: Callable[[ModelSource, Placement], Runtime]
     can_use_gpu: Callable[[], bool] = lambda: True  # As it is installed.
+    may_run_on_loop: Callable[[ModelSource], bool] = lambda source: False  # On a CPU.
 
     def complete_config(self, source: ModelSource) -> ModelConfig:
         return source.config
@@ -51,7 +55,8 @@ class NativeBackend:
     def load(self, source: ModelSource, placement: Placement, host: Host) -> NativeInstance:
         layout = BatchLayout(source.config)
         if placement.kind == "CPU":
-            return NativeInstance(self.open_runtime(source, placement), layout)
+            runtime = self.open_runtime(source, placement)
+            return NativeInstance(runtime, layout, may_run_on_loop=self.may_run_on_loop(source))
         with CHOOSING_GPUS:
             if visible_gpus():
                 sleep_while_waiting(placement.gpu)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from embedded_server.backends.interface import ModelSource, Placement
+from embedded_server.backends.layout import read_datatype
 from embedded_server.backends.settings import ConfigParameters, gpu_of, model_file
 from repotool.backends.onnxruntime_settings import (
     ARENA_SHRINKAGE,
@@ -17,8 +18,11 @@ from repotool.backends.onnxruntime_settings import (
 from repotool.config import ModelConfig
 from repotool.config.schema import model_dims
 from repotool.errors import RepotoolError
+from repotool.formats.errors import ModelFileError
+from repotool.formats.onnx_graph import SELECTING, WeightlessGraph
 from repotool.runtimes.base import ModelRunError
 from repotool.runtimes.onnx import OnnxOptions, OnnxRuntime, Optimization
+from repotool.tensors.spec import VARIABLE
 from repotool.tensors.wire import Array
 
 _log = logging.getLogger(__name__)
@@ -68,8 +72,28 @@ def _scalar(name: str, array: Array) -> Array:
 
 
 def open_runtime(source: ModelSource, placement: Placement) -> OnnxRuntime:
-    path = model_file(source, "model.onnx", gpu_of(placement))
-    return ServedOnnxRuntime(path / "model.onnx" if path.is_dir() else path, source.config, placement)
+    return ServedOnnxRuntime(_graph_file(source, gpu_of(placement)), source.config, placement)
+
+
+def has_fixed_cost(source: ModelSource) -> bool:
+    """Whether every row takes as long. An integer may be a size, and a custom operator may do anything."""
+    config = source.config
+    if config.HasField("sequence_batching") or config.model_operations.op_library_filename:
+        return False
+    if any(
+        VARIABLE in each.dims or each.optional or not read_datatype(each.data_type).is_float for each in config.input
+    ):
+        return False
+    try:
+        graph = WeightlessGraph(_graph_file(source, None))
+    except ModelFileError:
+        return False
+    return not any(map(graph.find_nodes, ("Loop", "If", "Range", *SELECTING)))
+
+
+def _graph_file(source: ModelSource, gpu: int | None) -> Path:
+    path = model_file(source, "model.onnx", gpu)
+    return path / "model.onnx" if path.is_dir() else path
 
 
 def onnx_options(config: ModelConfig, placement: Placement) -> OnnxOptions:

@@ -15,7 +15,7 @@ from repotool.runtimes.onnx import can_use_gpu as onnx_can_use_gpu
 from repotool.runtimes.pytorch import can_use_gpu as torch_can_use_gpu
 
 BACKENDS: dict[str, Backend] = {
-    "onnxruntime": NativeBackend(onnx.open_runtime, cache(onnx_can_use_gpu)),
+    "onnxruntime": NativeBackend(onnx.open_runtime, cache(onnx_can_use_gpu), onnx.has_fixed_cost),
     "pytorch": NativeBackend(pytorch.open_runtime, torch_can_use_gpu),
     "tensorrt": NativeBackend(tensorrt.open_runtime),
     "openvino": NativeBackend(openvino.open_runtime),

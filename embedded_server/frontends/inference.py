@@ -50,6 +50,7 @@ class RequestForm:
     special_outputs: dict[str, Parameters] = field(default_factory=dict)
     entries: int = 0
     strings: int = 0
+    identity: object = field(default_factory=object)  # Whoever keeps this doesn't keep the tensors.
 
     def count(self, entries: int) -> None:
         self.entries += entries
@@ -101,6 +102,8 @@ class RequestForm:
             except ValueError as error:
                 raise invalid(f"input byte size mismatch for input '{name}' for model '{model}': {error}") from None
         request = Request(model, inputs, respond, "", request_id, tuple(self.outputs))
+        if not self.strings:
+            request.form = self.identity
         if self.parameters:
             _apply_parameters(request, self.parameters)
         return request

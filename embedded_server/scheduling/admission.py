@@ -1,6 +1,6 @@
 """Checks a request against a model's config, with Triton's verdicts and, where clients match on it, its wording."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -30,26 +30,30 @@ class Admission:
         self._all_outputs = tuple(self.outputs)
         # Real traffic repeats a few layouts, so most requests cost one look-up.
         self._check_layout = lru_cache(maxsize=1024)(self._check_new_layout)
+        self._last_form: Hashable = None
+        self._last_verdict: tuple[int, Hashable, int, Sequence[str]] = (0, None, 0, ())
 
     def admit(self, request: Request) -> None:
         """Fill in the request's rows, shape key, size and outputs. Raises ServerError."""
+        if request.form is None or request.form is not self._last_form or self._shape_tensors:
+            self._last_verdict, self._last_form = self._check(request), request.form
+        request.rows, request.shape_key, request.size_bytes, request.outputs = self._last_verdict
+
+    def _check(self, request: Request) -> tuple[int, Hashable, int, Sequence[str]]:
         size = 0
         layout = []
         for name, array in request.inputs.items():
             dtype = array.dtype
             layout.append((name, dtype, array.shape))
             size += array.nbytes + sum(map(len, array.flat)) if dtype.hasobject else array.nbytes
-        request.size_bytes = size
-        request.rows, request.shape_key = self._check_layout(tuple(layout))
+        rows, shape_key = self._check_layout(tuple(layout))
         if self._shape_tensors:
             values = [request.inputs[name].tobytes() for name in self._shape_tensors if name in request.inputs]
-            request.shape_key = (request.shape_key, *values)
-        if request.outputs:
-            for name in request.outputs:
-                if name not in self.outputs:
-                    raise invalid(f"unexpected inference output '{name}' for model '{self._model}'")
-        else:
-            request.outputs = self._all_outputs
+            shape_key = (shape_key, *values)
+        for name in request.outputs:
+            if name not in self.outputs:
+                raise invalid(f"unexpected inference output '{name}' for model '{self._model}'")
+        return rows, shape_key, size, request.outputs or self._all_outputs
 
     def _check_new_layout(self, layout: _Layout) -> tuple[int, Hashable]:
         self._check_names([name for name, _, _ in layout])

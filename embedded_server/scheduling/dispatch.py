@@ -3,6 +3,9 @@
 The event loop adds tickets. Each instance's thread takes its own next batch, so it never waits for the loop between
 batches, and its timed wait is far finer than the loop's millisecond timers. A batch crosses between threads once each
 way, however many requests it holds.
+
+For a very small model even that costs more than the batch. So where an instance allows it, a batch of a size that has
+been seen to be quick runs on the loop, in the place of an idle thread.
 """
 
 import asyncio
@@ -22,6 +25,7 @@ from embedded_server.scheduling.statistics import FailureReason, Statistics
 from embedded_server.scheduling.worker import Worker
 
 _MOST_READING_TURNS = 3
+_QUICK_NS = 250_000  # Of inference. About what it takes to wake a thread and to hear back from it.
 
 
 class Policy(Protocol):
@@ -96,7 +100,7 @@ def reject(request: Request, reason: FailureReason, statistics: Statistics) -> N
 
 
 class Dispatcher:
-    """All but `_serve` and `_next_batch` run on the event loop, and so do the two callbacks."""
+    """`_serve` runs on the instances' threads. The public methods and the two callbacks run on the event loop."""
 
     def __init__(
         self,
@@ -115,7 +119,9 @@ class Dispatcher:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._closed = False
-        self._idle = 0
+        self._idle: list[Instance] = []
+        self._quick_rows = 0  # Batches of up to this size were quick.
+        self._taken: list[Request] = []  # By the loop, which found it too large to run.
         self.pending = 0
         for worker in workers:
             worker.run(self._serve)
@@ -153,7 +159,9 @@ class Dispatcher:
             return
         self._wake_scheduled = False
         with self._lock:
-            if self._idle:
+            self._run_quick_batches()
+            ran_all = self._quick_rows and not (self.pending or self._taken)
+            if self._idle and not ran_all:
                 self._work_arrived.notify()
             deadline = self._policy.next_deadline
         if deadline < self._timer_at:
@@ -179,28 +187,50 @@ class Dispatcher:
             self._on_rejected(ticket.payload, "CANCELED")
             self.wake()
 
+    def _run_quick_batches(self) -> None:
+        """With the lock held, so that the instance's own thread stays idle."""
+        while self._quick_rows and self._idle and (requests := self._take(time.monotonic())):
+            if _rows(requests) > self._quick_rows:
+                self._taken = requests
+                return
+            # Not at once: the answers of a thread's last batch may still be on their way, and must come first.
+            self._loop.call_soon(self._on_executed, self._execute(self._idle[0], requests))
+
     def _serve(self, instance: Instance) -> None:
-        while requests := self._next_batch():
-            self._loop.call_soon_threadsafe(self._on_executed, execute(instance, requests))
+        while requests := self._next_batch(instance):
+            self._loop.call_soon_threadsafe(self._on_executed, self._execute(instance, requests))
             del requests  # Or an idle instance would hold its last batch's buffers.
 
-    def _next_batch(self) -> list[Request] | None:
+    def _execute(self, instance: Instance, requests: list[Request]) -> Execution:
+        execution = execute(instance, requests)
+        is_quick = instance.may_run_on_loop and execution.compute_ns[1] < _QUICK_NS
+        if is_quick and not any(each and each.error for each in execution.responses):
+            # Once is proof enough: its cost is fixed, and other work on the machine only ever slows it.
+            self._quick_rows = max(self._quick_rows, _rows(requests))
+        return execution
+
+    def _next_batch(self, instance: Instance) -> list[Request]:
         with self._lock:
-            while True:
-                now = time.monotonic()
-                if tickets := self._policy.take(now):
-                    break
-                if self._closed:
-                    return None
+            while not (requests := self._take(now := time.monotonic())) and not self._closed:
                 wait = self._policy.wake_at - now
-                self._idle += 1
+                self._idle.append(instance)
                 self._work_arrived.wait(None if wait == math.inf else min(wait, threading.TIMEOUT_MAX))
-                self._idle -= 1
-            requests = [ticket.payload for ticket in tickets]
-            for request in requests:
-                if request.on_cancel is not None:  # Padding was never added.
-                    request.on_cancel = None
-                    self.pending -= 1
+                self._idle.remove(instance)
             if self.pending and self._idle:
                 self._work_arrived.notify()
             return requests
+
+    def _take(self, now: float) -> list[Request]:
+        if self._taken:
+            requests, self._taken = self._taken, []
+            return requests
+        requests = [ticket.payload for ticket in self._policy.take(now) or ()]
+        for request in requests:
+            if request.on_cancel is not None:  # Padding was never added.
+                request.on_cancel = None
+                self.pending -= 1
+        return requests
+
+
+def _rows(requests: list[Request]) -> int:
+    return sum(request.rows for request in requests)

@@ -71,6 +71,21 @@ def test_requests_with_the_same_head_and_form_get_their_own_answers(server):
             assert (answer["id"], answer["outputs"][0]["data"]) == (request_id, [n + 1])
 
 
+def test_a_repeated_head_may_arrive_before_its_body(server):
+    host, port = server.http.split(":")
+    with socket.create_connection((host, int(port)), timeout=60) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        head = post(request()).index(b"{")
+        for n, cuts in enumerate([[], [head], [head, head + 5], [], [head - 1], [], [head]]):
+            data = post(request(data=[n, n]))
+            for start, end in zip([0, *cuts], [*cuts, None], strict=True):
+                connection.sendall(data[start:end])
+                assert server.is_live()  # By then the server has read that part.
+            response = http.client.HTTPResponse(connection)
+            response.begin()
+            assert json.loads(response.read())["outputs"][0]["data"] == [n + 1, n + 1]
+
+
 def test_a_request_may_arrive_a_byte_at_a_time(server):
     assert b'"data":[2,3]' in converse(server, *[bytes([byte]) for byte in post(request(), CLOSE)])
 

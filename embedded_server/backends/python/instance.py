@@ -30,6 +30,8 @@ class PythonInstance:
     supervisor (for a dead process). `_turn` is held for the length of a batch, which keeps the supervisor out.
     """
 
+    may_run_on_loop = False
+
     def __init__(self, program: StubCommand, arguments: dict[str, str], source: ModelSource, host: Host) -> None:
         self._program = program
         self._arguments = arguments

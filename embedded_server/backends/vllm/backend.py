@@ -50,6 +50,8 @@ def _choose_engine(source: ModelSource, placement: Placement) -> Callable[[], Ll
 
 
 class VllmInstance:
+    may_run_on_loop = False
+
     def __init__(self, open_engine: Callable[[], LlmEngine], host: Host) -> None:
         self._host = host
         self._tasks: set[asyncio.Task[None]] = set()

@@ -6,13 +6,14 @@ HTTP/2, flow control, compression and deadlines remain the core's work.
 
 The binding is not a public interface. If a grpcio release changes it, `--grpc-transport aio` still works.
 
-Every operation is started with a callback as its tag. One thread waits for completions, and the loop runs their tags.
+Every operation is started with a callback as its tag. One thread waits for the first completion. The loop runs its tag,
+and takes the rest itself: a thread that took each would trade the interpreter's lock with it several times in a call.
 """
 
 import asyncio
 import logging
 import threading
-from collections import deque
+import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from typing import Any
@@ -29,6 +30,8 @@ from embedded_server.options import ListenAddress
 _log = logging.getLogger(__name__)
 _OUTSTANDING_ACCEPTS = 128
 _NO_FLAGS = 0
+_NO_WAITING = 0.0  # A deadline that has passed.
+_TURN_SECONDS = 0.005  # Then HTTP and the batchers get theirs.
 
 
 def _status(error: ServerError | None) -> Any:
@@ -44,8 +47,7 @@ class CoreTransport:
         self._service = service
         self._handlers = {path.encode(): handler for path, handler in unary_handlers(service).items()}
         self._loop = asyncio.get_running_loop()
-        self._completed: deque[Any] = deque()
-        self._handling = False
+        self._drained = threading.Lock()  # Held while the loop takes completions.
         self._streams: set[asyncio.Task[None]] = set()
         self._stopping = False
         self._stopped = asyncio.Event()
@@ -61,40 +63,37 @@ class CoreTransport:
 
     async def stop(self, grace: float) -> None:
         self._stopping = True
-        self._server.shutdown(self._queue, self._on_stopped)
+        self._server.shutdown(self._queue, lambda event: self._stopped.set())
         for _ in range(2):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopped.wait(), grace)
                 return
             self._server.cancel_all_calls()
 
-    def _on_stopped(self, event: Any) -> None:
-        self._stopped.set()
-
     def _wait_for_completions(self) -> None:
-        on_stopped, last = self._on_stopped, False
-        while not last:
+        while self._drained.acquire() and not self._stopped.is_set():
+            self._loop.call_soon_threadsafe(self._handle_completions, self._poll(None))
+
+    def _poll(self, deadline: float | None) -> Any:
+        while True:
             try:
-                event = self._queue.poll()
+                return self._queue.poll(deadline)
             except MemoryError:  # The binding doesn't say for which call, so that one waits for its deadline.
                 _log.error("A gRPC request was dropped for lack of memory. Lower --max-request-size.")
-                continue
-            last = self._stopping and event.tag == on_stopped
-            if event.tag is not None:
-                self._completed.append(event)
-                if not self._handling:
-                    self._handling = True
-                    self._loop.call_soon_threadsafe(self._handle_completions)
-            del event  # It holds its call, and the core doesn't stop while a call is held.
 
-    def _handle_completions(self) -> None:
-        self._handling = False
-        for _ in range(len(self._completed)):  # No more than those here now, so that HTTP gets its turn.
-            event = self._completed.popleft()
+    def _handle_completions(self, event: Any) -> None:
+        turn_ends = time.monotonic() + _TURN_SECONDS
+        while event.completion_type != cygrpc.CompletionType.queue_timeout:
+            if time.monotonic() > turn_ends:
+                self._loop.call_soon(self._handle_completions, event)
+                return
             try:
-                event.tag(event)
+                if event.tag is not None:
+                    event.tag(event)
             except Exception:
                 _log.exception("Handling a gRPC call failed.")
+            event = self._poll(_NO_WAITING)
+        self._drained.release()
 
     def _on_call(self, event: Any) -> None:
         if not self._stopping:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from embedded_server.frontends.inference import KEPT_FORMS, MAX_KEPT_FORM_BYTES,
 from embedded_server.frontends.limits import MAX_ENTRIES, SMALL_BYTES, check_entries
 from embedded_server.frontends.service import Service
 from embedded_server.messages import Parameters, Response, discard
-from repotool.formats.protobuf_wire import ByteRange, WireError, encode_field, in_memory
+from repotool.formats.protobuf_wire import ByteRange, WireError, encode_field, encode_field_header, in_memory
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import Shape
 from repotool.tensors.wire import Array, encode_tensor
@@ -34,6 +34,9 @@ _CONTENTS_FIELDS = {
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _RAW_FIELD = service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _MOST_FIELDS_WALKED = 1000
+_raw_output_header = lru_cache(maxsize=KEPT_FORMS)(
+    partial(encode_field_header, service_pb2.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER)
+)
 
 
 def parse(message_type: Any, data: bytes) -> Any:
@@ -127,20 +130,22 @@ class Inference:
 
     def write(self, response: Response, extra: Parameters | None = None) -> bytes:
         """The serialized `ModelInferResponse`."""
-        layout, contents = [], []
+        layout, contents = [], list[bytes]()
         for name, array in response.outputs.items():
             delivery = self._deliveries.get(name)
             if delivery:
                 array = delivery.apply(self.model, name, array)
             layout.append((name, array.dtype, array.shape))
-            contents.append(b"" if delivery and delivery.region is not None else encode_tensor(array))
-        message = service_pb2.ModelInferResponse(id=self.request.id, raw_output_contents=contents)
+            data = b"" if delivery and delivery.region is not None else encode_tensor(array)
+            contents += _raw_output_header(len(data)), data
+        # Serialized messages merge when they are joined.
+        parts = [_describe_outputs(self.model.name, self.model.version, tuple(layout)), *contents]
+        if self.request.id:
+            parts.append(encode_field(service_pb2.ModelInferResponse.ID_FIELD_NUMBER, self.request.id.encode()))
         if response.parameters or extra:
             parameters = _write_parameters({**(response.parameters or {}), **(extra or {})})
-            message.MergeFrom(service_pb2.ModelInferResponse(parameters=parameters))
-        # Serialized messages merge when they are joined.
-        serialized: bytes = message.SerializeToString()
-        return _describe_outputs(self.model.name, self.model.version, tuple(layout)) + serialized
+            parts.append(service_pb2.ModelInferResponse(parameters=parameters).SerializeToString())
+        return b"".join(parts)
 
 
 @lru_cache(maxsize=KEPT_FORMS)

@@ -60,6 +60,7 @@ class Connection(asyncio.Protocol):
         self._last: Exchange | None = None
         # A client repeats its head byte for byte, and comparing it costs far less than parsing it again.
         self._usual: _Head | None = None
+        self._has_usual_head = False  # And no more yet: many clients send the head and the body apart.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -82,10 +83,15 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._refused:
             return
-        usual = self._usual
-        if usual and len(data) == usual.request_size and self._between_requests and data.startswith(usual.text):
-            self._accept(Exchange(self, usual.method, usual.url, usual.headers, data[len(usual.text) :]))
-            return
+        if (usual := self._usual) and self._between_requests:
+            if self._has_usual_head:
+                data, self._has_usual_head = usual.text + data, False
+            if len(data) == usual.request_size and data.startswith(usual.text):
+                self._accept(Exchange(self, usual.method, usual.url, usual.headers, data[len(usual.text) :]))
+                return
+            if data == usual.text:
+                self._has_usual_head = True
+                return
         began_cleanly, self._requests_begun = self._between_requests, 0
         self._parse(data)
         exchange, self._last = self._last, None

@@ -25,7 +25,7 @@ from repotool.tensors.wire import encode_tensor
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 # Triton's clients put the id first, and it is all that differs between their requests' JSON.
-_LEADING_ID = re.compile(rb'\{"id":"([ !#-\[\]-~]*)"(?=,)')
+_LEADING_ID = re.compile(rb'\{"id":"([ !#-\[\]-~]+)"(?=,)')
 
 
 @dataclass(slots=True)
@@ -45,9 +45,12 @@ def infer(service: Service, exchange: Exchange, name: str, version: str) -> Coro
     if stated is not None and not json_size:
         form, request_id = _raw_form(model, body), ""
     elif json_size < len(body) and json_size <= MAX_KEPT_FORM_BYTES:
-        leading = _LEADING_ID.match(body, 0, json_size)
-        form = _kept_form(b'{"id":""' + body[leading.end() : json_size] if leading else body[:json_size])
-        request_id = form.id or (leading[1].decode() if leading else "")
+        if leading := _LEADING_ID.match(body, 0, json_size):
+            form = _kept_form(b'{"id":""' + body[leading.end() : json_size])
+            request_id = form.id or leading[1].decode()
+        else:
+            form = _kept_form(body[:json_size])
+            request_id = form.id
     else:
         form = _read_form(body[:json_size])
         request_id = form.id
