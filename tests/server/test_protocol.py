@@ -13,6 +13,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, shared_memory
 
 from benchmarks.workloads import write_workload
+from embedded_server.frontends.grpc.infer import parse_request
 from repotool.tensors.datatypes import DataType
 from tests.support.backends import write_python_model
 from tests.support.served_models import Client, row, write_adder, write_ensemble, write_onnx
@@ -284,3 +285,18 @@ def test_generate_stream_sends_events_and_late_errors_in_band(server):
     events = [json.loads(event.removeprefix(b"data: ")) for event in body.split(b"\n\n") if event]
     assert (status, [event.get("y", event.get("error")) for event in events]) == (200, [0, 1, "ran dry"])
     assert server.call("/v2/models/counter/generate_stream", {"x": 0, "fail": True})[0] == 500
+
+
+def test_a_grpc_request_is_read_alike_whatever_came_before():
+    """Many of these have the same size, and differ in one thing each."""
+    chance = np.random.default_rng(0)
+    for _ in range(2000):
+        sizes = [(1, 3), (3, 1), (2, 2)][chance.choice(3, p=[0.8, 0.1, 0.1])]
+        name, request_id = chance.choice(["ab", "ba"], p=[0.9, 0.1]), chance.choice(["", "7"], p=[0.9, 0.1])
+        inputs = [{"name": f"x{n}", "datatype": "UINT8", "shape": [size]} for n, size in enumerate(sizes)]
+        raw = [chance.bytes(size) for size in sizes]
+        parts = [{"model_name": name, "id": request_id, "inputs": inputs}, {"raw_input_contents": raw}]
+        ordered = parts if chance.random() < 0.9 else parts[::-1]
+        parsed = parse_request(b"".join(service_pb2.ModelInferRequest(**each).SerializeToString() for each in ordered))
+        assert (parsed.model_name, parsed.id, parsed.raw) == (name, request_id, raw)
+        assert [each.shape for each in parsed.form.inputs.values()] == [(size,) for size in sizes]

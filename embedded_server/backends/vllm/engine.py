@@ -9,7 +9,7 @@ Candidates = dict[int, dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Prompt:
+class EngineRequest:
     text: str
     parameters: dict[str, Any]  # Under the names of vLLM's `SamplingParams`, and `lora_name`.
     images: Sequence[bytes] = ()  # In Base64.
@@ -38,7 +38,7 @@ class LlmEngine(Protocol):
 
     description: str
 
-    def generate(self, prompt: Prompt) -> AsyncGenerator[EngineOutput, None]:
+    def generate(self, prompt: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
         """Closing the generator, or cancelling its task, ends the generation. ValueError is the client's fault."""
 
     def close(self) -> None: ...

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from embedded_server.backends.vllm.engine import Completion, EngineOutput, Prompt
+from embedded_server.backends.vllm.engine import Completion, EngineOutput, EngineRequest
 from embedded_server.errors import ErrorStatus, ServerError, invalid
 from embedded_server.messages import Request, Response
 from repotool.tensors.wire import Array
@@ -24,7 +24,7 @@ class Conversation:
         if self._repeats_prompt and self.streams:
             raise invalid("When streaming, `exclude_input_in_output` = False is not allowed.")
         images = list(self._inputs["image"].flat) if "image" in self._inputs else []
-        self.prompt = Prompt(self._text("text_input"), self._parameters(request), images)
+        self.prompt = EngineRequest(self._text("text_input"), self._parameters(request), images)
         self._sent: list[tuple[int, int]] = []  # Characters and tokens, for each answer.
 
     def response(self, progress: EngineOutput) -> Response:

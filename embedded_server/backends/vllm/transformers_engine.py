@@ -6,7 +6,7 @@ import threading
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
-from embedded_server.backends.vllm.engine import Completion, EngineOutput, Prompt
+from embedded_server.backends.vllm.engine import Completion, EngineOutput, EngineRequest
 from embedded_server.backends.vllm.parameters import Sampling, read_sampling
 from embedded_server.backends.vllm.sampler import Sampler
 from embedded_server.backends.vllm.text import Detokenizer
@@ -70,7 +70,7 @@ class TransformersEngine:
         self._relay = threading.Thread(target=self._relay_outputs, name="engine outputs", daemon=True)
         self._relay.start()
 
-    async def generate(self, prompt: Prompt) -> AsyncGenerator[EngineOutput, None]:
+    async def generate(self, prompt: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
         sampling = read_sampling(prompt.parameters, self._model.vocabulary)
         tokens = self._encode(prompt)
         room = self._model.max_length - len(tokens)
@@ -100,7 +100,7 @@ class TransformersEngine:
         self._relay.join()
         del self._manager, self._model
 
-    def _encode(self, prompt: Prompt) -> list[int]:
+    def _encode(self, prompt: EngineRequest) -> list[int]:
         if prompt.images:
             raise ValueError("The transformers engine takes no images; vLLM does.")
         limit = self._model.max_length

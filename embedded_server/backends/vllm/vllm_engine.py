@@ -12,7 +12,7 @@ from contextlib import aclosing, contextmanager
 from typing import Any
 
 from embedded_server.backends.interface import ModelSource, Placement
-from embedded_server.backends.vllm.engine import Candidates, Completion, EngineOutput, Prompt
+from embedded_server.backends.vllm.engine import Candidates, Completion, EngineOutput, EngineRequest
 from repotool.backends.vllm import ADAPTERS_FILE, ENGINE, wants_adapters
 from repotool.config.schema import parameter
 from repotool.gpus import visible_gpus
@@ -30,7 +30,7 @@ class VllmEngine:
             self._engine = self._vllm.AsyncLLMEngine.from_engine_args(self._vllm.AsyncEngineArgs(**arguments))
         self.description = f"vLLM {self._vllm.__version__}"
 
-    async def generate(self, prompt: Prompt) -> AsyncGenerator[EngineOutput, None]:
+    async def generate(self, prompt: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
         parameters = dict(prompt.parameters)
         adapter = self._adapter(parameters.pop("lora_name", None))
         sampling, rendered = self._sampling(parameters), await self._render(prompt)
@@ -59,7 +59,7 @@ class VllmEngine:
         except TypeError as error:
             raise ValueError(f"Invalid sampling_parameters: {error}") from error
 
-    async def _render(self, prompt: Prompt) -> Any:
+    async def _render(self, prompt: EngineRequest) -> Any:
         content: dict[str, Any] = {"prompt": prompt.text}
         if prompt.images:
             pillow = importlib.import_module("PIL.Image")

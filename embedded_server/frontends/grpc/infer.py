@@ -74,6 +74,34 @@ class ParsedRequest(NamedTuple):
     raw: list[bytes]
 
 
+class _Template(NamedTuple):
+    """A request that has been parsed. Another that differs only in its raw tensors needs no parser."""
+
+    parsed: ParsedRequest
+    parts: list[tuple[bytes, int, slice]]  # For each raw tensor: the bytes before it, where they begin, and its place.
+
+    @classmethod
+    def of(cls, parsed: ParsedRequest, rest: bytes, data: bytes) -> "_Template | None":
+        """None unless the raw tensors come last, as every protobuf library writes them."""
+        parts, start = list[tuple[bytes, int, slice]](), 0
+        for tensor in parsed.raw:
+            before = (b"" if parts else rest) + encode_field_header(_RAW_FIELD, len(tensor))
+            parts.append((before, start, slice(start + len(before), start := start + len(before) + len(tensor))))
+        template = cls(parsed._replace(raw=[]), parts)
+        return template if start == len(data) and template.match(data) else None
+
+    def match(self, data: bytes) -> ParsedRequest | None:
+        raw = []
+        for before, start, place in self.parts:
+            if not data.startswith(before, start):
+                return None
+            raw.append(data[place])
+        return ParsedRequest(*self.parsed[:-1], raw)
+
+
+_templates: dict[int, _Template | None] = {}  # By the request's size.
+
+
 def is_large(data: bytes) -> bool:
     """Whether it has too much to parse on the event loop. Raw tensors don't count: they are only copied."""
     if len(data) <= SMALL_BYTES:
@@ -89,7 +117,7 @@ def is_large(data: bytes) -> bool:
 def parse_request(data: bytes) -> ParsedRequest:
     """For one that is not `is_large`."""
     if len(data) <= SMALL_BYTES:
-        return parse_whole(data)
+        return ((template := _templates.get(len(data))) and template.match(data)) or parse_whole(data)
     # Protobuf would copy each raw tensor twice. Here it is copied once, and not at all for a request that is refused.
     fields = [(number, value) for number, value in in_memory(data).fields() if isinstance(value, ByteRange)]
     emptied = (encode_field(number, b"" if number == _RAW_FIELD else value.read()) for number, value in fields)
@@ -110,7 +138,12 @@ def parse_whole(data: bytes) -> ParsedRequest:
         form = _kept_form(rest, len(raw)) if rest else _read_form(message, len(raw))
     except ServerError as error:
         form = error.with_traceback(None)
-    return ParsedRequest(message.model_name, message.model_version, request_id, form, raw)
+    parsed = ParsedRequest(message.model_name, message.model_version, request_id, form, raw)
+    if rest and not request_id and len(data) <= SMALL_BYTES:
+        if len(_templates) >= KEPT_FORMS:
+            _templates.clear()
+        _templates[len(data)] = _Template.of(parsed, rest, data)
+    return parsed
 
 
 class Inference:
