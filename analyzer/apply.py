@@ -45,7 +45,9 @@ def apply_best(best: Best, models: Sequence[Model], additions: Contents | None =
     additions = {path: source for path, source in (additions or {}).items() if not holds(path, source)}
     if taken := next((path for path in additions if path.exists()), None):
         raise RepotoolError(f"{taken} exists, so nothing was applied.", "Copy from best/ by hand.")
-    write_together({**additions, **{path: encode_config_text(text) for path, text in texts.items()}})
+    configs = {path: encode_config_text(text) for path, text in texts.items()}
+    # A server that polls must see no half version.
+    write_together({**additions, **configs}, sorted({path.parent for path in additions if not path.parent.exists()}))
     return list(texts)
 
 

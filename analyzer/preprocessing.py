@@ -9,7 +9,8 @@ from pathlib import Path
 
 from analyzer.subject import with_callees
 from analyzer.targets.choice import TargetChoice, open_target
-from perf.members import Ensembles, Tensors, sole_entry
+from perf.members import Ensembles, sole_entry
+from perf.workload import Tensors
 from repotool.config import ModelConfig
 from repotool.data.fitting import Example
 from repotool.repository import Model

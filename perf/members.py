@@ -13,15 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from perf.clients.base import Client, InferRequest, RefusedError
+from perf.workload import Tensors
 from repotool.config import ModelConfig, config_from_json, model_config_pb2, tensor_spec
 from repotool.data.fitting import Example
 from repotool.data.samples import read_examples
 from repotool.data.text_columns import PAIR, TEXT
 from repotool.errors import RepotoolError
 from repotool.tensors.spec import Shape
-from repotool.tensors.wire import Array
 
-Tensors = Mapping[str, Array]
 _MOST_EXAMPLES = 2000  # That are preprocessed, of a larger file.
 
 

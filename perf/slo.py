@@ -38,7 +38,7 @@ class Objective:
         return f"{metric}{self.percentile} \N{LESS-THAN OR EQUAL TO} {self.limit_ms:g} ms"
 
 
-class Verdict(StrEnum):
+class SloVerdict(StrEnum):
     MET = "met"
     MISSED = "missed"
     INCONCLUSIVE = "inconclusive"
@@ -94,11 +94,11 @@ def likely_to_hold(measurement: Measurement, objectives: Sequence[Objective]) ->
     )
 
 
-def verdict(measurement: Measurement, objectives: Sequence[Objective]) -> Verdict:
+def verdict(measurement: Measurement, objectives: Sequence[Objective]) -> SloVerdict:
     drift = measurement.drift_ms
     if within_limits(measurement, objectives):
-        return Verdict.MET if has_enough_samples(measurement, objectives) and not drift else Verdict.INCONCLUSIVE
+        return SloVerdict.MET if has_enough_samples(measurement, objectives) and not drift else SloVerdict.INCONCLUSIVE
     # A generator that ran late is no fault of the server's, and a model that is still settling may yet be fast enough.
     is_settling = drift and drift[1] < min(drift[0], *(each.limit_ms for each in objectives))
     excused = (measurement.generator.is_bottleneck or is_settling) and not measurement.errors
-    return Verdict.INCONCLUSIVE if excused else Verdict.MISSED
+    return SloVerdict.INCONCLUSIVE if excused else SloVerdict.MISSED

@@ -48,9 +48,12 @@ def write_atomically(path: Path, content: Content) -> None:
     write_together({path: content})
 
 
-def write_together(contents: Mapping[Path, Content]) -> None:
+def write_together(contents: Mapping[Path, Content], new_folders: Iterable[Path] = ()) -> None:
+    """Each of `new_folders` appears with all of its files at once."""
     first_names: dict[str, Path] = {}
     with changing_files() as change:
+        for folder in new_folders:
+            change.add_folder(folder)
         for path, content in contents.items():
             first = path if is_stream(path) else first_names.setdefault(os.path.realpath(path), path)
             if contents[first] != content:
@@ -58,10 +61,6 @@ def write_together(contents: Mapping[Path, Content]) -> None:
                     f"{first} and {path} are one file, and would get different contents. Nothing was changed.",
                     "Give each a file of its own.",
                 )
-            if (
-                path.parent.name.isdecimal() and not path.parent.exists()
-            ):  # A server that polls must see no half version.
-                change.add_folder(path.parent)
             change.write(path, content)
 
 

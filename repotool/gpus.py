@@ -33,7 +33,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Driver:
+class GpuDriver:
     version: str
     cuda: tuple[int, int]  # The newest that it runs.
 
@@ -55,11 +55,11 @@ def nvml_session() -> Iterator[bool]:
         pynvml.nvmlShutdown()
 
 
-def installed_driver() -> Driver | None:
+def installed_driver() -> GpuDriver | None:
     with nvml_session() as usable, suppress(pynvml.NVMLError):
         if usable:
             cuda = pynvml.nvmlSystemGetCudaDriverVersion()
-            return Driver(pynvml.nvmlSystemGetDriverVersion(), (cuda // 1000, cuda % 1000 // 10))
+            return GpuDriver(pynvml.nvmlSystemGetDriverVersion(), (cuda // 1000, cuda % 1000 // 10))
     return None
 
 

@@ -10,6 +10,7 @@ from repotool.authoring.configs import KIND_BY_FORMAT, set_ragged
 from repotool.authoring.drafting import read_model, version_files
 from repotool.authoring.hub.pipeline import SOURCE_FILE
 from repotool.config import ModelConfig, copy_config
+from repotool.config.devices import moved_to_cpu
 from repotool.engine.build import BuildOptions, build_and_install
 from repotool.engine.build_process import BuilderSettings
 from repotool.engine.profiles import ShapeOptions, format_profile
@@ -152,6 +153,4 @@ def _set_backend(config: ModelConfig, format: ModelFormat) -> None:
     config.ClearField("parameters")
     config.ClearField("optimization")
     if format is ModelFormat.OPENVINO:
-        for group in config.instance_group or [config.instance_group.add()]:
-            group.kind = group.KIND_CPU
-            group.ClearField("gpus")
+        config.CopyFrom(moved_to_cpu(config))

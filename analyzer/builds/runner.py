@@ -28,7 +28,7 @@ _PASS_S = 0.3  # Of the original, over the requests that are timed.
 _ROUNDS = 3
 
 
-class Trial:
+class BuildRunner:
     def __init__(self, original: Original, subject: Subject, on_gpu: bool) -> None:
         """`subject` has the build in place of the original."""
         models = {each.name: each for each in subject.models}
@@ -129,17 +129,17 @@ class Trial:
         }
 
 
-def time_in_turns(trials: Sequence[Trial], count: int, most_ms: float) -> list[dict[int, float]]:
+def time_in_turns(runners: Sequence[BuildRunner], count: int, most_ms: float) -> list[dict[int, float]]:
     """Each one's milliseconds for a request, by how many the batcher may join, up to batches of `most_ms`.
 
     They take turns, and the least of its rounds counts, so that a slow spell of the machine favours none.
     """
-    costs: list[dict[int, float]] = [{} for _ in trials]
+    costs: list[dict[int, float]] = [{} for _ in runners]
     for _, size in itertools.product(range(_ROUNDS), _BATCHED_REQUESTS):
-        for trial, own in zip(trials, costs, strict=True):
+        for runner, own in zip(runners, costs, strict=True):
             # Its batches cost no less than those of the size before.
             if size in own or not own or own[max(own)] * min(size, 2 * max(own)) < most_ms:
-                request_ms, batch_ms = trial.pass_ms(count, size)
+                request_ms, batch_ms = runner.pass_ms(count, size)
                 if size == 1 or batch_ms <= most_ms:
                     own[size] = min(request_ms, own.get(size, math.inf))
     return costs

@@ -10,7 +10,7 @@ from pathlib import Path
 from analyzer.builds.making import BUCKET_PARAMETER, Layout, Made, Maker
 from analyzer.builds.original import Original
 from analyzer.builds.repository import subject_with
-from analyzer.builds.trial import Trial, time_in_turns
+from analyzer.builds.runner import BuildRunner, time_in_turns
 from analyzer.result import ORIGINAL, Build
 from analyzer.subject import Subject
 from analyzer.tuning.constants import MOST_TUNED_BUILDS, TIE
@@ -28,7 +28,7 @@ _CLOSE = 0.85  # A build that is timed within this share of the fastest may beat
 
 
 @dataclass(frozen=True)
-class Candidate:
+class BuildCandidate:
     build: Build
     made: Made | None = None
     subject: Subject | None = None  # With the build in the original's place.
@@ -58,14 +58,14 @@ class Shortlist:
     scratch: Path
     progress: Progress
     has_time: Callable[[], bool]
-    candidates: list[Candidate] = field(default_factory=list)  # The original first.
+    candidates: list[BuildCandidate] = field(default_factory=list)  # The original first.
 
     def make_all(self) -> Iterator[Build]:
         """The layouts come first, since each precision then takes the fastest of them."""
         original, signature = self.original, self.original.model.versions[-1].signature
         assert signature is not None
         size = sum(file.stat().st_size for file in model_files(signature))
-        self.candidates.append(Candidate(Build(ORIGINAL, original.precision, size), subject=original.subject))
+        self.candidates.append(BuildCandidate(Build(ORIGINAL, original.precision, size), subject=original.subject))
         has_buckets = original.tokenizer and BUCKET_PARAMETER in original.tokenizer.config.parameters
         inside = Layout.UNPADDED if is_packed(original.graph) else Layout.PADDED
         layouts = [inside if is_ragged(signature) else Layout.BUCKETS if has_buckets else Layout.AS_SENT]
@@ -83,12 +83,12 @@ class Shortlist:
         chosen = [n for n, each in enumerate(self.candidates) if not each.build.dropped]
         with self.progress.step("Timing the builds"), ExitStack() as stack:
             subjects = filter(None, (self.candidates[n].subject for n in chosen))
-            trials = [stack.enter_context(closing(Trial(self.original, each, self.on_gpu))) for each in subjects]
-            costs = time_in_turns(trials, trials[0].requests_worth_timing(), self.most_batch_ms)
+            runners = [stack.enter_context(closing(BuildRunner(self.original, each, self.on_gpu))) for each in subjects]
+            costs = time_in_turns(runners, runners[0].requests_worth_timing(), self.most_batch_ms)
         for n, own in zip(chosen, costs, strict=True):
             self.candidates[n] = replace(self.candidates[n], build=replace(self.candidates[n].build, request_ms=own))
 
-    def worth_tuning(self) -> list[Candidate]:
+    def worth_tuning(self) -> list[BuildCandidate]:
         """The others are marked with why they are not."""
         original, *others = self.candidates
         ranked = sorted((each for each in others if each.speed), key=lambda each: -each.speed)
@@ -122,16 +122,16 @@ class Shortlist:
         )
         return [_Recipe("fp16", Precision.FP16, Maker.fp16, layout), *engines]
 
-    def _add(self, recipe: _Recipe) -> Candidate:
+    def _add(self, recipe: _Recipe) -> BuildCandidate:
         build = Build(recipe.title, recipe.precision)
         try:
             candidate = self._try(recipe, build)
         except RepotoolError as error:
-            candidate = Candidate(replace(build, dropped=str(error)[:1].upper() + str(error)[1:]))
+            candidate = BuildCandidate(replace(build, dropped=str(error)[:1].upper() + str(error)[1:]))
         self.candidates.append(candidate)
         return candidate
 
-    def _try(self, recipe: _Recipe, build: Build) -> Candidate:
+    def _try(self, recipe: _Recipe, build: Build) -> BuildCandidate:
         original, folder = self.original, self.scratch / f"build-{len(self.candidates)}"
         is_lossy = recipe.precision is not original.precision
         if is_lossy and original.precision.is_quantized:
@@ -150,16 +150,16 @@ class Shortlist:
         limits = DEFAULT_THRESHOLDS[recipe.precision]
         with (
             self.progress.step(f"Checking the build {build.name}"),
-            closing(Trial(original, subject, self.on_gpu)) as trial,
+            closing(BuildRunner(original, subject, self.on_gpu)) as runner,
         ):
-            accuracy = trial.accuracy()
+            accuracy = runner.accuracy()
             task = None if original.samples.is_synthetic else accuracy.task(limits)
             cosines = [each.cosine for each in accuracy.outputs if each.cosine is not None]
             size = sum(file.stat().st_size for file in made.files.values())
             build = replace(build, size_bytes=size, cosine=min(cosines, default=None), task=task)
             faults = accuracy.faults(limits) + ([task.reason] if task and task.verdict is Verdict.FAILED else [])
             if faults:
-                return Candidate(replace(build, dropped=f"It loses accuracy: {faults[0]}."))
+                return BuildCandidate(replace(build, dropped=f"It loses accuracy: {faults[0]}."))
             if is_lossy and task and task.verdict is Verdict.INCONCLUSIVE:
-                return Candidate(replace(build, dropped=f"Inconclusive: {task.reason}. Give more."))
-            return Candidate(build, made, subject)
+                return BuildCandidate(replace(build, dropped=f"Inconclusive: {task.reason}. Give more."))
+            return BuildCandidate(build, made, subject)

@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from analyzer.builds.shortlist import Candidate
+from analyzer.builds.shortlist import BuildCandidate
 from analyzer.result import Build, Outcome, Result, unified_diff
 from analyzer.tuning.constants import CONTENDER, TIE
 from repotool.repository import Model
 
 
 def with_winner(
-    tuned: Sequence[tuple[Candidate, Result]], candidates: Sequence[Candidate], models: Sequence[Model]
-) -> tuple[Candidate, Result]:
+    tuned: Sequence[tuple[BuildCandidate, Result]], candidates: Sequence[BuildCandidate], models: Sequence[Model]
+) -> tuple[BuildCandidate, Result]:
     """`tuned` begins with the original, which wins a tie. `models` are the user's."""
     results = {each.build.name: _against(replace(result, build=each.build.name), models) for each, result in tuned}
     winner, _ = max(tuned, key=lambda pair: _merit(pair[1], 1 + TIE if pair is tuned[0] else 1))

@@ -6,7 +6,7 @@ from perf.figures import figure
 from perf.measurement import Measurement
 from perf.meter import Load, Meter
 from perf.percentiles import samples_needed
-from perf.slo import Verdict, verdict
+from perf.slo import SloVerdict, verdict
 
 _RUNS = 3
 _WARMUP_S = 0.5
@@ -23,16 +23,16 @@ def check_slo(name: str, meter: Meter, options: GateLoadOptions) -> Check:
     duration = max(options.duration_s, min(needed_s, _LONGEST_UNASKED_S))
     patience = max(1.0, _HOPELESS * max(each.limit_ms for each in objectives) / 1e3)
     runs: list[Measurement] = []
-    while len(runs) < _RUNS and not (runs and verdict(runs[0], objectives) is Verdict.MET):
+    while len(runs) < _RUNS and not (runs and verdict(runs[0], objectives) is SloVerdict.MET):
         runs.append(meter.measure(Load(duration, rate, warmup=_WARMUP_S, seed=len(runs), abandon_after=patience)))
     verdicts = [verdict(run, objectives) for run in runs]
     asked = f"{', '.join(map(str, objectives))} at {rate:g} requests/s"
     details = [f"Run {number}: {_describe(run, options)}." for number, run in enumerate(runs, 1)]
     figures = {"rate_rps": rate, "runs": [{"latency_ms": run.latency_ms, "errors": run.errors} for run in runs]}
-    if 2 * verdicts.count(Verdict.MET) > len(runs) and not any(run.errors for run in runs):
+    if 2 * verdicts.count(SloVerdict.MET) > len(runs) and not any(run.errors for run in runs):
         summary = f"holds {asked}: {_describe(runs[-1], options)}"
         return Check(name, GateCheck.SLO, CheckStatus.PASSED, summary, details if len(runs) > 1 else (), figures)
-    if set(verdicts) == {Verdict.MISSED}:
+    if set(verdicts) == {SloVerdict.MISSED}:
         return Check(
             name, GateCheck.SLO, CheckStatus.FAILED, f"misses {asked}, in each of {_RUNS} runs", details, figures
         )

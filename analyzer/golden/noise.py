@@ -13,7 +13,7 @@ from perf.clients.base import Answer
 from repotool.formats.signature import ModelFormat
 from repotool.precision import precision_named
 from repotool.repository import Model
-from repotool.tensors.compare import comparable, cosines, largest_error
+from repotool.tensors.compare import LEAST_WIDTH_FOR_A_COSINE, comparable, cosines, largest_error
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.wire import Array
 
@@ -24,7 +24,7 @@ _MOST_BATCH_NOISE = 10
 # An output that varies by more than this share of its typical size can't be told from a wrong one.
 _MOST_NOISE = 0.25
 # Of a quantized model's output. Another request's answer is further off than this.
-_LEAST_COSINE, _LEAST_WIDTH_FOR_A_COSINE = 0.95, 8
+_LEAST_COSINE = 0.95
 
 Runs = Iterable[tuple[Case, Sequence[Answer]]]
 
@@ -72,7 +72,7 @@ def fit_to_quantizing(name: str, rule: OutputRule, batched: Runs) -> tuple[Outpu
         return replace(blank, ignore=True), f"{why} it is not compared."
     if _excess(pairs, rule) <= rule.atol:
         return rule, None
-    if all(expected.ndim and expected.shape[-1] >= _LEAST_WIDTH_FOR_A_COSINE for expected, _ in arrays):
+    if all(expected.ndim and expected.shape[-1] >= LEAST_WIDTH_FOR_A_COSINE for expected, _ in arrays):
         worst = min(float(cosines(*map(np.atleast_2d, each)).min()) for each in arrays)
         least = max(_LEAST_COSINE, round(1 - round_up(_HEADROOM * (1 - worst) + 1e-6), 9))
         return replace(blank, cosine=least), f"{why} it needs a cosine of {least:g}."

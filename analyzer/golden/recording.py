@@ -63,7 +63,8 @@ def record(
 ) -> Recording:
     """Without a `choice`, the requests of `old` are sent again."""
     outputs = served.interface.outputs
-    given = _kept_rules(old, served, same_requests=choice is None) | applicable(options, outputs)
+    chosen = applicable(options, outputs)
+    given = _kept_rules(old, served, same_requests=choice is None) | chosen
     if choice is None:
         assert old is not None
         help, lost = "Fix the file's requests, or record new ones with --fresh.", lost_versions(old, served)
@@ -86,15 +87,18 @@ def record(
     repeats = [(case, play_alone(served, case)) for case in every_case * _REPEATS]
     batched = play_in_batches(server, served, every_case, AnswerChecker(served.interface, rules))
     together = [*batched.answers, *itertools.chain(*batched.in_rows.values())]
-    quantized = any(map(is_quantized, server.selection.needs[served.name]))
-    for spec in (spec for spec in outputs if spec.name in expected and given.get(spec.name, OutputRule()).is_blank):
-        default = rules[spec.name]
-        if served.interface.decoupled and spec.datatype is DataType.BYTES:  # Where a stream is cut depends on timing.
-            default = replace(default, exact=False, text=True)
-        rules[spec.name], note = fit_to_noise(spec.name, default, repeats, together)
-        if quantized:
-            rules[spec.name], looser = fit_to_quantizing(spec.name, rules[spec.name], together)
-            note = looser or note
+    defaults = complete_rules({}, expected_tensors(old.cases)) if old else {}
+    for spec in (spec for spec in outputs if spec.name in expected):
+        name, note = spec.name, None
+        if is_open := given.get(name, OutputRule()).is_blank:
+            if served.interface.decoupled and spec.datatype is DataType.BYTES:  # Timing decides where a stream is cut.
+                rules[name] = replace(rules[name], exact=False, text=True)
+            rules[name], note = fit_to_noise(name, rules[name], repeats, together)
+        # Nobody chose a kept rule that is the default, and the model may have been quantized since.
+        if is_open or (name not in chosen and given[name] == defaults.get(name)):
+            looser, why = fit_to_quantizing(name, rules[name], together)
+            if why and any(map(is_quantized, server.selection.needs[served.name])):
+                rules[name], note = looser, why
         notes += [note] if note else []
     if toothless := next(toothless_rules(rules, expected), None):
         raise RepotoolError(f"In {served.name!r}, {toothless}.", "Choose a stricter comparison with --compare.")
@@ -117,7 +121,7 @@ def _of_differing_versions(served: Served, cases: Sequence[Case], given: Mapping
     checker = AnswerChecker(served.interface, complete_rules(given, expected_tensors(cases)))
     copies = for_older_versions(served, cases)
     differing = {case.version for case in copies if checker.mismatches(case, play_alone(served, case))}
-    help = "Mend that version, or stop serving it with version_policy."
+    help = "Fix that version, or stop serving it with version_policy."
     return [_answered(served, case, given, help) for case in copies if case.version in differing]
 
 
@@ -209,7 +213,7 @@ def _answered(served: Served, case: Case, rules: Mapping[str, OutputRule], help:
         raise UnrecordableError(f"{served.name!r} refused {case.name!r}: {error}", help)
     if faults := describe_mismatches(AnswerChecker(served.interface, rules).contradictions(case, answers)):
         raise _ContradictionError(
-            f"{served.name!r} does not answer as its config says. {' '.join(faults)}", "Mend the model or the config."
+            f"{served.name!r} does not answer as its config says. {' '.join(faults)}", "Fix the model or the config."
         )
     steps = [replace(step, responses=answer.responses) for step, answer in zip(case.steps, answers, strict=True)]
     answered = replace(case, steps=steps)

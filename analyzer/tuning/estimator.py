@@ -22,7 +22,7 @@ from perf.slo import strain_of
 
 
 @dataclass(frozen=True)
-class _Fit:
+class _RunFit:
     """Of one run. Both are logarithms."""
 
     slowness: float
@@ -34,7 +34,7 @@ class Estimator:
     trials: Trials
     scale: LatencyScale
     simulator: Simulator | None
-    _fits: dict[tuple[Candidate, int, float], _Fit] = field(default_factory=dict)
+    _fits: dict[tuple[Candidate, int, float], _RunFit] = field(default_factory=dict)
 
     def limit(self, candidate: Candidate) -> float:
         """The rate at which it just meets the SLO, on the machine as it typically was. With no SLO, its throughput."""
@@ -120,7 +120,7 @@ class Estimator:
         assert self.simulator is not None
         return self.simulator.limit(candidate, slowness)
 
-    def _fits_of(self, candidate: Candidate) -> list[_Fit]:
+    def _fits_of(self, candidate: Candidate) -> list[_RunFit]:
         if not (self.simulator and self._simulates(candidate)):
             return []
         fits = []
@@ -134,8 +134,8 @@ class Estimator:
                 fits.append(self._fits[key])
         return fits
 
-    def _by_placements(self) -> dict[object, list[_Fit]]:
-        groups: dict[object, list[_Fit]] = {}
+    def _by_placements(self) -> dict[object, list[_RunFit]]:
+        groups: dict[object, list[_RunFit]] = {}
         for trial in self.trials:
             for fit in self._fits_of(trial.candidate):
                 groups.setdefault(trial.candidate.placements, []).append(fit)
@@ -159,24 +159,24 @@ class Estimator:
         least = min(residuals, key=abs)
         return least if abs(least) > noise and all(each * least > 0 for each in residuals) else 0.0
 
-    def _fit_run(self, candidate: Candidate, run: Measurement) -> _Fit:
+    def _fit_run(self, candidate: Candidate, run: Measurement) -> _RunFit:
         assert self.simulator is not None
         if not run.offered_rps:
             slowness = math.log(self.simulator.capacity(candidate) / run.throughput_rps)
-            return _Fit(slowness, slowness)
+            return _RunFit(slowness, slowness)
         slowness = _bisect(lambda each: self._is_slower_than(run, candidate, each), 1 / 8, 8)
         capacities = self.simulator.capacities(candidate)
         name = min(capacities, key=capacities.__getitem__)
         table, side = self.simulator.table(name, candidate.settings[name].threads), run.server.get(name)
         if not (table and side and side.batches):
-            return _Fit(math.log(slowness), math.log(slowness))
+            return _RunFit(math.log(slowness), math.log(slowness))
         simulated = self._replay(run, candidate, slowness)[1][name]
         costs = table.costs(max(*side.batches, *(rows for rows, _ in simulated)))
         # Instances that take turns wait within their batches, by an amount that differs from config to config.
         expected = 1e3 * sum(seconds for _, seconds in simulated) / sum(costs[rows] for rows, _ in simulated) / slowness
         taken = sum(each.executions * each.mean_ms for each in side.batches.values())
         alone = sum(each.executions * costs[rows] for rows, each in side.batches.items())
-        return _Fit(math.log(slowness), math.log(taken / alone / expected))
+        return _RunFit(math.log(slowness), math.log(taken / alone / expected))
 
     def _is_slower_than(self, run: Measurement, candidate: Candidate, slowness: float) -> bool:
         assert self.simulator is not None

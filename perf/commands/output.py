@@ -14,7 +14,7 @@ from perf.figures import figure
 from perf.hardware import describe_hardware
 from perf.measurement import Latencies, Measurement, StreamFigures
 from perf.percentiles import samples_needed
-from perf.slo import Objective, Verdict
+from perf.slo import Objective, SloVerdict
 from repotool.files import write_atomically
 from repotool.output.console import labelled, show, stdout
 from repotool.output.formats import Format
@@ -31,7 +31,7 @@ class Report:
     target: dict[str, Any]
     inputs: str
     objectives: Sequence[Objective]
-    outcome: Verdict
+    outcome: SloVerdict
     held: Measurement | None
     runs: Sequence[Measurement]
     percentile: int | None = None  # One more to show.

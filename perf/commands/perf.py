@@ -29,7 +29,7 @@ from perf.measurement import Measurement
 from perf.members import examples_on_server
 from perf.meter import Load, Meter, MeterOptions
 from perf.rate_search import find_highest_rate
-from perf.slo import Metric, Objective, Verdict, parse_objectives, verdict
+from perf.slo import Metric, Objective, SloVerdict, parse_objectives, verdict
 from perf.streams.apis import OpenAiModel
 from perf.streams.meter import StreamMeter
 from perf.workload import InputChoice, ModelInterface, build_workload, describe_model
@@ -44,7 +44,11 @@ from repotool.repository.discovery import refuse_repository_file
 
 _FIRST_REQUEST_S = 10.0  # A model may set itself up on its first request, whatever the timeout for the rest.
 _SEARCH_IN_RUNS = 6
-_STATUS = {Verdict.MET: ExitStatus.OK, Verdict.MISSED: ExitStatus.FAILED, Verdict.INCONCLUSIVE: ExitStatus.INCONCLUSIVE}
+_STATUS = {
+    SloVerdict.MET: ExitStatus.OK,
+    SloVerdict.MISSED: ExitStatus.FAILED,
+    SloVerdict.INCONCLUSIVE: ExitStatus.INCONCLUSIVE,
+}
 
 
 class Api(StrEnum):
@@ -216,7 +220,7 @@ def _measure(
             latency = runs[-1].latency_ms.get(f"p{theirs.percentile}" if theirs.percentile else "mean")
             if (latency or math.inf) > theirs.threshold_ms:
                 break
-        met = (run for run in reversed(runs) if objectives and verdict(run, objectives) is Verdict.MET)
+        met = (run for run in reversed(runs) if objectives and verdict(run, objectives) is SloVerdict.MET)
         return next(met, None), runs
     # For streams the duration is that of the whole search. For tensors it is that of the confirming run.
     budget = template.duration if isinstance(meter, StreamMeter) else _SEARCH_IN_RUNS * template.duration
@@ -231,11 +235,11 @@ def _measure_enough(meter: Meter | StreamMeter, load: Load, requests: int) -> Me
     return run
 
 
-def _outcome(runs: Sequence[Measurement], objectives: Sequence[Objective], searched: bool, held: bool) -> Verdict:
+def _outcome(runs: Sequence[Measurement], objectives: Sequence[Objective], searched: bool, held: bool) -> SloVerdict:
     if not objectives:
-        return Verdict.MISSED if any(run.errors for run in runs) else Verdict.MET
+        return SloVerdict.MISSED if any(run.errors for run in runs) else SloVerdict.MET
     if held:
-        return Verdict.MET
+        return SloVerdict.MET
     considered = [run for run in runs if run.offered_rps] if searched else runs
-    missed = all(verdict(run, objectives) is Verdict.MISSED for run in considered)
-    return Verdict.MISSED if missed else Verdict.INCONCLUSIVE
+    missed = all(verdict(run, objectives) is SloVerdict.MISSED for run in considered)
+    return SloVerdict.MISSED if missed else SloVerdict.INCONCLUSIVE

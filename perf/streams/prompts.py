@@ -23,7 +23,7 @@ _LENGTHS = re.compile(r"\s*(\d{1,9})\s*(?:(-|~|\+-|\N{PLUS-MINUS SIGN})\s*(\d{1,
 
 
 @dataclass(frozen=True)
-class Lengths:
+class LengthRange:
     """Uniform from `low` to `high`, or with a `deviation`, normal around their middle and cut off at them."""
 
     low: int
@@ -41,11 +41,13 @@ class Lengths:
         return str(self.low) if self.low == self.high else f"{self.low}-{self.high}"
 
 
-def parse_lengths(text: str, flag: str) -> Lengths:
+def parse_lengths(text: str, flag: str) -> LengthRange:
     if found := _LENGTHS.fullmatch(text):
         first, second = int(found[1]), int(found[3] or found[1])
         is_range = found[2] in (None, "-")
-        lengths = Lengths(first, second) if is_range else Lengths(first - 3 * second, first + 3 * second, second)
+        lengths = (
+            LengthRange(first, second) if is_range else LengthRange(first - 3 * second, first + 3 * second, second)
+        )
         if 0 < first <= lengths.high <= _MOST_TOKENS:
             return lengths
     raise RepotoolError(
@@ -57,8 +59,8 @@ def parse_lengths(text: str, flag: str) -> Lengths:
 @dataclass(frozen=True)
 class PromptChoice:
     path: Path | None = None
-    prompt_tokens: Lengths | None = None
-    output_tokens: Lengths | None = None
+    prompt_tokens: LengthRange | None = None
+    output_tokens: LengthRange | None = None
     tokenizer: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)  # For the request's body, or its sampling parameters.
     seed: int = 0
@@ -71,9 +73,9 @@ class Prompts:
     description: str
 
 
-_DEFAULT_PROMPT = Lengths(128, 128)
-_DEFAULT_OUTPUT = Lengths(64, 64)
-_DEFAULT_LIMIT = Lengths(256, 256)
+_DEFAULT_PROMPT = LengthRange(128, 128)
+_DEFAULT_OUTPUT = LengthRange(64, 64)
+_DEFAULT_LIMIT = LengthRange(256, 256)
 
 
 def build_prompts(choice: PromptChoice, tokenizer: Tokenizer | None) -> Prompts:

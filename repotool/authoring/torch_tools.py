@@ -1,12 +1,9 @@
 """The jobs that need PyTorch itself. They run code from the model file, so each is done only when asked for."""
 
 import inspect
-import io
-import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +13,7 @@ from repotool.errors import RepotoolError
 from repotool.extras import require
 from repotool.formats.signature import ModelFormat, ModelTensor, Signature
 from repotool.formats.torch_types import typed_tensor
+from repotool.output.silence import without_warnings
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import VARIABLE, Shape
 
@@ -74,16 +72,6 @@ def export_with_filled_batches(source: Path, size: int, target: Path) -> None:
         raise RepotoolError(
             f"PyTorch could not add padding to {source}: {_gist(error)}", "Export it again with a variable first axis."
         ) from error
-
-
-@contextmanager
-def without_warnings() -> Iterator[None]:
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def with_observed_outputs(signature: Signature) -> Signature:

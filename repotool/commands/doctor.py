@@ -7,13 +7,13 @@ from rich.text import Text
 
 from repotool import __version__
 from repotool.doctor.environment import State, check_environment
-from repotool.doctor.probes import Outcome, probe
+from repotool.doctor.probes import ProbeStatus, probe
 from repotool.errors import ExitStatus
 from repotool.gpus import visible_gpus
 from repotool.output.console import show
 
 _STYLES = {State.OK: "green", State.MISSING: "dim", State.WARNING: "yellow", State.BROKEN: "bold red"}
-_OUTCOME_STYLES = {Outcome.PASSED: "green", Outcome.FAILED: "bold red"}
+_OUTCOME_STYLES = {ProbeStatus.PASSED: "green", ProbeStatus.FAILED: "bold red"}
 _RUNS = {
     "ONNX Runtime": "onnx",
     "TensorRT FP16": "tensorrt-fp16",
@@ -48,5 +48,5 @@ def _try_each_path() -> ExitStatus:
     for label, name in _RUNS.items():
         outcome, detail = probe(name)
         show(Text.assemble((f"{outcome:<15}", _OUTCOME_STYLES.get(outcome, "dim")), (f"{label:<15}", "bold"), detail))
-        failed |= outcome is Outcome.FAILED
+        failed |= outcome is ProbeStatus.FAILED
     return ExitStatus.FAILED if failed else ExitStatus.OK

@@ -14,7 +14,7 @@ from typer import Argument, Option
 from repotool.errors import ExitStatus, RepotoolError
 from repotool.llm.cards import Card, find_card, local_card
 from repotool.llm.checkpoint import CONFIG
-from repotool.llm.estimate import Estimate, Fit, Serving
+from repotool.llm.estimate import Estimate, MemoryFit, Serving
 from repotool.llm.sizing import estimate_model, estimate_source
 from repotool.llm.tenancy import tenants_by_gpu
 from repotool.output.console import labelled, show
@@ -152,7 +152,7 @@ def _figures(found: Estimate, card: Card | None) -> Iterator[tuple[str, str]]:
         yield "Sequences", "give --gpu, such as --gpu L4, for how many fit"
 
 
-def _fit_figures(found: Estimate, fit: Fit) -> Iterator[tuple[str, str]]:
+def _fit_figures(found: Estimate, fit: MemoryFit) -> Iterator[tuple[str, str]]:
     cards = fit.gpu if fit.gpus == 1 else f"{fit.gpus} \N{MULTIPLICATION SIGN} {fit.gpu}"
     shares = {"weights": fit.weights_bytes, "working memory": fit.working_bytes, "cache": fit.kv_cache_bytes}
     split = ", ".join(f"{format_size(size)} of {what}" for what, size in shares.items() if size)

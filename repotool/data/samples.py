@@ -29,19 +29,6 @@ _READERS: dict[str, Callable[[InputFile, Expectation], Iterator[Record]]] = {
 Preprocess = Callable[[Path], Iterator[Example] | None]
 
 
-def read_samples(
-    path: Path,
-    specs: Sequence[TensorSpec],
-    *,
-    batched: bool,
-    shapes: Mapping[str, Shape] | None = None,
-    strict: bool = False,
-) -> Iterator[Sample]:
-    """Yield each sample of a file: an array for every input, of its type, without the batch axis."""
-    examples = read_examples(path, specs, batched=batched, shapes=shapes, strict=strict)
-    return (row for example in examples for row in example.rows)
-
-
 def read_examples(
     path: Path,
     specs: Sequence[TensorSpec],

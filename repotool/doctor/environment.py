@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from enum import StrEnum
 
-from repotool.doctor.probes import Outcome, probe
+from repotool.doctor.probes import ProbeStatus, probe
 from repotool.extras import install_command
 from repotool.gpus import installed_driver, visible_gpus
 from repotool.processes import usable_cores
@@ -98,7 +98,7 @@ def _tensorrt(has_gpu: bool) -> EnvironmentCheck:
     if not has_gpu:  # Without a driver, its builder can crash.
         return "tensorrt", State.OK, f"{version}, which needs a GPU"
     outcome, detail = probe("tensorrt")
-    return "tensorrt", State.OK if outcome is Outcome.PASSED else State.WARNING, f"{version}: {detail}"
+    return "tensorrt", State.OK if outcome is ProbeStatus.PASSED else State.WARNING, f"{version}: {detail}"
 
 
 def tensorrt_cuda() -> str:
@@ -108,8 +108,8 @@ def tensorrt_cuda() -> str:
 
 def _device_check(name: str, version: str, models: str, probe_name: str, has_gpu: bool) -> EnvironmentCheck:
     outcome, detail = probe(probe_name)
-    if outcome is Outcome.PASSED:
+    if outcome is ProbeStatus.PASSED:
         return name, State.OK, f"{version}; {models} models run on the {'GPU' if has_gpu else 'CPU'}"
-    if has_gpu and probe(probe_name, on_cpu=True)[0] is Outcome.PASSED:
+    if has_gpu and probe(probe_name, on_cpu=True)[0] is ProbeStatus.PASSED:
         return name, State.WARNING, f"{version} can't use the GPU: {detail}"
     return name, State.BROKEN, f"{version} fails: {detail}"

@@ -13,7 +13,7 @@ import numpy as np
 import pynvml
 
 from repotool.doctor.environment import tensorrt_cuda
-from repotool.doctor.probes import Outcome
+from repotool.doctor.probes import ProbeStatus
 from repotool.engine.toolchain import choose_toolchain
 from repotool.errors import MissingDependencyError, RepotoolError
 from repotool.extras import require
@@ -137,16 +137,18 @@ _PROBES: dict[str, Callable[[Path], str]] = {
 }
 
 
-def _run(name: str) -> tuple[Outcome, str]:
+def _run(name: str) -> tuple[ProbeStatus, str]:
     try:
         with tempfile.TemporaryDirectory(prefix="repotool-") as folder:
-            return Outcome.PASSED, _PROBES[name](Path(folder))
+            return ProbeStatus.PASSED, _PROBES[name](Path(folder))
     except MissingDependencyError as error:
-        return Outcome.NOT_INSTALLED, error.help
+        return ProbeStatus.NOT_INSTALLED, error.help
     except _NotApplicableError as error:
-        return Outcome.SKIPPED, str(error)
+        return ProbeStatus.SKIPPED, str(error)
     except Exception as error:
-        return Outcome.FAILED, str(error) if isinstance(error, RepotoolError) else f"{type(error).__name__}: {error}"
+        return ProbeStatus.FAILED, str(error) if isinstance(
+            error, RepotoolError
+        ) else f"{type(error).__name__}: {error}"
 
 
 if __name__ == "__main__":

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from repotool.authoring.torch_tools import without_warnings
 from repotool.data import synthetic
 from repotool.engine.profiles import ShapeOptions
 from repotool.errors import RepotoolError
 from repotool.extras import require
 from repotool.formats.signature import ModelFormat, ModelTensor, Profile, Signature
+from repotool.output.silence import without_warnings
 from repotool.runtimes.base import ModelRunError
 from repotool.runtimes.onnx import OnnxRuntime
 from repotool.tensors.compare import largest_error

@@ -37,7 +37,7 @@ class Serving:
 
 
 @dataclass(frozen=True)
-class Fit:
+class MemoryFit:
     """Bytes are those on each GPU."""
 
     gpu: str
@@ -100,7 +100,7 @@ class Estimate:
         """On each GPU, to start and to hold one sequence."""
         return self._weights_on_gpu + self._working_bytes + self._sequence_on_gpu
 
-    def fit(self, card: Card) -> Fit:
+    def fit(self, card: Card) -> MemoryFit:
         heads, shares = self.architecture.heads, self.serving.tensor_parallel or 1
         if heads and heads % shares:
             raise RepotoolError(
@@ -112,7 +112,7 @@ class Estimate:
         sequences = room // self._sequence_on_gpu if self.has_cache else None
         gpus, is_known = self.serving.gpus, not self.architecture.has_unknown_cache
         fits = self.least_bytes <= usable and (is_known or None)
-        return Fit(card.name, gpus, usable, self._weights_on_gpu, self._working_bytes, room, sequences, fits)
+        return MemoryFit(card.name, gpus, usable, self._weights_on_gpu, self._working_bytes, room, sequences, fits)
 
     def computed(self) -> Iterator[str]:
         yield f"The weights: {self.weights.method}."

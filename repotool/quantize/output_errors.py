@@ -7,9 +7,9 @@ import numpy as np
 
 from repotool.quantize.accuracy import OutputAccuracy, Top1Agreement
 from repotool.tensors import compare
+from repotool.tensors.compare import LEAST_WIDTH_FOR_A_COSINE
 from repotool.tensors.wire import Array
 
-_LEAST_WIDTH_FOR_A_COSINE = 8  # The direction of a shorter vector is noise whenever it is near zero.
 _MOST_VALUES_AT_ONCE = 1 << 22
 _LEAST_FLOAT = 3.38e38  # In size: that of BF16, which FP32's just passes.
 _MASK_ROUNDING = 1e-6  # What is left of a score that was added to a mask.
@@ -64,7 +64,7 @@ class OutputErrors:
         self.largest_error = max(self.largest_error, float(np.abs(difference).max()))
         self.squared_error += float(difference @ difference)
         self.squared_size += float(expected.ravel() @ expected.ravel())
-        if expected.size // rows < _LEAST_WIDTH_FOR_A_COSINE:
+        if expected.size // rows < LEAST_WIDTH_FOR_A_COSINE:
             self.narrow.append(np.stack([expected.ravel(), actual.ravel()]))
         else:
             self.cosines.append(compare.cosines(expected.reshape(rows, -1), actual.reshape(rows, -1)))

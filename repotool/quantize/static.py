@@ -1,6 +1,5 @@
 """Static INT8 for ONNX Runtime on a CPU, by its own quantizer, which places Q/DQ nodes where its kernels need them."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from repotool.errors import RepotoolError
 from repotool.graphs.files import needs_data_file, save_graph
 from repotool.graphs.graph import Graph
+from repotool.output.silence import without_warnings
 from repotool.quantize.samples import SampleBatch
 
 _PRODUCTS = ["MatMul", "Gemm"]
@@ -24,21 +24,19 @@ def quantize_statically(graph: Graph, batches: Sequence[SampleBatch], scratch: P
     reader: Any = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})()
     operators = [node.op_type for node in graph.body.node]
     is_convolutional = operators.count("Conv") > operators.count("MatMul")
-    logging.disable(logging.WARNING)
     try:
-        quantization.quantize_static(
-            source,
-            target,
-            reader,
-            op_types_to_quantize=_CONVOLUTIONAL if is_convolutional else _PRODUCTS,
-            per_channel=True,
-            reduce_range=True,  # Or a CPU without VNNI would overflow, and give other answers than one with it.
-            activation_type=quantization.QuantType.QUInt8,
-            use_external_data_format=needs_data_file(graph),
-            extra_options={"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": _PRODUCTS},
-        )
+        with without_warnings():
+            quantization.quantize_static(
+                source,
+                target,
+                reader,
+                op_types_to_quantize=_CONVOLUTIONAL if is_convolutional else _PRODUCTS,
+                per_channel=True,
+                reduce_range=True,  # Or a CPU without VNNI would overflow, and give other answers than one with it.
+                activation_type=quantization.QuantType.QUInt8,
+                use_external_data_format=needs_data_file(graph),
+                extra_options={"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": _PRODUCTS},
+            )
     except Exception as error:  # It raises every kind.
         raise RepotoolError(f"ONNX Runtime's quantizer failed: {error}") from error
-    finally:
-        logging.disable(logging.NOTSET)
     return target

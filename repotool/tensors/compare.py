@@ -6,6 +6,8 @@ import numpy as np
 
 from repotool.tensors.wire import Array
 
+LEAST_WIDTH_FOR_A_COSINE = 8  # The direction of a shorter vector is noise whenever it is near zero.
+
 
 @dataclass(frozen=True)
 class LargestError:

@@ -13,8 +13,8 @@ from analyzer.builds import making
 from analyzer.builds.making import Layout, Maker
 from analyzer.builds.original import open_original
 from analyzer.builds.repository import subject_with
+from analyzer.builds.runner import BuildRunner
 from analyzer.builds.shortlist import Shortlist
-from analyzer.builds.trial import Trial
 from analyzer.subject import open_subject
 from analyzer.targets.choice import TargetChoice
 from perf.workload import InputChoice
@@ -96,8 +96,8 @@ def test_builds_of_a_pipeline_keep_their_accuracy(tmp_path):
     assert 0.99 < dynamic.cosine < 1 - 1e-6
 
 
-@pytest.mark.parametrize("output", ["logits", "embedding"])
-def test_the_goldens_of_a_dynamic_build_allow_for_its_batches(tmp_path, output):
+@pytest.mark.parametrize(("output", "had_goldens"), [("logits", False), ("embedding", False), ("embedding", True)])
+def test_the_goldens_of_a_dynamic_build_allow_for_its_batches(tmp_path, output, had_goldens):
     models, data = tmp_path / "models", tmp_path / "texts.txt"
     write_pipeline(models, tmp_path, output)
     data.write_text("\n".join(sentences(100)))
@@ -106,8 +106,12 @@ def test_the_goldens_of_a_dynamic_build_allow_for_its_batches(tmp_path, output):
     )
     (tmp_path / "build").mkdir()
     made = Maker(original, tmp_path / "build", Progress()).dynamic_int8(Layout.UNPADDED)
+    flags = ["--input-data", data, "--count=6"]
+    if had_goldens:
+        assert run_repotool("golden", "record", models, "--model=text", *flags).returncode == 0
+        flags = ["--force"]
     shutil.copy(made.files["model.onnx"], models / "text_model/1")
-    process = run_repotool("golden", "record", models, "--model=text", "--input-data", data, "--count=6")
+    process = run_repotool("golden", "record", models, "--model=text", *flags)
     assert process.returncode == 0, process.stdout
     assert "as the model is quantized" in process.stdout + process.stderr
     assert not json.loads((models / "text/golden.json").read_text())["compare"][output].get("ignore")
@@ -125,7 +129,7 @@ def test_the_builds_for_a_gpu_make_models_that_load(tmp_path, monkeypatch):
     original = open_original(subject, InputChoice(tmp_path / "texts.txt"), TargetChoice(), tmp_path, Progress())
     makers = [Maker(original, Path(tempfile.mkdtemp(dir=tmp_path)), Progress()) for _ in range(2)]
     half = subject_with(makers[0].fp16(Layout.UNPADDED), subject, original.model, tmp_path / "half")
-    assert 0.999 < Trial(original, half, on_gpu=False).accuracy().outputs[0].cosine < 1
+    assert 0.999 < BuildRunner(original, half, on_gpu=False).accuracy().outputs[0].cosine < 1
     made = makers[1].tensorrt(Layout.BUCKETS, Precision.FP8)
     assert "input_ids: 1x1 to 32x64" in made.note
     models = {each.name: each for each in subject_with(made, subject, original.model, tmp_path / "engine").models}

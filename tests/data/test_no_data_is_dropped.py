@@ -15,10 +15,10 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from repotool.data.arrival_times import read_arrival_times
 from repotool.data.prompts import read_prompts
-from repotool.data.samples import read_samples
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import TensorSpec
+from tests.support.samples import read_samples
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 PIECES = ["a", "text", "label", "prompt", " ", ",", ";", "\t", "|", '"', "\n", "#", "0", "1.5", "é", "NA"]

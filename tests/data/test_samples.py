@@ -4,10 +4,11 @@ import json
 import numpy as np
 import pytest
 
-from repotool.data.samples import read_samples, read_sequences
+from repotool.data.samples import read_sequences
 from repotool.errors import RepotoolError
 from repotool.tensors.datatypes import DataType
 from repotool.tensors.spec import TensorSpec
+from tests.support.samples import read_samples
 
 IDS = TensorSpec("ids", DataType.INT64, (-1, -1))
 X = TensorSpec("x", DataType.FP32, (-1, 2))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from repotool.authoring.hub.originals import import_library
+from repotool.authoring.hub.pretrained import import_library
 from tests.support.cli import program_or_skip, run_repotool
 from tests.support.encoders import LABELS, VOCABULARY, sentences
 from tests.support.served_models import Client, write_adder

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from perf.generator.words import WORDS
 from repotool.authoring.drafting import draft_model
 from repotool.authoring.hub.layout import draft_pipeline
-from repotool.authoring.hub.originals import Original, StepFiles, labelling
+from repotool.authoring.hub.pretrained import Pretrained, StepFiles, labelling
 from repotool.authoring.hub.tasks import Task
 from repotool.authoring.layout import contents_of, install
 from repotool.graphs.files import load_graph, save_graph
@@ -80,7 +80,7 @@ def write_pipeline(repository, scratch, output="embedding", width=32):
     tokenizer = json.dumps({"version": "1.0", "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model})
     before = StepFiles("text", {"max_length": "64", "pad_id": "0"}, {"tokenizer.json": tokenizer})
     task, after = (Task.TEXT_CLASSIFICATION, labelling(LABELS)) if output == "logits" else (Task.EMBEDDING, None)
-    original = Original("", None, None, [], before, after, [], None)
+    original = Pretrained("", None, None, [], before, after, [], None)
     for draft in draft_pipeline("text", task, original, draft_model(scratch / "model.onnx", "text_model"), ""):
         install(contents_of(draft, repository))
     return plain

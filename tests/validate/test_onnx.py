@@ -1,4 +1,4 @@
-"""ONNX models, against what Triton's native backend does with them. Each mend is the one that the advice gives."""
+"""ONNX models, against what Triton's native backend does with them. Each fix is the one that the advice gives."""
 
 import numpy as np
 import onnxruntime

@@ -42,7 +42,7 @@ from repotool.gpus import Device
 
 def read_jobs(path: Path, typed: Job) -> tuple[list[Job], list[str]]:
     """The analyses that the file asks for, and notes on what has no effect. What was `typed` overrides the file."""
-    reader = _Reader(typed)
+    reader = _JobReader(typed)
     try:
         jobs = reader.jobs(read_mapping(load_yaml(path, reader.notes), "The file", KEYS))
     except RepotoolError as error:
@@ -51,7 +51,7 @@ def read_jobs(path: Path, typed: Job) -> tuple[list[Job], list[str]]:
 
 
 @dataclass
-class _Reader:
+class _JobReader:
     """Keys are taken out as they are used, so those that are left get a note."""
 
     typed: Job

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from repotool.authoring.hub.originals import Original, Request, import_library
+from repotool.authoring.hub.pretrained import Pretrained, Request, import_library
 from repotool.errors import RepotoolError
 from repotool.graphs.editing import renamed, replace_all
 from repotool.graphs.files import load_graph
@@ -20,7 +20,7 @@ _RESULT = "repotool_result"  # The exporter names tensors after operators, and o
 _TOLERANCE = 1e-3  # Of the largest value.
 
 
-def preprocessed(original: Original, folder: Path) -> list[dict[str, Array]]:
+def preprocessed(original: Pretrained, folder: Path) -> list[dict[str, Array]]:
     """The network's inputs for each trial, from the step that will be served."""
     for name, text in original.preprocess.files.items():
         (folder / name).write_text(text, "utf-8")
@@ -29,7 +29,7 @@ def preprocessed(original: Original, folder: Path) -> list[dict[str, Array]]:
     return [{name: outputs[name] for name in original.inputs} for outputs in map(step.run, original.trials)]
 
 
-def export_network(original: Original, example: Request, output: str, scratch: Path) -> Graph:
+def export_network(original: Pretrained, example: Request, output: str, scratch: Path) -> Graph:
     torch = import_library("torch")
     import_library("onnxscript")
 

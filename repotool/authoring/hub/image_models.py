@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from repotool.authoring.hub.download import Snapshot
-from repotool.authoring.hub.originals import (
-    Original,
+from repotool.authoring.hub.pretrained import (
+    Pretrained,
     Request,
     StepFiles,
     import_library,
@@ -30,7 +30,7 @@ _USUAL_CROP = 224 / 256
 _ROUNDING = 1e-4
 
 
-def load_image_classifier(snapshot: Snapshot) -> Original:
+def load_image_classifier(snapshot: Snapshot) -> Pretrained:
     network = load_pretrained("AutoModelForImageClassification", snapshot)
     loader = import_library("transformers.models.auto.image_processing_auto").AutoImageProcessor
     processor = loader.from_pretrained(snapshot.folder, trust_remote_code=False, backend="pil")
@@ -47,7 +47,7 @@ def load_image_classifier(snapshot: Snapshot) -> Original:
     )
 
 
-def load_timm_classifier(snapshot: Snapshot) -> Original:
+def load_timm_classifier(snapshot: Snapshot) -> Pretrained:
     timm = import_library("timm")
     network = timm.create_model(f"local-dir:{snapshot.folder}", pretrained=True, exportable=True).eval()
     settings = timm.data.resolve_model_data_config(network)
@@ -70,7 +70,7 @@ def _timm_labels(timm: Any, network: Any) -> list[str]:
 
 def _original(
     library: str, network: Any, run: Callable[[Any], Any], preprocess: Preprocess, step: StepFiles, labels: StepFiles
-) -> Original:
+) -> Pretrained:
     def answer(request: Request) -> Array:
         batch = import_library("torch").from_numpy(preprocess(decode(request["image"].item()))[np.newaxis])
         return np.asarray(run(batch).detach())
@@ -79,7 +79,7 @@ def _original(
     for image in itertools.islice(_trial_images(), 3):
         image.save(file := io.BytesIO(), "PNG")
         trials.append({"image": np.array([[file.getvalue()]], object)})
-    return Original(
+    return Pretrained(
         library, network, lambda inputs: run(inputs["pixel_values"]), ["pixel_values"], step, labels, trials, answer
     )
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from importlib.resources import files
 
 from repotool.authoring.drafting import Draft
-from repotool.authoring.hub.originals import Original, StepFiles
+from repotool.authoring.hub.pretrained import Pretrained, StepFiles
 from repotool.authoring.hub.tasks import Task
 from repotool.authoring.scaffolds import base_config, python_config
 from repotool.backends import ENSEMBLE
@@ -18,7 +18,7 @@ _OFFSETS = TensorSpec("offsets", DataType.INT32, (VARIABLE, VARIABLE, 2))
 _STEPS = files("repotool.authoring.hub.steps")
 
 
-def draft_pipeline(name: str, task: Task, original: Original, model: Draft, origin: str) -> list[Draft]:
+def draft_pipeline(name: str, task: Task, original: Pretrained, model: Draft, origin: str) -> list[Draft]:
     """The steps around `model`, and last the ensemble. `origin` is a line on where it all came from."""
     inner = parse_config(model.config_text)
     size, by_token = inner.max_batch_size, task is Task.TOKEN_CLASSIFICATION
@@ -39,7 +39,7 @@ def draft_pipeline(name: str, task: Task, original: Original, model: Draft, orig
 
     config, comments = base_config(name, size, inputs, outputs)
     config.platform = ENSEMBLE.name
-    # Triton fails a request that leaves out an output which a later step reads, so the last step makes them all.
+    # The last step makes every output, so that no tensor is both an output and a step's input.
     inside = {each.name: f"inner_{each.name}" for each in outputs}
     for draft, takes, gives in steps:
         own = {} if draft is steps[-1][0] else inside

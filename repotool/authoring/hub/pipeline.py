@@ -13,14 +13,14 @@ from repotool.authoring.hints import Hints
 from repotool.authoring.hub.download import Snapshot, fetch_weights, open_snapshot
 from repotool.authoring.hub.export import check_export, export_network, preprocessed
 from repotool.authoring.hub.layout import draft_pipeline
-from repotool.authoring.hub.originals import Original, import_library, require_no_code
+from repotool.authoring.hub.pretrained import Pretrained, import_library, require_no_code
 from repotool.authoring.hub.tasks import Task, find_task, is_of_timm
-from repotool.authoring.torch_tools import without_warnings
 from repotool.errors import RepotoolError
 from repotool.graphs.files import save_graph
 from repotool.graphs.ragged import Padding, with_ragged_inputs
 from repotool.llm.checkpoint import CONFIG, read_json
 from repotool.output.progress import Progress
+from repotool.output.silence import without_warnings
 
 SOURCE_FILE = "source.json"
 
@@ -74,7 +74,7 @@ def draft_from_checkpoint(path: Path, options: PipelineOptions, scratch: Path, p
     return [*steps, replace(ensemble, notes=notes)]
 
 
-def _load(snapshot: Snapshot, task: Task) -> Original:
+def _load(snapshot: Snapshot, task: Task) -> Pretrained:
     if task is Task.IMAGE_CLASSIFICATION:
         import_library("PIL")
         from repotool.authoring.hub.image_models import load_image_classifier, load_timm_classifier

@@ -28,7 +28,7 @@ class StepFiles:
 
 
 @dataclass(frozen=True)
-class Original:
+class Pretrained:
     library: str
     network: Any  # A torch module.
     forward: Callable[[dict[str, Any]], Any]  # From the network's inputs to its one output.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from repotool.authoring.hub.download import Snapshot
-from repotool.authoring.hub.originals import (
-    Original,
+from repotool.authoring.hub.pretrained import (
+    Pretrained,
     Request,
     StepFiles,
     import_library,
@@ -31,7 +31,7 @@ _TEXTS = (
 )
 
 
-def load_embedder(snapshot: Snapshot) -> Original:
+def load_embedder(snapshot: Snapshot) -> Pretrained:
     model = import_library("sentence_transformers").SentenceTransformer(
         str(snapshot.folder), device="cpu", trust_remote_code=False, model_kwargs=network_options()
     )
@@ -41,7 +41,7 @@ def load_embedder(snapshot: Snapshot) -> Original:
     def answer(request: Request) -> Array:
         return np.asarray(model.encode([request["text"].item().decode()], show_progress_bar=False))
 
-    return Original(
+    return Pretrained(
         "sentence-transformers",
         model.eval(),
         lambda inputs: model(inputs)["sentence_embedding"][:, : model.truncate_dim],
@@ -53,7 +53,7 @@ def load_embedder(snapshot: Snapshot) -> Original:
     )
 
 
-def load_text_classifier(snapshot: Snapshot, task: Task) -> Original:
+def load_text_classifier(snapshot: Snapshot, task: Task) -> Pretrained:
     by_token = task is Task.TOKEN_CLASSIFICATION
     network = load_pretrained(f"AutoModelFor{'Token' if by_token else 'Sequence'}Classification", snapshot)
     tokenizer = import_library("transformers").AutoTokenizer.from_pretrained(snapshot.folder, trust_remote_code=False)
@@ -74,7 +74,7 @@ def load_text_classifier(snapshot: Snapshot, task: Task) -> Original:
         states, last = network.base_model(**tensors)[0], tensors["attention_mask"].sum(1) - 1
         return network.classification_head(states[import_library("torch").arange(states.shape[0]), last])
 
-    return Original(
+    return Pretrained(
         "transformers",
         network,
         forward,
