@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from math import ceil
 from pathlib import Path
@@ -10,19 +10,30 @@ from pathlib import Path
 from analyzer.experiment import Experiment, Rig, set_up
 from analyzer.reports.folder import STUDY_FILE
 from analyzer.result import FORMAT_VERSION, BatchCosts, Best, Outcome, Result, Setup
+from analyzer.tuning.budget import Budget
 from analyzer.tuning.confirmation import Winner
+from analyzer.tuning.constants import CLOSING_S
 from analyzer.tuning.digest import fingerprint
 from analyzer.tuning.findings import explain
-from analyzer.tuning.search import run_search
+from analyzer.tuning.search import SearchOutcome, run_search
 from analyzer.tuning.study import Study, open_storage, sqlite_url
 from analyzer.tuning.summary import summarize_sweep, summarize_trials
 from analyzer.tuning.trials import Observer, Trials
+from analyzer.tuning.turns import Rival, limits_in_turns
+from perf.pairs import Ratio
 from repotool import __version__
 from repotool.errors import RepotoolError
 from repotool.files import file_sha256
 
 
-def run_analysis(experiment: Experiment, observer: Observer) -> Result:
+@dataclass(frozen=True)
+class Analysis:
+    experiment: Experiment
+    result: Result
+    outcome: SearchOutcome | None = None  # None where it could not be measured.
+
+
+def run_analysis(experiment: Experiment, observer: Observer) -> Analysis:
     question, subject = experiment.question, experiment.subject
     experiment.out.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
@@ -53,15 +64,27 @@ def run_analysis(experiment: Experiment, observer: Observer) -> Result:
         sha256=hashes,
     )
     findings = [*explain(result, outcome, subject.models), *rig.cautions]
-    return replace(result, findings=findings, elapsed_s=budget.elapsed)
+    return Analysis(experiment, replace(result, findings=findings, elapsed_s=budget.elapsed), outcome)
 
 
-def run_variant(experiment: Experiment, observer: Observer, first: Result) -> Result:
+def run_variant(experiment: Experiment, observer: Observer, first: Result) -> Analysis:
     """One that can't be measured is reported with its cause, and costs the others nothing."""
     try:
         return run_analysis(experiment, observer)
     except RepotoolError as error:
-        return replace(_without_answer(experiment, first.setup), findings=[f"It could not be measured. {error}"])
+        findings = [f"It could not be measured. {error}"]
+        return Analysis(experiment, replace(_without_answer(experiment, first.setup), findings=findings))
+
+
+def compare_in_turns(analyses: Sequence[Analysis], scratch: Path, budget: Budget) -> list[Ratio] | None:
+    """Serves the winner of each at once. The limits of the others, against that of the first."""
+    with ExitStack() as stack:
+        rivals = []
+        for number, each in enumerate(analyses):
+            assert each.outcome and each.outcome.winner
+            rig = set_up(replace(each.experiment, out=scratch, log_name=f"turns-{number}.log"), stack)
+            rivals.append(Rival(each.outcome.search, each.outcome.winner.candidate, rig.harness))
+        return limits_in_turns(rivals, lambda: budget.elapsed < budget.seconds - CLOSING_S)
 
 
 def _without_answer(experiment: Experiment, setup: Setup) -> Result:

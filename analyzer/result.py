@@ -12,6 +12,7 @@ from analyzer.candidate import Candidate, EngineLimits, Setting
 from analyzer.question import Question
 from perf.hardware import Hardware
 from perf.measurement import Measurement, StreamFigures
+from perf.pairs import Ratio
 from repotool.errors import RepotoolError
 from repotool.precision import Precision
 from repotool.quantize.measures import TaskAccuracy
@@ -168,6 +169,7 @@ class Build:
     host_memory_mib: float | None = None
     gpu_memory_mib: float | None = None
     dropped: str | None = None  # Why it can't win.
+    rate_ratio: Ratio | None = None  # Of its best config's limit to the original's, as they took turns.
 
 
 @dataclass(frozen=True)

@@ -1,31 +1,55 @@
 """From the analyses of several builds to one result, which is the winner's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from analyzer.builds.shortlist import BuildCandidate
 from analyzer.result import Build, Outcome, Result, unified_diff
 from analyzer.tuning.constants import CONTENDER, TIE
+from perf.pairs import Ratio
 from repotool.repository import Model
 
 
 def with_winner(
-    tuned: Sequence[tuple[BuildCandidate, Result]], candidates: Sequence[BuildCandidate], models: Sequence[Model]
+    tuned: Sequence[tuple[BuildCandidate, Result]],
+    ratios: Mapping[str, Ratio],
+    candidates: Sequence[BuildCandidate],
+    models: Sequence[Model],
 ) -> tuple[BuildCandidate, Result]:
-    """`tuned` begins with the original, which wins a tie. `models` are the user's."""
+    """`tuned` begins with the original, which wins a tie. `ratios` are from turns. `models` are the user's."""
     results = {each.build.name: _against(replace(result, build=each.build.name), models) for each, result in tuned}
-    winner, _ = max(tuned, key=lambda pair: _merit(pair[1], 1 + TIE if pair is tuned[0] else 1))
-    builds = [_with_figures(each.build, results.get(each.build.name)) for each in candidates]
+
+    def merit(pair: tuple[BuildCandidate, Result]) -> tuple[float, ...]:
+        bonus, ratio = 1 + TIE if pair is tuned[0] else 1, ratios.get(pair[0].build.name)
+        if ratios:
+            return pair[1].outcome is Outcome.CONFIRMED, ratio.value if ratio else bonus
+        return _merit(pair[1], bonus)
+
+    winner, _ = max(tuned, key=merit)
+    builds = [_with_figures(each.build, results.get(each.build.name), ratios) for each in candidates]
     result = results.pop(winner.build.name)
     notes = [winner.made.note] if winner.made and winner.made.note else []
     fastest = max((each for each, _ in tuned), key=lambda each: each.speed)
     if CONTENDER * fastest.speed > winner.speed:
         notes.append(
-            f"When the builds took turns, {fastest.build.name} ran {fastest.speed / winner.speed:.1f} times as fast as "
+            f"Outside a server, {fastest.build.name} ran {fastest.speed / winner.speed:.1f} times as fast as "
             "the winner. Either the model is not the bottleneck, or the machine slowed while that build was tuned."
         )
+    notes += _on_drift(builds)
     return winner, replace(result, builds=builds, variants=list(results.values()), findings=[*result.findings, *notes])
+
+
+def _on_drift(builds: Sequence[Build]) -> Iterator[str]:
+    for build in builds:
+        if (ratio := build.rate_ratio) and build.max_rate_rps and builds[0].max_rate_rps:
+            apart = build.max_rate_rps / builds[0].max_rate_rps
+            if not ratio.interval[0] <= apart <= ratio.interval[1]:
+                yield (
+                    f"The confirmed rate of {build.name} is {apart:.2f} times the original's, and its limit in turns "
+                    f"{ratio.value:.2f} times. Go by the second: the rates were confirmed minutes apart, each with "
+                    "its own headroom."
+                )
 
 
 def _merit(result: Result, bonus: float) -> tuple[float, ...]:
@@ -53,7 +77,7 @@ def _against(result: Result, models: Sequence[Model]) -> Result:
     return replace(result, best=replace(result.best, configs=configs))
 
 
-def _with_figures(build: Build, result: Result | None) -> Build:
+def _with_figures(build: Build, result: Result | None, ratios: Mapping[str, Ratio]) -> Build:
     if result is None:
         return build
     if result.best is None:
@@ -62,6 +86,7 @@ def _with_figures(build: Build, result: Result | None) -> Build:
     return replace(
         build,
         max_rate_rps=best.max_rate_rps,
+        rate_ratio=ratios.get(build.name),
         p95_ms=best.p95_ms,
         host_memory_mib=result.trials[best.trial - 1].host_memory_mib,
         gpu_memory_mib=best.gpu_memory_mib,

@@ -282,13 +282,12 @@ def _run(experiments: Sequence[Experiment], force: bool, apply: bool) -> Result:
     first, *variants = experiments
     whole = first.budget
     with showing_progress(whole) as observer:
-        result = run_analysis(replace(first, budget=whole.share(len(experiments), is_first=True)), observer)
+        result = run_analysis(replace(first, budget=whole.share(len(experiments), is_first=True)), observer).result
         write_folder(result, first.out, force)
         for index, variant in enumerate(variants):
             share = whole.share(len(variants) - index, is_first=False)
-            result = replace(
-                result, variants=[*result.variants, run_variant(replace(variant, budget=share), observer, result)]
-            )
+            tuned = run_variant(replace(variant, budget=share), observer, result).result
+            result = replace(result, variants=[*result.variants, tuned])
             write_folder(result, first.out, force)
     show(*render_terminal(result), "")
     for experiment, each in zip(experiments, (result, *result.variants), strict=True) if apply else ():

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from analyzer.analysis import run_analysis, run_variant
+from analyzer.analysis import Analysis, compare_in_turns, run_analysis, run_variant
 from analyzer.builds.original import model_to_rebuild, open_original
 from analyzer.builds.repository import next_version, require_newest_only, version_contents, way_back
-from analyzer.builds.shortlist import Shortlist
+from analyzer.builds.shortlist import BuildCandidate, Shortlist
 from analyzer.builds.winner import with_winner
 from analyzer.commands.analyze_apply import apply_result
 from analyzer.commands.progress import showing_progress
@@ -17,14 +17,17 @@ from analyzer.golden.reading import golden_path
 from analyzer.reports.content import describe_accuracy
 from analyzer.reports.folder import BEST_FOLDER, variant_log, write_folder
 from analyzer.reports.terminal import render_terminal
-from analyzer.result import Result
+from analyzer.result import ORIGINAL, Outcome, Result
 from analyzer.tuning.budget import Budget
 from analyzer.tuning.constants import BUILDS_END, DEFAULT_BUDGET_S, MOST_TUNED_BUILDS
+from perf.pairs import Ratio
 from repotool.errors import RepotoolError
 from repotool.output.console import show, stderr, stdout
 from repotool.output.progress import show_progress
 from repotool.repository import Model
 from repotool.units import format_duration
+
+_TURNS_SHARE = 0.5  # Of the time of an analysis.
 
 
 def analyze_builds(experiment: Experiment, scratch: Path, *, is_timed: bool, apply: bool, force: bool) -> Result:
@@ -37,7 +40,7 @@ def analyze_builds(experiment: Experiment, scratch: Path, *, is_timed: bool, app
     model = model_to_rebuild(subject)
     require_newest_only(model)
 
-    def share(analyses_left: int) -> Budget:
+    def share(analyses_left: float) -> Budget:
         part = whole.share(analyses_left, is_first=False)
         return part if is_timed else replace(part, seconds=min(part.seconds, DEFAULT_BUDGET_S))
 
@@ -51,31 +54,34 @@ def analyze_builds(experiment: Experiment, scratch: Path, *, is_timed: bool, app
     budget = share(MOST_TUNED_BUILDS + 2)  # The builds take a share too.
     with showing_progress(budget) as observer:
         first = run_analysis(replace(experiment, budget=budget), observer)
-    write_folder(first, experiment.out, force)
+    write_folder(first.result, experiment.out, force)
 
     with show_progress() as progress:
         most_ms = experiment.question.tightest_limit_ms or math.inf
         deadline = BUILDS_END * whole.seconds if whole.limited else math.inf
         shortlist = Shortlist(
-            original, first.setup.device == "gpu", most_ms, scratch, progress, lambda: whole.elapsed < deadline
+            original, first.result.setup.device == "gpu", most_ms, scratch, progress, lambda: whole.elapsed < deadline
         )
         for build in shortlist.make_all():
             stderr.print(f"{build.name}: {build.dropped or describe_accuracy(build)}")
     chosen = shortlist.worth_tuning()
     tuned = [(shortlist.candidates[0], first)]
+    turns_share = 0.0 if experiment.question.rate_rps else _TURNS_SHARE  # With a rate, the highest is not the aim.
     for index, candidate in enumerate(chosen):
         assert candidate.subject is not None
-        budget = share(len(chosen) - index)
+        budget = share(len(chosen) - index + turns_share)
         stderr.print(f"Tuning the build {candidate.build.name}, for {budget.seconds:.0f} s.")
         with showing_progress(budget) as observer:
-            result = run_variant(
+            analysis = run_variant(
                 replace(experiment, subject=candidate.subject, budget=budget, log_name=variant_log(index + 1)),
                 observer,
-                first,
+                first.result,
             )
-        tuned.append((candidate, result))
+        tuned.append((candidate, analysis))
+    ratios = _rate_ratios(tuned, scratch, share(1)) if turns_share else {}
 
-    winner, result = with_winner(tuned, shortlist.candidates, subject.models)
+    results = [(candidate, analysis.result) for candidate, analysis in tuned]
+    winner, result = with_winner(results, ratios, shortlist.candidates, subject.models)
     files = version_contents(winner.made, model) if winner.made else {}
     result = replace(result, elapsed_s=whole.elapsed, budget_s=whole.seconds if whole.limited else None)
     write_folder(
@@ -89,6 +95,20 @@ def analyze_builds(experiment: Experiment, scratch: Path, *, is_timed: bool, app
     if files:
         stdout.print(f"Best build: {experiment.out / BEST_FOLDER / model.name}")
     return result
+
+
+def _rate_ratios(tuned: Sequence[tuple[BuildCandidate, Analysis]], scratch: Path, budget: Budget) -> dict[str, Ratio]:
+    """By build. Empty where they can't take turns, and their confirmed rates must decide."""
+    confirmed = {each.build.name: analysis for each, analysis in tuned if analysis.result.outcome is Outcome.CONFIRMED}
+    if ORIGINAL not in confirmed or len(confirmed) < 2:
+        return {}
+    try:
+        with show_progress() as progress, progress.step("Serving the tuned builds in turns"):
+            ratios = compare_in_turns(list(confirmed.values()), scratch, budget)
+    except RepotoolError as error:  # As where they don't fit on the GPU together.
+        stderr.print(f"The builds could not take turns. {error.cause}")
+        return {}
+    return dict(zip(list(confirmed)[1:], ratios, strict=True)) if ratios else {}
 
 
 def _install(result: Result, files: Mapping[str, Path], model: Model, models: Sequence[Model]) -> None:

@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 
 from analyzer.checks.result import Check, CheckStatus
 from analyzer.gate.options import GateCheck, GateLoadOptions
-from analyzer.gate.pairs import PairedCosts, Pairs, compare_series, log_ratio
 from perf.figures import figure
 from perf.measurement import Measurement
 from perf.meter import Load, Meter
+from perf.pairs import PairedCosts, Pairs, compare_series, log_ratio
 from perf.workload import ModelInterface
 from repotool.errors import RepotoolError
 

@@ -59,11 +59,10 @@ def key_figures(result: Result) -> Iterator[tuple[str, str, str]]:
         yield "GPU memory", "not measured", "no GPU in use" if result.setup.device == "cpu" else "give --metrics-url"
     is_rebuilt = result.build not in (None, ORIGINAL)
     if is_rebuilt and result.builds and (own := result.builds[0].max_rate_rps) and not result.question.rate_rps:
-        yield (
-            "Against original",
-            f"{best.max_rate_rps / own:.2f}\N{MULTIPLICATION SIGN}",
-            f"its best config gave {figure(own)}/s",
-        )
+        ratio = next(each.rate_ratio for each in result.builds if each.name == result.build)
+        turns = f"in turns, 95% interval {ratio.interval[0]:.2f} to {ratio.interval[1]:.2f}; " if ratio else ""
+        gain = ratio.value if ratio else best.max_rate_rps / own
+        yield "Against original", f"{gain:.2f}\N{MULTIPLICATION SIGN}", f"{turns}its best config gave {figure(own)}/s"
     for label, origin in (
         ("Against untuned" if is_rebuilt else "Against yours", Origin.OWN),
         ("Against unbatched", Origin.UNBATCHED),
@@ -144,7 +143,8 @@ def rivals_table(result: Result) -> TextTable:
     own, on_gpu, rows = result.builds[0].max_rate_rps, result.setup.device == "gpu", []
     for build in result.builds:
         rate, size = build.max_rate_rps, format_size(build.size_bytes) if build.size_bytes else "-"
-        ratio = f"{rate / own:.2f}\N{MULTIPLICATION SIGN}" if rate and own else "-"
+        gain = build.rate_ratio.value if build.rate_ratio else rate and own and rate / own
+        ratio = f"{gain:.2f}\N{MULTIPLICATION SIGN}" if gain else "-"
         memory = figure(build.gpu_memory_mib if on_gpu else build.host_memory_mib)
         accuracy = " ".join(filter(None, [describe_accuracy(build), build.dropped]))
         rows.append([build.name, build.precision.label, size, figure(rate), ratio, memory, accuracy])

@@ -35,7 +35,7 @@ class Budget:
     def after_set_up(self) -> "Budget":
         return replace(self, set_up=self.elapsed)
 
-    def share(self, analyses_left: int, is_first: bool) -> "Budget":
+    def share(self, analyses_left: float, is_first: bool) -> "Budget":
         """An equal part, for the next of several analyses, of the time that is left."""
         started = self.started if is_first else self.clock()
         left = self.started + self.seconds - started

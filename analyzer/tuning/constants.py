@@ -38,10 +38,15 @@ IDLE_LOAD = 0.3  # Of a pipeline's lighter step. Below it, requests seldom meet 
 LATENCY_MARGIN = 0.95  # There, headroom on the rate protects nothing, so latency itself keeps some.
 FIRST_RUN_REQUESTS = 64  # Until a run has checked the table, a longer one could leave a backlog of minutes.
 
+# Comparing builds in turns
+TURN_S = 1.5  # Short, so that both sides of a pair meet the same machine.
+TURN_LOAD = 0.8  # Of the limit: near enough to tell it, and seldom overloaded by a slow spell.
+MOST_TURNS = 16
+
 # Time. Each step ends by this share of the budget that starting the server left.
 STEP_ENDS = {"cost table": 0.2, "calibration": 0.36, "sweep": 0.7, "confirmation": 1.0}
 DEFAULT_BUDGET_S = 120.0
-BUILDS_BUDGET_S = 480.0  # Of --variant auto: three analyses, and the builds.
+BUILDS_BUDGET_S = 480.0  # Of --variant auto: three analyses, the builds, and their turns.
 BUILDS_END = 0.6  # After this share of that, no build is begun.
 STREAM_BUDGET_S = 600.0  # A stream lasts seconds, so a percentile takes minutes.
 SHORTEST_BUDGET_S = 10.0

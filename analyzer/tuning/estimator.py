@@ -18,7 +18,7 @@ from analyzer.tuning.trials import Trials
 from perf.arrivals import poisson
 from perf.measurement import Measurement
 from perf.rate_search import LatencyScale
-from perf.slo import strain_of
+from perf.slo import strain_of, within_limits
 
 
 @dataclass(frozen=True)
@@ -125,8 +125,9 @@ class Estimator:
             return []
         fits = []
         for index, run in enumerate(self._loaded_runs(candidate)):
-            # Far above the capacity, a run shows only that, and nothing of the costs near the limit.
+            # Far above the capacity, a run shows nothing of the costs near the limit. Unless it held: the table erred.
             is_near = (run.offered_rps or 0.0) * CONTENDER < self.simulator.capacity(candidate)
+            is_near = is_near or within_limits(run, self.scale.objectives)
             if is_near and (run.scheduled_s or 0.0) > 2 * self.scale.allowed_s and not run.errors:
                 key = candidate, index, self.simulator.added_ms(candidate)
                 if key not in self._fits:

@@ -7,11 +7,14 @@ import optuna
 import pytest
 
 from analyzer.candidate import Setting
+from analyzer.tuning.estimator import Estimator
+from analyzer.tuning.simulator import Simulator
 from analyzer.tuning.space import Narrowing
 from analyzer.tuning.summary import summarize_sweep
 from analyzer.tuning.trials import Observer
+from analyzer.tuning.turns import Rival, limits_in_turns
 from perf.slo import Objective
-from tests.support.simulated_server import OWN, SLO_MS, SimulatedServer, model_space, random_costs, search
+from tests.support.simulated_server import OBJECTIVES, OWN, SLO_MS, SimulatedServer, model_space, random_costs, search
 
 # Few enough to simulate in a moment, for the tests that are not about finding the best.
 FEW = Narrowing(instances=[1, 2], max_batch_sizes=[8, 32], queue_delays_us=[0, 5000])
@@ -168,6 +171,31 @@ def test_a_machine_that_slows_after_the_sweep_gets_a_lower_confirmed_rate():
     assert outcome.winner.confirmed
     assert len(outcome.winner.confirmation.runs) > 1
     assert server.holds_up_to(setting_of(outcome), outcome.winner.run.rate)
+
+
+def test_a_run_that_holds_corrects_a_table_that_was_timed_in_a_slow_spell():
+    outcome = search(linear(), space=model_space(FEW))
+    candidate, estimator = outcome.winner.candidate, outcome.search.estimator
+    limit = estimator.limit(candidate)
+    simulator = estimator.simulator
+    tables = [replace(each, batch_ms={rows: 2 * ms for rows, ms in each.batch_ms.items()}) for each in simulator.tables]
+    slow = Simulator(simulator.question, simulator.traffic, tables, simulator.overhead_ms)
+    assert slow.limit(candidate) < 0.5 * limit
+    assert Estimator(estimator.trials, estimator.scale, slow).limit(candidate) == pytest.approx(limit, rel=0.1)
+
+
+@pytest.mark.parametrize("objectives", [OBJECTIVES, []])
+def test_turns_give_the_ratio_of_limits_that_a_slow_spell_hid(objectives):
+    servers = linear(), SimulatedServer(lambda n: 0, lambda n: 5 + n / 2, slowness=lambda now: 1.6)
+    outcomes = [search(each, objectives, space=model_space(FEW)) for each in servers]
+    rivals = [Rival(each.search, each.winner.candidate, server) for each, server in zip(outcomes, servers, strict=True)]
+    servers[1].slowness = lambda now: 1.0
+    true = servers[1].limit(setting_of(outcomes[1])) / servers[0].limit(setting_of(outcomes[0])) if objectives else 2
+    assert outcomes[1].winner.run.rate / outcomes[0].winner.run.rate < 0.7 * true
+    [ratio] = limits_in_turns(rivals, lambda: True)
+    assert ratio.value == pytest.approx(true, rel=0.05)
+    assert ratio.interval[0] < true < ratio.interval[1]
+    assert limits_in_turns(rivals, iter([True] * 5 + [False]).__next__) is None
 
 
 def test_a_short_budget_is_kept_and_still_confirms():

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from analyzer.gate.pairs import compare_series
+from perf.pairs import compare_series
 
 LIMIT = 0.15
 

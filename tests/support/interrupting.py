@@ -133,11 +133,12 @@ def main(folder, arguments):
 
 def _skip_measuring():
     """An analysis takes half a minute, and writes none of the user's files until it has a result."""
+    from analyzer.analysis import Analysis
     from analyzer.commands import analyze
     from analyzer.result import load_result
 
     result = load_result(Path(os.environ["STORED_RESULT"]))
-    analyze.run_analysis = lambda experiment, observer: result
+    analyze.run_analysis = lambda experiment, observer: Analysis(experiment, result)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What pairs of turns say about a slowdown.
+"""What pairs of turns say about how two servers differ.
 
 The baseline and the candidate are measured back to back, so whatever slows the machine for a while slows both, and
 their ratio stays. A series of such pairs gives the median ratio: a stall costs one pair, however long it lasts.
@@ -38,6 +38,19 @@ class PairedCosts:
 
     def is_within(self, slowdown: float) -> bool:
         return self.high is not None and self.high <= 1 + slowdown
+
+
+@dataclass(frozen=True)
+class Ratio:
+    value: float
+    interval: tuple[float, float]  # Of about 95%.
+
+
+def paired_ratio(pairs: Pairs) -> Ratio:
+    """From one series, so with the usual spread between processes."""
+    middle, error = log_ratio(pairs)
+    margin = _ABOVE * math.hypot(error, _USUAL_SPREAD)
+    return Ratio(math.exp(middle), (math.exp(middle - margin), math.exp(middle + margin)))
 
 
 def log_ratio(pairs: Pairs) -> tuple[float, float]:
