@@ -24,6 +24,7 @@ from repotool.graphs.packing import packed
 from repotool.graphs.ragged import LEAST_OPSET, require_same_answers, with_ragged_inputs
 from repotool.output.progress import Progress
 from repotool.precision import Precision
+from repotool.quantize.dynamic import with_approximate_gelu
 from repotool.quantize.layers import find_layers
 from repotool.quantize.options import DEFAULT_THRESHOLDS, QuantizeOptions
 from repotool.quantize.quantizer import quantize_model
@@ -67,7 +68,8 @@ class Maker:
             each.weight_count for each in layers
         ):
             raise RepotoolError("Dynamic INT8 would slow its convolutions.")
-        return self._onnx(self._quantized(replace(self._options(Precision.INT8), dynamic=True)), layout)
+        graph = self._quantized(replace(self._options(Precision.INT8), dynamic=True))
+        return self._onnx(with_approximate_gelu(graph), layout)
 
     def static_int8(self, layout: Layout) -> Made:
         graph = upgrade_opset(self.original.graph, LEAST_OPSET, self.original.source.path)

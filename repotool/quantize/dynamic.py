@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import TensorProto, helper
 
-from repotool.graphs.graph import Graph, copy_node
+from repotool.graphs.editing import replace_all
+from repotool.graphs.graph import ONNX_DOMAINS, Graph, copy_node
 from repotool.output.progress import Progress
 from repotool.precision import Precision
 from repotool.quantize.calibration import Observation
@@ -50,6 +51,15 @@ def make_patches(
             patches[layer] = Patch(graph, list(shared.nodes), list(shared.tensors))
             _multiply(patches[layer], layer, parts, matrix, observation.rows.mean(axis=0), smoothing, feedback)
     return patches
+
+
+def with_approximate_gelu(graph: Graph) -> Graph:
+    """The tanh form takes half the time, and is off by far less than a step of INT8."""
+    result = graph.copy()
+    for node in result.body.node:
+        if node.op_type == "Gelu" and node.domain in ONNX_DOMAINS:
+            replace_all(node.attribute, [helper.make_attribute("approximate", "tanh")])
+    return result
 
 
 def _smoothed(patch: Patch, layer: Layer, smoothing: ActivationScale) -> str | None:
