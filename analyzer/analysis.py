@@ -84,7 +84,7 @@ def compare_in_turns(analyses: Sequence[Analysis], scratch: Path, budget: Budget
             assert each.outcome and each.outcome.winner
             rig = set_up(replace(each.experiment, out=scratch, log_name=f"turns-{number}.log"), stack)
             rivals.append(Rival(each.outcome.search, each.outcome.winner.candidate, rig.harness))
-        return limits_in_turns(rivals, lambda: budget.elapsed < budget.seconds - CLOSING_S)
+        return limits_in_turns(rivals, lambda: budget.seconds - budget.elapsed - CLOSING_S)
 
 
 def _without_answer(experiment: Experiment, setup: Setup) -> Result:

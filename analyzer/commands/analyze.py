@@ -24,6 +24,7 @@ from analyzer.reports.folder import BEST_FOLDER, REPORT_FILE, claim_folder, vari
 from analyzer.reports.terminal import render_terminal
 from analyzer.result import RESULTS_FOLDER, Outcome, Result
 from analyzer.targets.choice import parse_target
+from analyzer.tuning.budget import Budget
 from analyzer.tuning.constants import BUILDS_BUDGET_S, DEFAULT_BUDGET_S, MOST_TUNED_BUILDS, STREAM_BUDGET_S
 from perf.commands import options
 from perf.endpoint import Tls
@@ -245,7 +246,7 @@ def _analyze(job: Job, command: str, started: float) -> ExitStatus:
             )
             chosen = reading.read_search_options(settings, load, question, subject, job)
             default_s = STREAM_BUDGET_S if of_tokens else BUILDS_BUDGET_S if makes_builds else DEFAULT_BUDGET_S
-            whole = reading.read_budget(settings, chosen, default_s, started)
+            whole = Budget.from_settings(settings, default_s, started, is_grid=chosen.exhaustive or chosen.only_given)
             log = variant_log(len(experiments)) if experiments else "server.log"
             experiments.append(
                 Experiment(subject, question, choice, load, chosen, whole, out, job.storage, command, log)

@@ -19,7 +19,8 @@ from analyzer.reports.folder import BEST_FOLDER, variant_log, write_folder
 from analyzer.reports.terminal import render_terminal
 from analyzer.result import ORIGINAL, Outcome, Result
 from analyzer.tuning.budget import Budget
-from analyzer.tuning.constants import BUILDS_END, DEFAULT_BUDGET_S, MOST_TUNED_BUILDS
+from analyzer.tuning.constants import BUILDS_END, CLOSING_S, DEFAULT_BUDGET_S, MOST_TUNED_BUILDS
+from analyzer.tuning.turns import least_seconds
 from perf.pairs import Ratio
 from repotool.errors import RepotoolError
 from repotool.output.console import show, stderr, stdout
@@ -66,10 +67,14 @@ def analyze_builds(experiment: Experiment, scratch: Path, *, is_timed: bool, app
             stderr.print(f"{build.name}: {build.dropped or describe_accuracy(build)}")
     chosen = shortlist.worth_tuning()
     tuned = [(shortlist.candidates[0], first)]
-    turns_share = 0.0 if experiment.question.rate_rps else _TURNS_SHARE  # With a rate, the highest is not the aim.
+    assert first.outcome is not None
+    turns_s = least_seconds(first.outcome.search, 1 + len(chosen)) + CLOSING_S
+    # With a rate, the highest is not the aim. Otherwise the turns get their share only where that is enough.
+    wants_turns = not experiment.question.rate_rps
+    has_room = wants_turns and turns_s < _TURNS_SHARE * whole.share(len(chosen) + _TURNS_SHARE, is_first=False).seconds
     for index, candidate in enumerate(chosen):
         assert candidate.subject is not None
-        budget = share(len(chosen) - index + turns_share)
+        budget = share(len(chosen) - index + (_TURNS_SHARE if has_room else 0))
         stderr.print(f"Tuning the build {candidate.build.name}, for {budget.seconds:.0f} s.")
         with showing_progress(budget) as observer:
             analysis = run_variant(
@@ -78,7 +83,7 @@ def analyze_builds(experiment: Experiment, scratch: Path, *, is_timed: bool, app
                 first.result,
             )
         tuned.append((candidate, analysis))
-    ratios = _rate_ratios(tuned, scratch, share(1)) if turns_share else {}
+    ratios = _rate_ratios(tuned, scratch, share(1), turns_s) if wants_turns else {}
 
     results = [(candidate, analysis.result) for candidate, analysis in tuned]
     winner, result = with_winner(results, ratios, shortlist.candidates, subject.models)
@@ -97,17 +102,22 @@ def analyze_builds(experiment: Experiment, scratch: Path, *, is_timed: bool, app
     return result
 
 
-def _rate_ratios(tuned: Sequence[tuple[BuildCandidate, Analysis]], scratch: Path, budget: Budget) -> dict[str, Ratio]:
+def _rate_ratios(
+    tuned: Sequence[tuple[BuildCandidate, Analysis]], scratch: Path, budget: Budget, least_s: float
+) -> dict[str, Ratio]:
     """By build. Empty where they can't take turns, and their confirmed rates must decide."""
     confirmed = {each.build.name: analysis for each, analysis in tuned if analysis.result.outcome is Outcome.CONFIRMED}
     if ORIGINAL not in confirmed or len(confirmed) < 2:
         return {}
-    try:
-        with show_progress() as progress, progress.step("Serving the tuned builds in turns"):
-            ratios = compare_in_turns(list(confirmed.values()), scratch, budget)
-    except RepotoolError as error:  # As where they don't fit on the GPU together.
-        stderr.print(f"The builds could not take turns. {error.cause}")
-        return {}
+    ratios, why = None, "The budget left too little time."
+    if budget.seconds > least_s:
+        try:
+            with show_progress() as progress, progress.step("Serving the tuned builds in turns"):
+                ratios = compare_in_turns(list(confirmed.values()), scratch, budget)
+        except RepotoolError as error:  # As where they don't fit on the GPU together.
+            why = error.cause
+    if ratios is None:
+        stderr.print(f"The builds were not compared in turns, so their ratios hold the machine's swings. {why}")
     return dict(zip(list(confirmed)[1:], ratios, strict=True)) if ratios else {}
 
 

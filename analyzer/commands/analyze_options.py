@@ -13,8 +13,6 @@ from analyzer.experiment import StreamOptions, TensorOptions
 from analyzer.fields import combined, parse_sweep
 from analyzer.question import Question
 from analyzer.subject import Subject
-from analyzer.tuning.budget import Budget
-from analyzer.tuning.constants import SHORTEST_BUDGET_S
 from analyzer.tuning.context import SearchOptions
 from analyzer.tuning.engine import LimitChoices
 from analyzer.tuning.space import Narrowing
@@ -144,17 +142,6 @@ def read_search_options(
     if not question.objectives:
         refuse_flags({"--headroom": settings.flags.get("headroom")}, "there is no SLO whose limit it would keep under")
     return replace(options, headroom=headroom)
-
-
-def read_budget(settings: Settings, options: SearchOptions, default_s: float, started: float) -> Budget:
-    """A grid that the user has spelled out is measured whole, unless they give a budget too."""
-    if text := settings.get("budget"):
-        if (seconds := parse_duration(text, settings.source("budget"))) < SHORTEST_BUDGET_S:
-            raise RepotoolError(
-                "--budget is too short to start a server and measure it.", f"Give at least {SHORTEST_BUDGET_S:g}s."
-            )
-        return Budget(seconds, started)
-    return Budget(default_s, started, not (options.exhaustive or options.only_given))
 
 
 def typed_command(context: typer.Context) -> str:

@@ -94,8 +94,8 @@ def record(
             if served.interface.decoupled and spec.datatype is DataType.BYTES:  # Timing decides where a stream is cut.
                 rules[name] = replace(rules[name], exact=False, text=True)
             rules[name], note = fit_to_noise(name, rules[name], repeats, together)
-        # Nobody chose a kept rule that is the default, and the model may have been quantized since.
-        if is_open or (name not in chosen and given[name] == defaults.get(name)):
+        # The model may have been quantized since. Nobody chose a default tolerance, but `exact` may have been chosen.
+        if is_open or (name not in chosen and given[name].atol is not None and given[name] == defaults.get(name)):
             looser, why = fit_to_quantizing(name, rules[name], together)
             if why and any(map(is_quantized, server.selection.needs[served.name])):
                 rules[name], note = looser, why

@@ -1,4 +1,4 @@
-"""How an analysis shares out its time."""
+"""How much time an analysis has, and how it shares that out."""
 
 import math
 import time
@@ -6,6 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from analyzer.tuning.constants import CLOSING_S, SHORTEST_BUDGET_S, STEP_ENDS
+from repotool.errors import RepotoolError
+from repotool.settings import Settings
+from repotool.units import parse_duration
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,17 @@ class Budget:
     limited: bool = True
     clock: Callable[[], float] = time.monotonic
     set_up: float = 0.0  # The seconds that passed before the search began.
+
+    @classmethod
+    def from_settings(cls, settings: Settings, default_s: float, started: float, *, is_grid: bool) -> "Budget":
+        """A grid that the user has spelled out is measured whole, unless they give a budget too."""
+        if not (text := settings.get("budget")):
+            return cls(default_s, started, limited=not is_grid)
+        if (seconds := parse_duration(text, settings.source("budget"))) < SHORTEST_BUDGET_S:
+            raise RepotoolError(
+                "--budget is too short to start a server and measure it.", f"Give at least {SHORTEST_BUDGET_S:g}s."
+            )
+        return cls(seconds, started)
 
     @property
     def elapsed(self) -> float:

@@ -30,8 +30,7 @@ class Rival:
         search = self.search
         limit = statistics.median([each for each in limits if each][-_RECENT_TURNS:] or [self._found_limit])
         rate = TURN_LOAD * limit if search.question.objectives else None
-        seconds = max(TURN_S, 10 * search.scale.idle_s, 10 * search.scale.allowed_s if rate else 0.0)
-        return self.harness.measure(search.load(self.candidate, rate, seconds, seed))
+        return self.harness.measure(search.load(self.candidate, rate, _turn_seconds(search), seed))
 
     def limit_by(self, run: Measurement) -> float:
         """Zero where the run tells nothing."""
@@ -42,12 +41,23 @@ class Rival:
         return self.search.estimator.limit(self.candidate)
 
 
-def limits_in_turns(rivals: Sequence[Rival], has_time: Callable[[], bool]) -> list[Ratio] | None:
+def _turn_seconds(search: SearchContext) -> float:
+    """A queue needs a few times the SLO to build up."""
+    return max(TURN_S, 10 * search.scale.idle_s, 5 * search.scale.allowed_s if search.question.objectives else 0.0)
+
+
+def least_seconds(search: SearchContext, rivals: int) -> float:
+    """To start this many rivals like its winner, and to give them the fewest turns that tell."""
+    return rivals * (search.budget.set_up + FEWEST_PAIRS * _turn_seconds(search))
+
+
+def limits_in_turns(rivals: Sequence[Rival], seconds_left: Callable[[], float]) -> list[Ratio] | None:
     """Of each rival after the first, against the first. None where too few turns told anything."""
     for rival in rivals:
         rival.harness.serve(rival.candidate)
     limits: list[list[float]] = [[] for _ in rivals]
-    for turn in itertools.takewhile(lambda _: has_time(), range(MOST_TURNS)):
+    round_s = sum(_turn_seconds(rival.search) for rival in rivals)
+    for turn in itertools.takewhile(lambda _: seconds_left() > round_s, range(MOST_TURNS)):
         order = list(zip(rivals, limits, strict=True))[:: -1 if turn % 2 else 1]
         runs = [rival.run(own, _FIRST_SEED + turn) for rival, own in order]  # With no simulating between them.
         for (rival, own), run in zip(order, runs, strict=True):

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from embedded_server.backends.interface import ModelSource, Placement
-from embedded_server.backends.layout import read_datatype
 from embedded_server.backends.settings import ConfigParameters, gpu_of, model_file
 from repotool.backends.onnxruntime_settings import (
     ARENA_SHRINKAGE,
@@ -15,11 +14,11 @@ from repotool.backends.onnxruntime_settings import (
     TENSORRT_SWITCHES,
     gpu_faults,
 )
-from repotool.config import ModelConfig
+from repotool.config import ModelConfig, model_config_pb2
 from repotool.config.schema import model_dims
 from repotool.errors import RepotoolError
 from repotool.formats.errors import ModelFileError
-from repotool.formats.onnx_graph import SELECTING, WeightlessGraph
+from repotool.formats.onnx_graph import WeightlessGraph
 from repotool.runtimes.base import ModelRunError
 from repotool.runtimes.onnx import OnnxOptions, OnnxRuntime, Optimization
 from repotool.tensors.spec import VARIABLE
@@ -34,6 +33,17 @@ _TENSORRT_ALIASES = {
     "int8_calibration_table_name": "trt_int8_calibration_table_name",
     "int8_use_native_calibration_table": "trt_int8_use_native_calibration_table",
 }
+_LARGEST_QUICK_FILE = 1 << 20
+# Their work follows from their operands' shapes, and none makes a tensor whose size is another's value.
+_FIXED_COST_OPERATORS = {
+    "Abs", "Add", "ArgMax", "AveragePool", "BatchNormalization", "Cast", "Clip", "Concat", "Constant", "Conv",
+    "DequantizeLinear", "Div", "Dropout", "DynamicQuantizeLinear", "Elu", "Equal", "Erf", "Exp", "Flatten", "Gather",
+    "Gelu", "Gemm", "GlobalAveragePool", "Greater", "Identity", "LayerNormalization", "LeakyRelu", "Less",
+    "LinearClassifier", "LinearRegressor", "Log", "LogSoftmax", "MatMul", "MatMulInteger", "Max", "MaxPool", "Min",
+    "Mul", "Neg", "Normalizer", "Pow", "QuantizeLinear", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum", "Relu",
+    "Reshape", "Scaler", "Shape", "Sigmoid", "Softmax", "Sqrt", "Squeeze", "Sub", "Tanh", "Transpose",
+    "TreeEnsembleClassifier", "TreeEnsembleRegressor", "Unsqueeze", "Where",
+}  # fmt: skip
 
 
 class ServedOnnxRuntime(OnnxRuntime):
@@ -76,19 +86,19 @@ def open_runtime(source: ModelSource, placement: Placement) -> OnnxRuntime:
 
 
 def has_fixed_cost(source: ModelSource) -> bool:
-    """Whether every row takes as long. An integer may be a size, and a custom operator may do anything."""
-    config = source.config
-    if config.HasField("sequence_batching") or config.model_operations.op_library_filename:
+    """Whether it is a small model in which no request can make a row take longer."""
+    config, path = source.config, _graph_file(source, None)
+    if config.HasField("sequence_batching") or path.stat().st_size > _LARGEST_QUICK_FILE:
         return False
     if any(
-        VARIABLE in each.dims or each.optional or not read_datatype(each.data_type).is_float for each in config.input
+        VARIABLE in each.dims or each.optional or each.data_type == model_config_pb2.TYPE_STRING
+        for each in config.input
     ):
         return False
     try:
-        graph = WeightlessGraph(_graph_file(source, None))
+        return all(node.op_type in _FIXED_COST_OPERATORS for node in WeightlessGraph(path).nodes)
     except ModelFileError:
         return False
-    return not any(map(graph.find_nodes, ("Loop", "If", "Range", *SELECTING)))
 
 
 def _graph_file(source: ModelSource, gpu: int | None) -> Path:

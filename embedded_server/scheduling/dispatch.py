@@ -189,12 +189,13 @@ class Dispatcher:
 
     def _run_quick_batches(self) -> None:
         """With the lock held, so that the instance's own thread stays idle."""
-        while self._quick_rows and self._idle and (requests := self._take(time.monotonic())):
+        instance = next((each for each in self._idle if each.may_run_on_loop), None)
+        while self._quick_rows and instance and (requests := self._take(time.monotonic())):
             if _rows(requests) > self._quick_rows:
                 self._taken = requests
                 return
             # Not at once: the answers of a thread's last batch may still be on their way, and must come first.
-            self._loop.call_soon(self._on_executed, self._execute(self._idle[0], requests))
+            self._loop.call_soon(self._on_executed, self._execute(instance, requests))
 
     def _serve(self, instance: Instance) -> None:
         while requests := self._next_batch(instance):

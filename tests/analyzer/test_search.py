@@ -192,10 +192,12 @@ def test_turns_give_the_ratio_of_limits_that_a_slow_spell_hid(objectives):
     servers[1].slowness = lambda now: 1.0
     true = servers[1].limit(setting_of(outcomes[1])) / servers[0].limit(setting_of(outcomes[0])) if objectives else 2
     assert outcomes[1].winner.run.rate / outcomes[0].winner.run.rate < 0.7 * true
-    [ratio] = limits_in_turns(rivals, lambda: True)
+    [ratio] = limits_in_turns(rivals, lambda: 100)
     assert ratio.value == pytest.approx(true, rel=0.05)
     assert ratio.interval[0] < true < ratio.interval[1]
-    assert limits_in_turns(rivals, iter([True] * 5 + [False]).__next__) is None
+    ends = sum(each.now for each in servers) + 17
+    assert limits_in_turns(rivals, lambda: ends - sum(each.now for each in servers)) is None
+    assert sum(each.now for each in servers) < ends + 0.5
 
 
 def test_a_short_budget_is_kept_and_still_confirms():

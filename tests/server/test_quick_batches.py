@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -24,6 +25,9 @@ LOOP = """(float[n, 2] x) => (float[n, 2] y) {
     most = ReduceMax<keepdims = 0>(x) turns = Cast<to = 7>(most)
     y = Loop<body = step (int64 i, bool go, float[n, 2] a) => (bool on, float[n, 2] b) {
         on = Identity(go) b = Neg(a) }>(turns, , x) }"""
+RESIZE = """(float[n, 2] x) => (float[n, 2] y) {
+    scales = ReduceMax<axes = [0], keepdims = 0>(x) wide = Resize(x, , scales)
+    most = ReduceMax(wide) y = Add(x, most) }"""
 
 
 def config(settings="dynamic_batching {}", kind="FP32", dims=2):
@@ -47,25 +51,26 @@ def server(tmp_path_factory):
         assert "Traceback" not in running.log()
 
 
-async def threads_that_ran(folder, text):
+async def threads_that_ran(folder, text, with_other=False):
     """Of each of 300 requests, sent one after another."""
     source, placement, ran = ModelSource(parse_config(text), folder, 1), Placement("instance", "CPU"), []
 
-    def load():
+    def load(is_other):
         instance = BACKENDS["onnxruntime"].load(source, placement, None)
         execute = instance.execute
-        instance.execute = lambda requests: ran.append(threading.current_thread()) or execute(requests)
+        instance.may_run_on_loop &= not is_other
+        instance.execute = lambda requests: ran.append((is_other, threading.current_thread())) or execute(requests)
         return instance
 
-    worker, answers = Worker(placement, load), asyncio.Queue()
-    await asyncio.wrap_future(worker.loaded)
-    scheduler = DynamicScheduler(source.config, [worker], Statistics())
+    workers = [Worker(placement, partial(load, is_other)) for is_other in [False, True][: 1 + with_other]]
+    await asyncio.gather(*(asyncio.wrap_future(each.loaded) for each in workers))
+    scheduler, answers = DynamicScheduler(source.config, workers, Statistics()), asyncio.Queue()
     x = rows(2).astype(np.int32 if "INT32" in text else np.float32)
     for _ in range(300):
         scheduler.enqueue(Request("m", {"x": x}, answers.put_nowait, queued_ns=1))
         assert (await answers.get()).error is None
     scheduler.close()
-    await asyncio.wrap_future(worker.close())
+    await asyncio.gather(*(asyncio.wrap_future(each.close()) for each in workers))
     return ran
 
 
@@ -74,15 +79,23 @@ async def threads_that_ran(folder, text):
     [
         (DOUBLE, config(), True),
         (LOOP, config(), False),
-        (DOUBLE.replace("float", "int32"), config(kind="INT32"), False),
+        (DOUBLE.replace("float", "int32"), config(kind="INT32"), True),
+        (RESIZE, config(), False),
         (DOUBLE.replace("2", "m"), config(dims=-1), False),
     ],
 )
 def test_only_a_model_that_no_request_can_slow_runs_on_the_loop(tmp_path, graph, text, runs_on_loop):
     write_onnx(tmp_path, "m", graph, text)
     ran = asyncio.run(threads_that_ran(tmp_path / "m", text))
-    assert ran[0] is not threading.current_thread()
-    assert (threading.current_thread() in ran) is runs_on_loop
+    assert ran[0][1] is not threading.current_thread()
+    assert ((False, threading.current_thread()) in ran) is runs_on_loop
+
+
+def test_an_instance_that_forbids_it_keeps_to_its_thread(tmp_path):
+    """As one on a GPU does, beside one on the CPU."""
+    write_onnx(tmp_path, "m", DOUBLE, config())
+    ran = asyncio.run(threads_that_ran(tmp_path / "m", config(), with_other=True))
+    assert {is_other for is_other, thread in ran if thread is threading.current_thread()} == {False}
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
