@@ -1,5 +1,6 @@
 """The signature that an ONNX file declares, read from the wire format: no weight is loaded, and no library."""
 
+import itertools
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from repotool.formats.onnx_wire import (
     NodeField,
     TensorField,
     external_entries,
+    is_long_list,
     may_hold_weights,
     read_value_info,
     tensor_dims,
@@ -112,7 +114,7 @@ def _read_graph(
 
 
 def _weigh_node(node: ByteRange, weights: _WeightTotals, depth: int) -> None:
-    for attribute in node.parts(NodeField.ATTRIBUTE):
+    for attribute in itertools.filterfalse(is_long_list, node.parts(NodeField.ATTRIBUTE)):
         for number, value in attribute.fields():
             if isinstance(value, ByteRange) and number in (AttributeField.TENSOR, AttributeField.TENSORS):
                 _weigh_tensor(value, weights)

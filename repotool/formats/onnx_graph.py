@@ -21,6 +21,7 @@ from repotool.formats.onnx_wire import (
     TensorField,
     encode_value_info,
     external_entries,
+    is_long_list,
     tensor_dims,
 )
 from repotool.formats.opening import COPY_AGAIN, file_size, is_inside_folder, open_model_file
@@ -45,7 +46,7 @@ class GraphNode:
     op_type: str
     inputs: list[str]
     outputs: list[str]
-    attributes: dict[str, list[int]]  # Only integers.
+    attributes: dict[str, list[int]]  # Only integers, and no long list.
 
     def attribute(self, name: str, default: int) -> int:
         return next(iter(self.attributes.get(name, ())), default)
@@ -193,7 +194,7 @@ class WeightlessGraph:
         for number, value in node.fields():
             if not isinstance(value, ByteRange):
                 continue
-            if number != NodeField.ATTRIBUTE:
+            if number != NodeField.ATTRIBUTE or is_long_list(value):
                 fields.append((number, self._read(value)))
                 continue
             attribute = value.last_values()
@@ -274,7 +275,7 @@ def _read_node(node: ByteRange) -> GraphNode:
     for number, value in node.fields():
         if number in names:
             names[number].append(text(value))
-        elif number == NodeField.ATTRIBUTE and isinstance(value, ByteRange):
+        elif number == NodeField.ATTRIBUTE and isinstance(value, ByteRange) and not is_long_list(value):
             fields = list(value.fields())
             numbers = (part for key, part in fields if key in (AttributeField.INT, AttributeField.INTS))
             attributes[text(dict(fields).get(1))] = [each for part in numbers for each in integers(part)]

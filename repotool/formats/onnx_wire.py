@@ -13,7 +13,9 @@ GraphField = IntEnum(
     "GraphField", {"NODE": 1, "INITIALIZER": 5, "INPUT": 11, "OUTPUT": 12, "VALUE_INFO": 13, "SPARSE_INITIALIZER": 15}
 )
 NodeField = IntEnum("NodeField", {"INPUT": 1, "OUTPUT": 2, "OP_TYPE": 4, "ATTRIBUTE": 5})
-AttributeField = IntEnum("AttributeField", {"INT": 3, "TENSOR": 5, "GRAPH": 6, "INTS": 8, "TENSORS": 10, "GRAPHS": 11})
+AttributeField = IntEnum(
+    "AttributeField", {"NAME": 1, "INT": 3, "TENSOR": 5, "GRAPH": 6, "INTS": 8, "TENSORS": 10, "GRAPHS": 11}
+)
 TensorField = IntEnum(
     "TensorField",
     {"DIMS": 1, "TYPE": 2, "FLOAT_DATA": 4, "INT32": 5, "INT64": 7, "NAME": 8, "RAW_DATA": 9, "EXTERNAL_DATA": 13,
@@ -35,11 +37,21 @@ _TENSOR_TYPE = 1
 _OTHER_TYPES = {4: "sequence", 5: "map", 7: "opaque", 8: "sparse tensor", 9: "optional"}
 EXTERNAL = 1
 _SMALL_NODE = 1024
+_LIST_FIELDS = (7, 8, 9)  # An attribute's floats, integers and strings.
 
 
 def may_hold_weights(node: ByteRange) -> bool:
     """Nearly all nodes are small and name no external file. Passing over them is several times faster."""
     return node.size >= _SMALL_NODE or b"location" in node.read()
+
+
+def is_long_list(attribute: ByteRange) -> bool:
+    """Such as a forest's thresholds. Each of its millions of values is a field, so it must not be walked."""
+    if attribute.size < _SMALL_NODE:
+        return False
+    name = next(attribute.parts(AttributeField.NAME), None)
+    tag = attribute._replace(start=name.end, end=min(name.end + 1, attribute.end)).read() if name else b""
+    return any(byte >> 3 in _LIST_FIELDS for byte in tag)
 
 
 def tensor_dims(tensor: ByteRange) -> Shape:

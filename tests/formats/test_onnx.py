@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from repotool.formats import protobuf_wire
 from repotool.formats.errors import DamagedFileError, ExternalDataError, LfsPointerError
 from repotool.formats.onnx_indices import index_limits
 from repotool.formats.opening import data_file_faults
@@ -181,3 +183,21 @@ def test_index_limits(tmp_path, case):
     }
     path = write_onnx(tmp_path / "m.onnx", nodes, [value("ids", ["n", 2], INT64)], [value("y", None)], weights)
     assert index_limits(path) == expected
+
+
+def test_a_forests_values_are_not_walked(tmp_path, monkeypatch):
+    count = 3000
+    zeros, trees = [0] * count, list(range(count))
+    lists = dict.fromkeys(["nodes_nodeids", "nodes_featureids", "nodes_truenodeids", "nodes_falsenodeids"], zeros)
+    lists |= {"nodes_treeids": trees, "nodes_modes": ["LEAF"] * count, "nodes_values": [0.5] * count}
+    lists |= {"target_treeids": trees, "target_nodeids": zeros, "target_ids": zeros, "target_weights": [1.0] * count}
+    forest = helper.make_node("TreeEnsembleRegressor", ["x"], ["y"], domain="ai.onnx.ml", n_targets=1, **lists)
+    ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", None])] for name in "xy"]
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("ai.onnx.ml", 3)]
+    model = helper.make_model(helper.make_graph([forest], "forest", *ends), opset_imports=opsets, ir_version=9)
+    onnx.save(model, tmp_path / "model.onnx")
+    numbers, read_number = itertools.count(), protobuf_wire._varint
+    monkeypatch.setattr(protobuf_wire, "_varint", lambda *place: (next(numbers), read_number(*place))[1])
+    signature = read_signature(tmp_path / "model.onnx")
+    assert (signature.session_fault, signature.outputs[0].shape[1]) == (None, 1)
+    assert next(numbers) < count
