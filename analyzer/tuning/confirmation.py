@@ -32,7 +32,7 @@ class Winner:
 def confirm_winner(search: SearchContext, sweep: Sweep) -> Winner | None:
     """The first that can be confirmed. Where that is the cheapest for a rate and falls short, a stronger one."""
     seeds, wanted = itertools.count(_FIRST_SEED), search.limit_needed and search.question.rate_rps
-    winner, ranked = None, _by_safe_rate(search, sweep.ranked())
+    question, winner, ranked = search.question, None, _by_safe_rate(search, sweep.ranked())
     while ranked and (
         winner is None or search.budget.left_for("confirmation") > search.budget.length_of("confirmation") / 4
     ):
@@ -44,16 +44,26 @@ def confirm_winner(search: SearchContext, sweep: Sweep) -> Winner | None:
             continue
         if latest is None:
             continue
+        if question.objectives and not _has_any_chance(search, latest):
+            ranked = list(filter(search.has_held, ranked))
+            continue
         if winner is None or (latest.confirmed, latest.run.rate) > (winner.confirmed, winner.run.rate):
             winner = latest
-        if search.question.wants_lowest_latency and not within_limits(winner.run, []):
+        if question.wants_lowest_latency and not within_limits(winner.run, []):
             continue
         if not wanted or (winner.confirmed and winner.run.rate >= wanted):
             break
         ranked = [
             each for each in ranked if (1 - HEADROOM) * search.estimator.limit(each) > search.estimator.limit(candidate)
         ]
-    return winner
+    return winner if winner and (question.objectives or within_limits(winner.run, [])) else None
+
+
+def _has_any_chance(search: SearchContext, winner: Winner) -> bool:
+    """Where no run under load met the SLO, an estimate that one might is not an answer."""
+    runs = [winner.run, *winner.light_runs]
+    held = any(run.offered_rps and within_limits(run, search.question.objectives) for run in runs)
+    return held or search.has_held(winner.candidate)
 
 
 def _by_safe_rate(search: SearchContext, ranked: list[Candidate]) -> list[Candidate]:

@@ -39,7 +39,7 @@ class Estimator:
     def limit(self, candidate: Candidate) -> float:
         """The rate at which it just meets the SLO, on the machine as it typically was. With no SLO, its throughput."""
         runs = self._loaded_runs(candidate)
-        if self._simulates(candidate):
+        if self.simulates(candidate):
             limit = self._simulated_limit(candidate, self.slowness(candidate) * math.exp(self._own_residual(candidate)))
         else:
             limit = self.scale.estimate_limit(runs) if runs else 0.0
@@ -48,13 +48,13 @@ class Estimator:
     def next_rate(self, candidate: Candidate) -> float:
         """For the next run that looks for its limit."""
         runs = self._loaded_runs(candidate)
-        return self.scale.next_rate(runs) if runs and not self._simulates(candidate) else self.limit(candidate)
+        return self.scale.next_rate(runs) if runs and not self.simulates(candidate) else self.limit(candidate)
 
     def swing(self, candidate: Candidate) -> float:
         """By what share its limit was lower in the machine's slow spells."""
         if not (limit := self.limit(candidate)):
             return 0.0
-        if not self._simulates(candidate):
+        if not self.simulates(candidate):
             return max(0.0, 1 - min(self.scale.nearest_limits(self._loaded_runs(candidate))) / limit)
         # A config that was measured in fast spells alone must not be given their speed.
         slowness = self.slowness(candidate) * math.exp(max(0.0, self._own_residual(candidate)))
@@ -79,19 +79,19 @@ class Estimator:
 
     def expected_limit(self, candidate: Candidate) -> float:
         """As `limit`, but for what the config's own runs say against the others'."""
-        if not self._simulates(candidate):
+        if not self.simulates(candidate):
             return self.limit(candidate)
         return self._simulated_limit(candidate, self.slowness(candidate))
 
     def implied_limit(self, candidate: Candidate, run: Measurement) -> float:
         """By this run alone."""
-        if run.errors or not self._simulates(candidate):
+        if run.errors or not self.simulates(candidate):
             return self.scale.implied_limit(run)
         return self._simulated_limit(candidate, math.exp(self._fit_run(candidate, run).slowness))
 
     def excess(self, candidate: Candidate, run: Measurement) -> float | None:
         """How many times its simulated latency an open loop took."""
-        if run.errors or not (run.offered_rps and run.samples and self._simulates(candidate)):
+        if run.errors or not (run.offered_rps and run.samples and self.simulates(candidate)):
             return None
         measured = strain_of(run, self.scale.objectives) or run.latency_ms["p95"] or 0.0
         return measured / (self._replay(run, candidate, self.slowness(candidate))[0] or math.inf)
@@ -108,7 +108,7 @@ class Estimator:
         fitted = 0.0 if is_slower(0.0) else _bisect(is_slower, 1e-3, 1e3 * self.scale.allowed_s)
         simulator.request_ms[candidate.placements] = fitted
 
-    def _simulates(self, candidate: Candidate) -> bool:
+    def simulates(self, candidate: Candidate) -> bool:
         return self.simulator is not None and self.simulator.covers(candidate)
 
     def _loaded_runs(self, candidate: Candidate) -> list[Measurement]:
@@ -121,7 +121,7 @@ class Estimator:
         return self.simulator.limit(candidate, slowness)
 
     def _fits_of(self, candidate: Candidate) -> list[_RunFit]:
-        if not (self.simulator and self._simulates(candidate)):
+        if not (self.simulator and self.simulates(candidate)):
             return []
         fits = []
         for index, run in enumerate(self._loaded_runs(candidate)):

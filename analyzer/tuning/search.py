@@ -15,7 +15,6 @@ from analyzer.tuning.sweep import Sweep, SweepPlan, plan_sweep
 from analyzer.tuning.trials import Trials
 from perf.meter import Load
 from perf.rate_search import LatencyScale, measure_idle
-from perf.slo import within_limits
 from repotool.errors import RepotoolError
 
 # Times the batches, where Triton forms them. An engine that batches by itself has no simulator.
@@ -51,7 +50,7 @@ def run_search(
         sweep.run()
         winner = confirm_winner(search, sweep)
     study.finish()
-    return SearchOutcome(search, sweep, winner if winner and _has_any_chance(search, winner) else None, resumed)
+    return SearchOutcome(search, sweep, winner, resumed)
 
 
 def _measure_idle(question: Question, trials: Trials) -> LatencyScale:
@@ -68,11 +67,3 @@ def _measure_idle(question: Question, trials: Trials) -> LatencyScale:
     if not trials.runs(prompt):
         trials.add(prompt, Origin.GRID, idle, memory)
     return LatencyScale(question.objectives, idle)
-
-
-def _has_any_chance(search: SearchContext, winner: Winner) -> bool:
-    """Where no run under load met the SLO, an estimate that one might is not an answer."""
-    if not search.question.objectives:
-        return within_limits(winner.run, [])
-    runs = [winner.run, *winner.light_runs, *search.trials.runs(winner.candidate)]
-    return any(run.offered_rps and within_limits(run, search.question.objectives) for run in runs)

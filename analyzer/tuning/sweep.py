@@ -139,7 +139,12 @@ class Sweep:
         search = self.search
         measured = [trial.candidate for trial in search.trials if any(run.concurrency != 1 for run in trial.runs)]
         if not search.question.wants_lowest_latency:
-            return search.by_limit(measured)
+            # A short run that misses ends before its queue has grown, so by itself it overstates the limit.
+            def is_extrapolated(candidate: Candidate) -> bool:
+                return not (search.estimator.simulates(candidate) or search.has_held(candidate))
+
+            ranked = search.by_limit(measured)
+            return sorted(ranked, key=is_extrapolated) if any(map(search.has_held, ranked)) else ranked
 
         def speed(candidate: Candidate) -> float:
             run = self.typical_run(candidate)

@@ -2,17 +2,21 @@
 
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import optuna
 import pytest
 
 from analyzer.candidate import Setting
+from analyzer.tuning.confirmation import confirm_winner
 from analyzer.tuning.estimator import Estimator
+from analyzer.tuning.model_space import ModelSpace
 from analyzer.tuning.simulator import Simulator
 from analyzer.tuning.space import Narrowing
 from analyzer.tuning.summary import summarize_sweep
 from analyzer.tuning.trials import Observer
 from analyzer.tuning.turns import Rival, limits_in_turns
+from perf.meter import Load
 from perf.slo import Objective
 from tests.support.simulated_server import OBJECTIVES, OWN, SLO_MS, SimulatedServer, model_space, random_costs, search
 
@@ -198,6 +202,27 @@ def test_turns_give_the_ratio_of_limits_that_a_slow_spell_hid(objectives):
     ends = sum(each.now for each in servers) + 17
     assert limits_in_turns(rivals, lambda: ends - sum(each.now for each in servers)) is None
     assert sum(each.now for each in servers) < ends + 0.5
+
+
+def test_a_config_that_only_missed_does_not_beat_one_that_held():
+    """The user's config leaves the threads open, so no cost table covers it. A brief run at 90/s only just misses."""
+    server = SimulatedServer(lambda n: 0, lambda n: 12 * n)
+    outcome = search(server, space=ModelSpace(OWN, [(1, 1)], Narrowing(), 1, 8), seconds=40)
+    context, own = outcome.search, outcome.search.space.own
+    server.serve(own)
+    runs = (server.measure(Load(1.0, rate=90, seed=seed)) for seed in itertools.count())
+    context.trials.get(own).runs[:] = [next(run for run in runs if SLO_MS < run.latency_ms["p95"] < 1.2 * SLO_MS)]
+    assert context.estimator.limit(own) > context.estimator.limit(outcome.winner.candidate)
+    assert outcome.sweep.ranked()[0] != own
+
+
+def test_where_the_leader_never_holds_a_config_that_did_is_confirmed():
+    outcome = search(server := overlapping(), space=model_space(FEW))
+    context, held = outcome.search, outcome.winner.candidate
+    never = next(each.candidate for each in context.trials if each.runs and not context.has_held(each.candidate))
+    server.slowness = lambda now: 20 if server.setting == never.settings["m"] else 1
+    winner = confirm_winner(context, SimpleNamespace(ranked=lambda: [never, held]))
+    assert (winner.candidate, winner.confirmed) == (held, True)
 
 
 def test_a_short_budget_is_kept_and_still_confirms():
