@@ -74,7 +74,11 @@ class Shortlist:
             yield self._add(_Recipe("", original.precision, Maker.as_it_is, layout)).build
         if layouts[1:]:
             self._time()
-        fastest, _ = max(zip(layouts, self.candidates, strict=True), key=lambda pair: pair[1].speed)
+        speeds = {layout: each.speed for layout, each in zip(layouts, self.candidates, strict=True)}
+        fastest = max(speeds, key=speeds.__getitem__)
+        # No layout does less arithmetic than the one without padding, so a narrow lead over it is likelier noise.
+        if speeds.get(Layout.UNPADDED, 0.0) > _CLOSE * speeds[fastest]:
+            fastest = Layout.UNPADDED
         for recipe in self._recipes(fastest):
             yield self._add(recipe).build
         self._time()
