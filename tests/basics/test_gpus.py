@@ -12,7 +12,7 @@ import pytest
 
 import repotool.gpus
 from repotool.doctor import probe_worker
-from repotool.doctor.probes import Outcome, probe
+from repotool.doctor.probes import ProbeStatus, probe
 from repotool.errors import RepotoolError
 from repotool.gpus import visible_gpus
 from repotool.runtimes import onnx
@@ -81,7 +81,7 @@ def test_onnx_runtimes_probe_names_a_driver_that_is_too_old(monkeypatch):
     for name, value in stand_in_gpu(STAND_IN_CUDA="11080").items():
         monkeypatch.setenv(name, value)
     outcome, detail = probe("onnx")
-    assert outcome is Outcome.FAILED
+    assert outcome is ProbeStatus.FAILED
     assert "the driver is 1.0, for CUDA 11.8" in detail
 
 
