@@ -2,6 +2,7 @@ import asyncio
 import csv
 import json
 import signal
+import socket
 import ssl
 import subprocess
 import threading
@@ -15,7 +16,7 @@ from perf.clients import open_client
 from perf.clients.base import InferRequest, StuckModelError
 from perf.endpoint import Tls, parse_endpoint
 from tests.support.backends import write_python_model
-from tests.support.cli import REPOTOOL, free_port, program_or_skip, run_repotool
+from tests.support.cli import REPOTOOL, program_or_skip, run_repotool
 from tests.support.server import running_server, wait_until
 from tests.support.sleepy_models import TENSORS, write_sleepy
 
@@ -147,12 +148,15 @@ def test_the_search_finds_a_rate_below_the_capacity(server):
         (["sleepy", "--duration", "5"], "ambiguous"),
         (["sleepy", "--rate", "5", "--concurrency", "5"], "either a rate or a concurrency"),
         (["sleepy", "--protocol", "grpc"], "No gRPC answer"),
-        (["sleepy", "--url", f"127.0.0.1:{free_port()}"], "No HTTP answer"),
+        (["sleepy", "--url", "CLOSED"], "No HTTP answer"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_cannot_run_gets_one_message(server, arguments, said):
-    run = run_repotool("perf", "--url", server.http, *arguments)
+    with socket.socket() as closed:  # Bound, so that no server can be given its port, and not listening.
+        closed.bind(("127.0.0.1", 0))
+        arguments = [f"127.0.0.1:{closed.getsockname()[1]}" if each == "CLOSED" else each for each in arguments]
+        run = run_repotool("perf", "--url", server.http, *arguments)
     assert (run.returncode, run.stdout) == (2, "")
     assert said in run.stderr
 
