@@ -77,15 +77,12 @@ def main() -> None:
             seconds = init_s + timed("analyze", tuned, *flags)
             result = json.loads((out / "result.json").read_text())
             original, winner = result["builds"][0], next(b for b in result["builds"] if b["name"] == result["build"])
-            apart, agreement = (
-                winner["max_rate_rps"] / original["max_rate_rps"],
-                (winner["task"] or {}).get("agreement"),
-            )
+            gain, agreement = winner["max_rate_rps"] / original["max_rate_rps"], (winner["task"] or {}).get("agreement")
             speed = min(original["request_ms"].values()) / min(winner["request_ms"].values())
-            met += [apart >= LEAST_GAIN, seconds <= MOST_SECONDS]
+            met += [gain >= LEAST_GAIN, seconds <= MOST_SECONDS]
             print(
                 f"{name}: {winner['name']} holds {winner['max_rate_rps']:.1f}/s, "
-                f"against {original['max_rate_rps']:.1f}: {apart:.2f} times. In turns: {winner['rate_ratio']}. "
+                f"against {original['max_rate_rps']:.1f}: {gain:.2f} times. In turns: {winner['rate_ratio']}. "
                 f"Alone it runs {speed:.2f} times as fast. {seconds:.0f} s in all. "
                 f"Cosine {winner['cosine']}; {agreement}",
                 flush=True,

@@ -46,7 +46,7 @@ def has_onnx_backend(repository: Path) -> bool:
 
 def report(label: str, ours: list[float], reference: list[float], target: float) -> None:
     ratios = [one / other for one, other in zip(ours, reference, strict=True)]
-    low, _, high = statistics.quantiles(ratios)
+    low, high = np.percentile(ratios, [25, 75], method="weibull")
     print(
         f"{label:38} {statistics.median(ours):7.0f}/s against {statistics.median(reference):7.0f}/s  "
         f"{statistics.median(ratios):.2f}x (quartiles {low:.2f} and {high:.2f})  target {target}x",

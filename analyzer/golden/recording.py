@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from analyzer.checks.result import Check
 from analyzer.checks.server import ModelServer, Served
@@ -87,6 +87,7 @@ def record(
     repeats = [(case, play_alone(served, case)) for case in every_case * _REPEATS]
     batched = play_in_batches(server, served, every_case, AnswerChecker(served.interface, rules))
     together = [*batched.answers, *itertools.chain(*batched.in_rows.values())]
+    quantized = cache(lambda: any(map(is_quantized, server.selection.needs[served.name])))  # It reads the files.
     defaults = complete_rules({}, expected_tensors(old.cases)) if old else {}
     for spec in (spec for spec in outputs if spec.name in expected):
         name, note = spec.name, None
@@ -97,7 +98,7 @@ def record(
         # The model may have been quantized since. Nobody chose a default tolerance, but `exact` may have been chosen.
         if is_open or (name not in chosen and given[name].atol is not None and given[name] == defaults.get(name)):
             looser, why = fit_to_quantizing(name, rules[name], together)
-            if why and any(map(is_quantized, server.selection.needs[served.name])):
+            if why and quantized():
                 rules[name], note = looser, why
         notes += [note] if note else []
     if toothless := next(toothless_rules(rules, expected), None):

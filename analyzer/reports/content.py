@@ -59,10 +59,10 @@ def key_figures(result: Result) -> Iterator[tuple[str, str, str]]:
         yield "GPU memory", "not measured", "no GPU in use" if result.setup.device == "cpu" else "give --metrics-url"
     is_rebuilt = result.build not in (None, ORIGINAL)
     if is_rebuilt and result.builds and (own := result.builds[0].max_rate_rps) and not result.question.rate_rps:
-        ratio = next(each.rate_ratio for each in result.builds if each.name == result.build)
+        build = next(each for each in result.builds if each.name == result.build)
+        ratio = build.rate_ratio
         turns = f"in turns, 95% interval {ratio.interval[0]:.2f} to {ratio.interval[1]:.2f}; " if ratio else ""
-        gain = ratio.value if ratio else best.max_rate_rps / own
-        yield "Against original", f"{gain:.2f}\N{MULTIPLICATION SIGN}", f"{turns}its best config gave {figure(own)}/s"
+        yield "Against original", _gain(build, own), f"{turns}its best config gave {figure(own)}/s"
     for label, origin in (
         ("Against untuned" if is_rebuilt else "Against yours", Origin.OWN),
         ("Against unbatched", Origin.UNBATCHED),
@@ -143,11 +143,9 @@ def rivals_table(result: Result) -> TextTable:
     own, on_gpu, rows = result.builds[0].max_rate_rps, result.setup.device == "gpu", []
     for build in result.builds:
         rate, size = build.max_rate_rps, format_size(build.size_bytes) if build.size_bytes else "-"
-        gain = build.rate_ratio.value if build.rate_ratio else rate and own and rate / own
-        ratio = f"{gain:.2f}\N{MULTIPLICATION SIGN}" if gain else "-"
         memory = figure(build.gpu_memory_mib if on_gpu else build.host_memory_mib)
         accuracy = " ".join(filter(None, [describe_accuracy(build), build.dropped]))
-        rows.append([build.name, build.precision.label, size, figure(rate), ratio, memory, accuracy])
+        rows.append([build.name, build.precision.label, size, figure(rate), _gain(build, own), memory, accuracy])
     headings = [
         "build",
         "precision",
@@ -158,6 +156,13 @@ def rivals_table(result: Result) -> TextTable:
         "accuracy, and why it was dropped",
     ]
     return TextTable(headings, rows, range(2, 6), [each.name for each in result.builds].index(result.build or ORIGINAL))
+
+
+def _gain(build: Build, original_rps: float | None) -> str:
+    """From the turns, or else from the confirmed rates."""
+    rate = build.max_rate_rps
+    gain = build.rate_ratio.value if build.rate_ratio else rate and original_rps and rate / original_rps
+    return f"{gain:.2f}\N{MULTIPLICATION SIGN}" if gain else "-"
 
 
 def describe_accuracy(build: Build) -> str:

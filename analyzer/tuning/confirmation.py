@@ -44,7 +44,8 @@ def confirm_winner(search: SearchContext, sweep: Sweep) -> Winner | None:
             continue
         if latest is None:
             continue
-        if question.objectives and not _has_any_chance(search, latest):
+        # Where no run under load met the SLO, an estimate that one might is not an answer.
+        if question.objectives and not search.has_held(candidate, latest.run, *latest.light_runs):
             ranked = list(filter(search.has_held, ranked))
             continue
         if winner is None or (latest.confirmed, latest.run.rate) > (winner.confirmed, winner.run.rate):
@@ -57,13 +58,6 @@ def confirm_winner(search: SearchContext, sweep: Sweep) -> Winner | None:
             each for each in ranked if (1 - HEADROOM) * search.estimator.limit(each) > search.estimator.limit(candidate)
         ]
     return winner if winner and (question.objectives or within_limits(winner.run, [])) else None
-
-
-def _has_any_chance(search: SearchContext, winner: Winner) -> bool:
-    """Where no run under load met the SLO, an estimate that one might is not an answer."""
-    runs = [winner.run, *winner.light_runs]
-    held = any(run.offered_rps and within_limits(run, search.question.objectives) for run in runs)
-    return held or search.has_held(winner.candidate)
 
 
 def _by_safe_rate(search: SearchContext, ranked: list[Candidate]) -> list[Candidate]:

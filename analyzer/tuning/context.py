@@ -12,6 +12,7 @@ from analyzer.tuning.leaders import GridSimulation
 from analyzer.tuning.ranking import rank
 from analyzer.tuning.space import Space
 from analyzer.tuning.trials import Observer, Trials
+from perf.measurement import Measurement
 from perf.meter import Load
 from perf.rate_search import HEADROOM, LatencyScale
 from perf.slo import within_limits
@@ -73,9 +74,9 @@ class SearchContext:
     def by_limit(self, candidates: list[Candidate]) -> list[Candidate]:
         return rank(filter(self.trials.is_eligible, candidates), self.estimator.limit, self.space, self.limit_needed)
 
-    def has_held(self, candidate: Candidate) -> bool:
-        """Whether any of its runs under load met the SLO."""
-        runs = self.trials.runs(candidate)
+    def has_held(self, candidate: Candidate, *later: Measurement) -> bool:
+        """Whether any of its runs under load met the SLO: those of its trial, or these."""
+        runs = [*self.trials.runs(candidate), *later]
         return any(run.offered_rps and within_limits(run, self.question.objectives) for run in runs)
 
     def load(self, candidate: Candidate, rate: float | None, seconds: float, seed: int) -> Load:

@@ -28,17 +28,14 @@ class Rival:
     def run(self, limits: Sequence[float], seed: int) -> Measurement:
         """A little under its limit, as the last turns had that. With no SLO, saturated."""
         search = self.search
-        limit = statistics.median([each for each in limits if each][-_RECENT_TURNS:] or [self._found_limit])
+        recent = [each for each in limits if each][-_RECENT_TURNS:]
+        limit = statistics.median(recent) if recent else search.estimator.limit(self.candidate)
         rate = TURN_LOAD * limit if search.question.objectives else None
         return self.harness.measure(search.load(self.candidate, rate, _turn_seconds(search), seed))
 
     def limit_by(self, run: Measurement) -> float:
         """Zero where the run tells nothing."""
         return 0.0 if run.errors or not run.samples else self.search.estimator.implied_limit(self.candidate, run)
-
-    @property
-    def _found_limit(self) -> float:
-        return self.search.estimator.limit(self.candidate)
 
 
 def _turn_seconds(search: SearchContext) -> float:

@@ -189,8 +189,10 @@ class Dispatcher:
 
     def _run_quick_batches(self) -> None:
         """With the lock held, so that the instance's own thread stays idle."""
+        if not self._quick_rows:
+            return
         instance = next((each for each in self._idle if each.may_run_on_loop), None)
-        while self._quick_rows and instance and (requests := self._take(time.monotonic())):
+        while instance and (requests := self._take(time.monotonic())):
             if _rows(requests) > self._quick_rows:
                 self._taken = requests
                 return

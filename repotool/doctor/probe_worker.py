@@ -146,9 +146,8 @@ def _run(name: str) -> tuple[ProbeStatus, str]:
     except _NotApplicableError as error:
         return ProbeStatus.SKIPPED, str(error)
     except Exception as error:
-        return ProbeStatus.FAILED, str(error) if isinstance(
-            error, RepotoolError
-        ) else f"{type(error).__name__}: {error}"
+        cause = str(error) if isinstance(error, RepotoolError) else f"{type(error).__name__}: {error}"
+        return ProbeStatus.FAILED, cause
 
 
 if __name__ == "__main__":
