@@ -1,5 +1,6 @@
 """The values that a search chooses: for each model that Triton batches, or for a language model's engine."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from repotool.units import counted, format_duration
@@ -43,6 +44,12 @@ class Setting:
         if self.delay_us:
             parts.append(f"delay {describe_delay(self.delay_us)}")
         return ", ".join([*parts, describe_fields(self.fields)] if self.fields else parts)
+
+
+def describe_models(settings: Mapping[str, Setting]) -> str:
+    """Those that are set alike are named together."""
+    groups = {each: [name for name in settings if settings[name] == each] for each in settings.values()}
+    return "; ".join(f"{', '.join(names)}: {setting}" for setting, names in groups.items())
 
 
 def describe_fields(fields: Fields) -> str:
@@ -95,4 +102,4 @@ class Candidate:
     def __str__(self) -> str:
         if self.limits or len(self.settings) == 1:
             return str(self.limits or next(iter(self.settings.values())))
-        return "; ".join(f"{name}: {setting}" for name, setting in self.settings.items())
+        return describe_models(self.settings)

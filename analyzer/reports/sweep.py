@@ -1,11 +1,12 @@
 """The sweep as a table, and as heat maps."""
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from analyzer.candidate import Setting, describe_delay, describe_fields, describe_preferred
+from analyzer.candidate import Setting, describe_delay, describe_fields, describe_models, describe_preferred
 from analyzer.reports.content import TextTable, trial_state
 from analyzer.result import Origin, Result, SweepPoint, SweepResult
 from perf.figures import figure
@@ -72,6 +73,10 @@ def legend(result: Result) -> str:
         f"Every config got {same} for {result.sweep.seconds:.1f} s.",
         "A tie differs from the best by less than the noise.",
     ]
+    if usual := _usual_settings(result):
+        parts.append(
+            f"The settings are those of {_most_varied(result)}. Unless a row differs, {describe_models(usual)}."
+        )
     if any(setting.threads for point in result.sweep.points for setting in point.settings.values()):
         parts.append("2\N{MULTIPLICATION SIGN}1t is 2 instances of 1 thread.")
     return " ".join(parts)
@@ -82,18 +87,41 @@ def table(result: Result) -> TextTable:
         return _trials_table(result)
     points = sorted(result.sweep.points, key=_order) + result.sweep.baselines
     figures = _measured(points)
-    is_single = all([each.fields for each in point.settings.values()] == [()] for point in points)
-    settings = ["instances", "max batch", "preferred", "delay"] if is_single else ["config"]
+    settings = [_settings(result, point) for point in points]
+    headings = [heading for heading in settings[0] if any(each[heading] for each in settings)] if points else []
     rows = [
         [
-            *(_cells(*point.settings.values()) if is_single else [str(result.trials[point.trial - 1].candidate)]),
+            *(own[heading] for heading in headings),
             *(_text(point, name) for name in figures),
             _remark(result, point),
         ]
-        for point in points
+        for point, own in zip(points, settings, strict=True)
     ]
     marked = next((index for index, point in enumerate(points) if _state(result, point) == "best"), None)
-    return TextTable([*settings, *figures, ""], rows, range(len(settings), len(settings) + len(figures)), marked)
+    return TextTable([*headings, *figures, ""], rows, range(len(headings), len(headings) + len(figures)), marked)
+
+
+def _settings(result: Result, point: SweepPoint) -> dict[str, str]:
+    """By heading. Of a pipeline's other models, only what is unusual, since the whole would fill three lines."""
+    if not point.settings:
+        return {"config": str(point.limits)}
+    setting, usual = point.settings[_most_varied(result)], _usual_settings(result)
+    unusual = {name: point.settings[name] for name in usual if point.settings[name] != usual[name]}
+    cells = [*_cells(setting), describe_fields(setting.fields), describe_models(unusual)]
+    return dict(zip(["instances", "max batch", "preferred", "delay", "fields", "other models"], cells, strict=True))
+
+
+def _most_varied(result: Result) -> str:
+    points = result.sweep.points if result.sweep else []
+    return max(result.trials[0].settings, key=lambda name: len({point.settings[name] for point in points}))
+
+
+def _usual_settings(result: Result) -> dict[str, Setting]:
+    """Of a pipeline's models, but for the one that was varied most."""
+    if not result.sweep or not (points := result.sweep.points):
+        return {}
+    others = [name for name in points[0].settings if name != _most_varied(result)]
+    return {name: statistics.mode(point.settings[name] for point in points) for name in others}
 
 
 def heat_maps(result: Result) -> list[HeatMap]:
@@ -124,7 +152,7 @@ def _layout(result: Result, sweep: SweepResult) -> tuple[str, dict[tuple[_Key, _
             sequences, tokens = (count or 0 for count in vars(point.limits).values())
             cells[((sequences,), str(sequences or "default")), ((tokens,), f"{tokens or 'default'} tokens")] = point
         return "sequences", cells
-    name = max(result.trials[0].settings, key=lambda name: len({point.settings[name] for point in points}))
+    name = _most_varied(result)
     batching = [point for point in points if point.settings[name].batching]
     counts = Counter(point.settings[name].max_batch_size for point in batching)
     best = result.best.settings[name].max_batch_size if result.best else None
