@@ -12,6 +12,8 @@ from dataclasses import replace
 import pytest
 from rich.console import Console
 
+from analyzer.candidate import Setting
+from analyzer.reports import sweep as sweep_report
 from analyzer.reports import terminal
 from analyzer.reports.content import key_figures
 from analyzer.reports.sweep import HeatCell, HeatMap
@@ -58,6 +60,25 @@ def test_a_heat_map_in_text_keeps_its_labels_however_many_columns_it_has():
     lines = [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
     assert lines[0] == "p95 ms by delay 0 2 ms"
     assert lines[3] == "2 inst., pref. none, max 32 2 (best) 2 (best)"
+
+
+def test_a_pipelines_sweep_has_columns_for_one_model_and_names_another_only_where_it_differs(tuned):
+    result, plain = load_result(tuned.out), Setting(1, None, 8, batching=False)
+    settings = [
+        {"before": replace(plain, instances=count), "model": Setting(1, None, size, batching=True), "after": plain}
+        for count, size in ((1, 2), (1, 4), (2, 8))
+    ]
+    points = [SweepPoint(1, each, p95_ms=9.0) for each in settings]
+    trials = [replace(result.trials[0], settings=settings[0])]
+    result = replace(result, best=None, trials=trials, sweep=replace(result.sweep, points=points, baselines=[]))
+    table = sweep_report.table(result)
+    assert [(row[1], row[4]) for row in table.rows] == [
+        ("2", ""),
+        ("4", ""),
+        ("8", "before: 2 instances, batching off"),
+    ]
+    legend = sweep_report.legend(result)
+    assert "those of model. Unless a row differs, before, after: 1 instance, batching off." in legend
 
 
 @pytest.mark.parametrize(("share", "shown"), [(0.25, "4.0\N{MULTIPLICATION SIGN}"), (3, "overloaded")])
