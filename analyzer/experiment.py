@@ -140,7 +140,7 @@ def _set_up_tensors(experiment: Experiment, load: TensorOptions, stack: ExitStac
     routes = {entry.name: route_of(entry, {model.name: model for model in models}) for entry in entries}
     lengths = {
         each.model.name: trace_lengths(
-            each, [tunables[stop.model].served for stop in routes[each.model.name]], Ensembles.on(target.client), rows
+            each, [tunables[visit.model].served for visit in routes[each.model.name]], Ensembles.on(target.client), rows
         )
         for each in workloads
     }

@@ -75,7 +75,7 @@ def _variables(plan: DeploymentPlan) -> list[str]:
 
 
 def _binds(plan: DeploymentPlan) -> list[tuple[str, str]]:
-    outside = [(path, path) for path in plan.outside if posixpath.exists(path)]  # Else the image may hold it.
+    outside = [(path, path) for path in plan.outside_paths if posixpath.exists(path)]  # Else the image may hold it.
     if isinstance(plan.source, CloudUrl):
         return outside
     own = [(posixpath.normpath(posixpath.join(plan.source, folder)), target) for folder, target in plan.mounts()]

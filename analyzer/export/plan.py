@@ -53,7 +53,7 @@ class DeploymentPlan:
     queues: Mapping[str, bool]  # For each model, whether Triton's queue time says how long its requests wait.
     counts_failures: bool
     requirements: Sequence[str]  # For pip, that the image lacks.
-    outside: Sequence[str]  # Absolute paths that the models read.
+    outside_paths: Sequence[str]  # Absolute paths that the models read.
     uses_shared_memory: bool
     has_sequences: bool
     notes: Sequence[str] = ()

@@ -77,7 +77,7 @@ def make_plan(path: Path, options: ExportOptions) -> DeploymentPlan:
         queues={model.name: is_timed(model) and not model.is_ensemble for model in models},
         counts_failures=any(map(is_timed, models)),
         requirements=image.requirements,
-        outside=outside_paths(models),
+        outside_paths=outside_paths(models),
         uses_shared_memory=any(model.spec.uses_shared_memory for model in models),
         has_sequences=any(model.config.HasField("sequence_batching") for model in models),
     )

@@ -68,9 +68,9 @@ def storage_notes(plan: DeploymentPlan, models: Sequence[Model], is_given: bool)
         yield f"A cluster reads the repository from the claim {plan.storage.claim}: copy it there, or give --storage."
     if isinstance(plan.source, str) and (link := next(_links_out(plan, models), None)):
         yield f"{link} is a link that won't lead anywhere in a container. Put the file itself in its place."
-    if plan.outside:
+    if plan.outside_paths:
         yield (
-            f"The models read {', '.join(plan.outside)}, outside the repository. Docker mounts what exists here. "
+            f"The models read {', '.join(plan.outside_paths)}, outside the repository. Docker mounts what exists here. "
             "On a cluster they won't load unless the image, or a volume that you add, has the same path."
         )
     if isinstance(plan.source, CloudUrl) and re.search(r"//(localhost|127\.[\d.]+):", plan.source.host or ""):

@@ -8,35 +8,37 @@ from repotool.repository import Model
 
 
 @dataclass(frozen=True)
-class Stop:
+class Visit:
+    """To one of the simulator's stations."""
+
     model: str
-    after: frozenset[int] = frozenset()  # The positions of the stops that it waits for.
+    after: frozenset[int] = frozenset()  # The positions of the visits that it waits for.
 
 
-Route = Sequence[Stop]
+Route = Sequence[Visit]
 
 
 def route_of(model: Model, models: Mapping[str, Model]) -> Route:
-    """Nested ensembles are flattened. A BLS model is one stop, whose cost includes the models that it calls."""
-    stops: list[Stop] = []
+    """Nested ensembles are flattened. A BLS model is one visit, whose cost includes the models that it calls."""
+    visits: list[Visit] = []
 
-    def visit(current: Model, after: frozenset[int]) -> frozenset[int]:
-        first = len(stops)
+    def add(current: Model, after: frozenset[int]) -> frozenset[int]:
+        first = len(visits)
         if not current.config.ensemble_scheduling.step:
-            stops.append(Stop(current.name, after))
+            visits.append(Visit(current.name, after))
         sources = {tensor.name: after for tensor in current.config.input}
         for step in steps_in_order(current.config):
             feeders = frozenset().union(*(sources[tensor] for tensor in step.input_map.values()))
-            sources |= dict.fromkeys(step.output_map.values(), visit(models[step.model_name], feeders))
-        return frozenset(range(first, len(stops)))
+            sources |= dict.fromkeys(step.output_map.values(), add(models[step.model_name], feeders))
+        return frozenset(range(first, len(visits)))
 
-    visit(model, frozenset())
-    return stops
+    add(model, frozenset())
+    return visits
 
 
 def longest_path(route: Route, times: Mapping[str, float]) -> float:
     """The time to pass through a route, where parallel branches overlap."""
     done: list[float] = []
-    for stop in route:
-        done.append(max((done[index] for index in stop.after), default=0.0) + times.get(stop.model, 0.0))
+    for visit in route:
+        done.append(max((done[index] for index in visit.after), default=0.0) + times.get(visit.model, 0.0))
     return max(done, default=0.0)

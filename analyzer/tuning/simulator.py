@@ -140,8 +140,8 @@ class Simulator:
         """How many times the mean request passes each station."""
         visits: dict[str, float] = {}
         for entry, route in self.traffic.routes.items():
-            for stop in route:
-                visits[stop.model] = visits.get(stop.model, 0.0) + self.question.shares[entry]
+            for visit in route:
+                visits[visit.model] = visits.get(visit.model, 0.0) + self.question.shares[entry]
         return visits
 
     @cached_property
@@ -149,7 +149,7 @@ class Simulator:
         """Of each route. It bears the added cost of a request, which must be counted once."""
         costs = {each.model: min(each.batch_ms.values()) for each in reversed(self.tables)}
         return {
-            max((stop.model for stop in route), key=lambda name: costs.get(name, 0.0))
+            max((visit.model for visit in route), key=lambda name: costs.get(name, 0.0))
             for route in self.traffic.routes.values()
         }
 
@@ -193,20 +193,20 @@ class Simulator:
         worst, batches = 0.0, dict[str, Batches]()
         for index, entry in enumerate(shares):
             own, done = arrivals[draws == index], list[Times]()
-            for stop in self.traffic.routes[entry]:
-                ready = np.max([own, *(done[position] for position in stop.after)], axis=0)
+            for visit in self.traffic.routes[entry]:
+                ready = np.max([own, *(done[position] for position in visit.after)], axis=0)
                 order = np.argsort(ready, kind="stable")
-                station = self._station(stop.model, candidate, slowness)
-                if stop.model not in self._heaviest and (passing := station.passing_time(ready, self.traffic.rows)):
-                    batches.setdefault(stop.model, []).append((self.traffic.rows, passing))
+                station = self._station(visit.model, candidate, slowness)
+                if visit.model not in self._heaviest and (passing := station.passing_time(ready, self.traffic.rows)):
+                    batches.setdefault(visit.model, []).append((self.traffic.rows, passing))
                     done.append(ready + passing)
                     continue
-                keys = np.take(self.traffic.shape_keys[stop.model], order, mode="wrap").tolist()
+                keys = np.take(self.traffic.shape_keys[visit.model], order, mode="wrap").tolist()
                 lengths = (
-                    np.take(self.traffic.lengths[stop.model], order, mode="wrap").tolist() if station.by_length else ()
+                    np.take(self.traffic.lengths[visit.model], order, mode="wrap").tolist() if station.by_length else ()
                 )
                 ready[order], ran = station.run(ready[order].tolist(), keys, self.traffic.rows, lengths)
-                batches.setdefault(stop.model, []).extend(ran)
+                batches.setdefault(visit.model, []).extend(ran)
                 done.append(ready)
             latencies = (np.max(done, axis=0) - own)[own >= warmup] * 1e3 + self.overhead_ms
             for objective in self.question.objectives or [Objective(entry, "p95", 1.0)]:

@@ -107,11 +107,11 @@ class Sweep:
         # The leader and the baselines are measured even if the time is up.
         for index, (candidate, origin) in enumerate([*plan.points[:1], *plan.baselines, *plan.points[1:]]):
             if index == OPTUNA_POINTS:
-                self._explore()
+                self._search_with_optuna()
             if not index or origin in (Origin.OWN, Origin.UNBATCHED) or self._has_time:
                 self._measure_once(candidate, origin)
         if len(plan.points) + len(plan.baselines) <= OPTUNA_POINTS:
-            self._explore()
+            self._search_with_optuna()
         search.trials.refresh()
         for candidate in self._spoiled():
             if self._has_time:
@@ -247,7 +247,7 @@ class Sweep:
         doubtful = [each for each in [*disappointing, *rivals] if len(self.runs_of(each)) < MOST_RUNS_OF_A_POINT]
         return sorted(doubtful, key=lambda each: len(self.runs_of(each)))
 
-    def _explore(self) -> None:
+    def _search_with_optuna(self) -> None:
         """Optuna searches a pipeline that the simulator can't see into, such as the models that a script calls."""
         search, space, simulator = self.search, self.search.space, self.search.estimator.simulator
         if (

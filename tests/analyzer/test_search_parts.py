@@ -15,7 +15,7 @@ from analyzer.tuning.cost_table import CostTable, time_overlap, time_sizes, with
 from analyzer.tuning.digest import fingerprint
 from analyzer.tuning.model_space import model_space
 from analyzer.tuning.ranking import rank
-from analyzer.tuning.routes import Stop, longest_path, route_of
+from analyzer.tuning.routes import Visit, longest_path, route_of
 from analyzer.tuning.simulator import Simulator, Station, Traffic
 from analyzer.tuning.space import Narrowing
 from analyzer.tuning.tunable import Tunable
@@ -76,7 +76,7 @@ def test_the_cost_table_finds_fast_sizes_and_cliffs_wherever_they_are(cost, fast
 
 def test_a_rate_at_which_a_stall_locks_the_batcher_into_slow_sizes_is_above_the_limit():
     table = table_of(SimulatedServer(lambda n: 0, lambda n: 14 + 0.3 * n if n in (8, 16) else 28 + 1.6 * n), 32)
-    traffic = Traffic({"m": [Stop("m")]}, {"m": [0]}, 1, {"m": 1}, fixed_shapes={"m"})
+    traffic = Traffic({"m": [Visit("m")]}, {"m": [0]}, 1, {"m": 1}, fixed_shapes={"m"})
     simulator = Simulator(Question({"m": 1.0}, [Objective("m", "p95", 100)]), traffic, [table], 1.0)
     candidate = Candidate({"m": Setting(2, None, 32, True, 40_000, (8, 16))})
     assert simulator.strain(candidate, 780) < 1, "Without a stall it holds."
@@ -155,7 +155,7 @@ def test_a_route_flattens_nested_ensembles(tmp_path):
     write_chain(tmp_path, "outer", "inner", "c")
     subject = open_subject(tmp_path, ["outer"], tmp_path)
     route = route_of(subject.entries[0], {model.name: model for model in subject.models})
-    assert [stop.model for stop in route] == ["a", "b", "c"]
+    assert [visit.model for visit in route] == ["a", "b", "c"]
     assert longest_path(route, {"a": 1, "b": 2, "c": 4}) == 7
     assert [model.name for model in subject.models][:2] == ["outer", "inner"]
 
@@ -175,7 +175,7 @@ def test_a_table_learns_what_length_and_padding_cost(padding):
 
     [table] = with_lengths(time_mix, [CostTable("m", None, {1: 5.0, 4: 17.0})], {"m": (0.5, 3.0)}, 4, 1)
     assert (table.length_share, table.padding_share) == (pytest.approx({1: 4 / 5, 4: 16 / 17}), pytest.approx(padding))
-    traffic = Traffic({"m": [Stop("m")]}, {"m": [0]}, 1, {"m": 1}, {"m"}, {"m": [0.5, 3.0, 1.0, 0.5]})
+    traffic = Traffic({"m": [Visit("m")]}, {"m": [0]}, 1, {"m": 1}, {"m"}, {"m": [0.5, 3.0, 1.0, 0.5]})
     simulator = Simulator(Question({"m": 1.0}, []), traffic, [table], 0.0)
     candidate, batch_ms = Candidate({"m": Setting(1, None, 4, True, delay_us=1000)}), 1 + 4 * (12 if padding else 5)
     assert simulator.replay(candidate, np.zeros(4), 0.0)[0] == pytest.approx(batch_ms)

@@ -19,7 +19,7 @@ from analyzer.tuning.batching_space import BatchingSpace
 from analyzer.tuning.budget import Budget
 from analyzer.tuning.context import SearchOptions
 from analyzer.tuning.model_space import ModelSpace
-from analyzer.tuning.routes import Stop
+from analyzer.tuning.routes import Visit
 from analyzer.tuning.search import run_search
 from analyzer.tuning.simulator import Traffic
 from analyzer.tuning.space import Narrowing
@@ -186,7 +186,7 @@ def search(
     budget = Budget(seconds, server.now, not options.get("only_given"), clock=lambda: server.now)
     study = Study(storage or optuna.storages.InMemoryStorage(), "test")
     trials = Trials(server, space, study, budget, observer or Observer(), cap)
-    traffic = Traffic({"m": [Stop("m")]}, {"m": [0]}, 1, {"m": 1}, {"m"} if server.fixed_shapes else ())
+    traffic = Traffic({"m": [Visit("m")]}, {"m": [0]}, 1, {"m": 1}, {"m"} if server.fixed_shapes else ())
     return run_search(
         question, SearchOptions(**options), trials, partial(build_simulator, question, space, server, traffic)
     )
