@@ -87,7 +87,8 @@ def table(result: Result) -> TextTable:
         return _trials_table(result)
     points = sorted(result.sweep.points, key=_order) + result.sweep.baselines
     figures = _measured(points)
-    settings = [_settings(result, point) for point in points]
+    varied, usual = _most_varied(result), _usual_settings(result)
+    settings = [_settings(point, varied, usual) for point in points]
     headings = [heading for heading in settings[0] if any(each[heading] for each in settings)] if points else []
     rows = [
         [
@@ -101,27 +102,29 @@ def table(result: Result) -> TextTable:
     return TextTable([*headings, *figures, ""], rows, range(len(headings), len(headings) + len(figures)), marked)
 
 
-def _settings(result: Result, point: SweepPoint) -> dict[str, str]:
+def _settings(point: SweepPoint, varied: str, usual: dict[str, Setting]) -> dict[str, str]:
     """By heading. Of a pipeline's other models, only what is unusual, since the whole would fill three lines."""
     if not point.settings:
         return {"config": str(point.limits)}
-    setting, usual = point.settings[_most_varied(result)], _usual_settings(result)
+    setting = point.settings[varied]
     unusual = {name: point.settings[name] for name in usual if point.settings[name] != usual[name]}
     cells = [*_cells(setting), describe_fields(setting.fields), describe_models(unusual)]
     return dict(zip(["instances", "max batch", "preferred", "delay", "fields", "other models"], cells, strict=True))
 
 
 def _most_varied(result: Result) -> str:
-    points = result.sweep.points if result.sweep else []
-    return max(result.trials[0].settings, key=lambda name: len({point.settings[name] for point in points}))
+    """Empty for a language model's engine, which has no settings by model."""
+    points, names = result.sweep.points if result.sweep else [], result.trials[0].settings if result.trials else {}
+    return max(names, key=lambda name: len({point.settings[name] for point in points}), default="")
 
 
 def _usual_settings(result: Result) -> dict[str, Setting]:
     """Of a pipeline's models, but for the one that was varied most."""
     if not result.sweep or not (points := result.sweep.points):
         return {}
-    others = [name for name in points[0].settings if name != _most_varied(result)]
-    return {name: statistics.mode(point.settings[name] for point in points) for name in others}
+    usual = {name: statistics.mode(point.settings[name] for point in points) for name in points[0].settings}
+    usual.pop(_most_varied(result), None)
+    return usual
 
 
 def heat_maps(result: Result) -> list[HeatMap]:
