@@ -1,4 +1,5 @@
 import signal
+import socket
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +17,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (item.config.option.markexpr == "gpu" and visible_gpus()):
         pytest.skip("needs an NVIDIA GPU, and `pytest -m gpu`")
+
+
+@pytest.fixture
+def closed_port():
+    """Bound, so that no other test's server can be given it, and not listening."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
 
 
 @pytest.fixture(autouse=True, scope="session")

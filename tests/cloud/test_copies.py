@@ -12,7 +12,6 @@ from repotool.errors import RepotoolError
 from repotool.formats.opening import data_file_faults
 from repotool.formats.reading import read_signature
 from repotool.validate import load_repository
-from tests.support.cli import free_port
 from tests.support.model_files import write_dense, write_dense_with_external_data
 
 
@@ -65,8 +64,8 @@ def test_a_copy_equals_what_was_uploaded_and_is_removed(url, repository, lazy):
     assert not path.exists()
 
 
-def test_tritons_private_form_needs_no_endpoint_in_the_environment(s3, url, repository, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+def test_tritons_private_form_needs_no_endpoint_in_the_environment(s3, url, repository, monkeypatch, closed_port):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed_port}")
     private = url.replace("s3://", f"s3://{s3.address}/")
     with local_repository(private) as path:
         assert tree(path) == tree(repository)

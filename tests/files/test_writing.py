@@ -16,7 +16,7 @@ from analyzer.reports.folder import claim_folder, is_report, write_folder
 from analyzer.result import LOG_HEADING, load_result
 from repotool.errors import RepotoolError
 from repotool.files import write_atomically, write_together
-from tests.support.cli import REPOTOOL, free_port, run_repotool
+from tests.support.cli import REPOTOOL, run_repotool
 from tests.support.model_files import write_dense
 from tests.support.repositories import write_tree
 from tests.support.sleepy_models import snapshot, write_sleepy
@@ -139,11 +139,11 @@ def test_report_replaces_only_a_report():
         "perf sleepy -u 127.0.0.1:{port} --csv models/sleepy/config.pbtxt",
     ],
 )
-def test_no_report_replaces_a_part_of_a_model(command):
+def test_no_report_replaces_a_part_of_a_model(command, closed_port):
     model = write_sleepy(Path("models"))
     (model / "golden.json").write_text('{"cases": [{"inputs": {"x": [1, 1, 1, 1]}, "outputs": {"y": [1, 1, 1, 1]}}]}')
     before = snapshot(Path())
-    process = run_repotool(*command.format(port=free_port()).split())
+    process = run_repotool(*command.format(port=closed_port).split())
     assert "part of a repository" in process.stderr and snapshot(Path()) == before
 
 

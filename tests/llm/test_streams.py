@@ -151,8 +151,8 @@ def test_a_limit_that_a_lone_request_misses_ends_the_search(triton):
     assert "TTFT p95 \N{LESS-THAN OR EQUAL TO} 10 ms: missed" in process.stdout
 
 
-def test_an_absent_server_gets_one_message():
-    process = run_repotool("perf", "m", "-u", f"http://127.0.0.1:{free_port()}/v1")
+def test_an_absent_server_gets_one_message(closed_port):
+    process = run_repotool("perf", "m", "-u", f"http://127.0.0.1:{closed_port}/v1")
     assert process.returncode == 2
     assert "No HTTP answer" in process.stderr
 

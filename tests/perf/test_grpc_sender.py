@@ -12,7 +12,6 @@ import pytest
 
 from perf.clients.grpc_sender import GrpcSender
 from perf.endpoint import Endpoint, Protocol
-from tests.support.cli import free_port
 
 
 @contextmanager
@@ -101,5 +100,5 @@ def test_a_server_of_another_kind_fails_the_request(reply, words):
         assert words in errors_of(listener.getsockname()[1], [b"x"])[0]
 
 
-def test_no_server_fails_every_request():
-    assert all(error.startswith("could not connect") for error in errors_of(free_port(), [b"x"] * 3))
+def test_no_server_fails_every_request(closed_port):
+    assert all(error.startswith("could not connect") for error in errors_of(closed_port, [b"x"] * 3))

@@ -2,7 +2,6 @@ import asyncio
 import csv
 import json
 import signal
-import socket
 import ssl
 import subprocess
 import threading
@@ -152,11 +151,9 @@ def test_the_search_finds_a_rate_below_the_capacity(server):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_cannot_run_gets_one_message(server, arguments, said):
-    with socket.socket() as closed:  # Bound, so that no server can be given its port, and not listening.
-        closed.bind(("127.0.0.1", 0))
-        arguments = [f"127.0.0.1:{closed.getsockname()[1]}" if each == "CLOSED" else each for each in arguments]
-        run = run_repotool("perf", "--url", server.http, *arguments)
+def test_what_cannot_run_gets_one_message(server, closed_port, arguments, said):
+    arguments = [f"127.0.0.1:{closed_port}" if each == "CLOSED" else each for each in arguments]
+    run = run_repotool("perf", "--url", server.http, *arguments)
     assert (run.returncode, run.stdout) == (2, "")
     assert said in run.stderr
 
